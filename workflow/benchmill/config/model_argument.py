@@ -35,7 +35,7 @@ def parse_model(text: str) -> ModelArgument | None:
     if colon and (family := family.lower()) in ("hf", "timm"):
         if not (name := Path(source).name):
             raise ConfigError(f"{text} needs a model's name after the colon")
-        return ModelArgument(text, name, {family: source, "weights": "pretrained"})
+        return ModelArgument(text, name, {family: source})
     file, _, function = text.rpartition(":")
     if file.endswith(".py"):
         name = Path(file).stem if function == "build" else function

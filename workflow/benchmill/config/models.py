@@ -35,8 +35,9 @@ class ModelKeys(Frozen):
     """A Hugging Face id or folder, of a model of text, images or speech."""
     torchvision: Name | None = None
     """A torchvision classifier, to give it other weights or classes."""
-    weights: Name = "random"
-    """`random` (for a factory, as it builds them), `pretrained`, or a safetensors or `.pt` file."""
+    weights: Name | None = None
+    """`pretrained`, `random`, or a safetensors or `.pt` file. By default `hf`, `timm` and
+    `torchvision` models are pretrained, and a factory's weights are as it builds them."""
     num_classes: Count | None = None
     """The size of the head."""
     dims: dict[Name, AxisSize] | None = None
@@ -65,6 +66,7 @@ class ModelKeys(Frozen):
     """Further fields for each request to the `endpoint`. A field set to `null` is not sent."""
 
 
+_PRETRAINED = ("hf", "timm", "torchvision")
 _SHARED = ("inputs", "static_shapes", "files", "preprocess", "classes", "tokenizer")
 _KEYS_OF = {
     "factory": ("weights",),
@@ -97,9 +99,6 @@ def notes_on(section: Node, used: Collection[ModelSpec]) -> Iterator[str]:
         if (node := nodes.get(spec.name)) is None:
             continue
         start = f"{node.where}: the model {spec.name!r}"
-        chosen = "weights" in respelled(node.entries("a model"), ModelKeys.model_fields)
-        if spec.family in ("hf", "timm", "torchvision") and not chosen:
-            yield f"{start} will have random weights; `weights: pretrained` loads its own"
         if FAMILIES[spec.family].one_file:
             layout = layout_of(spec)
             if guessed := guesses(layout, spec.inputs):
@@ -136,19 +135,21 @@ def _read_model(name: str, node: Node, base: Path) -> ModelSpec:
         return path
 
     source, path = getattr(keys, family), None
+    weights = keys.weights or ("pretrained" if family in _PRETRAINED else "random")
+    usual = spelled(weights, ("random", "pretrained"))
     files = [existing(text, "files", folder_too=True) for text in keys.files]
     if family == "factory":
         file, _, source = source.rpartition(":")
         if not file or not source.isidentifier():
             raise entries[family].error("factory must look like `file.py:function`")
-        if keys.weights.lower() == "pretrained":
+        if usual == "pretrained":
             raise entries["weights"].error("a factory loads pretrained weights itself")
         path = existing(file, family)
     elif FAMILIES[family].one_file:
         source, path = "", existing(source, family)
     elif family == "hf" and (resolve_path(source, base, entries["hf"]) / "config.json").is_file():
         source, path = "", resolve_path(source, base, entries["hf"])
-        _check_hf_folder(path, keys, entries["hf"])
+        _check_hf_folder(path, usual == "pretrained", entries["hf"])
     elif family == "hf" and (source.startswith((".", "/", "~")) or source.count("/") > 1):
         raise entries["hf"].error(f"hf: there is no {resolve_path(source, base) / 'config.json'}")
     elif family == "timm":
@@ -156,14 +157,13 @@ def _read_model(name: str, node: Node, base: Path) -> ModelSpec:
     elif family == "torchvision":
         known = [key for key, entry in BUILT_IN.items() if entry.family == family]
         source = choice(entries[family], known, "torchvision model")
-    usual = spelled(keys.weights, ("random", "pretrained"))
     spec = ModelSpec.model_validate(
         {
             "name": name,
             "family": family,
             "source": source,
             "path": path,
-            "weights": usual or existing(keys.weights, "weights"),
+            "weights": usual or existing(weights, "weights"),
             "dims": keys.dims or {},
             "inputs": read_inputs(entries["inputs"], family) if "inputs" in entries else {},
             "files": files,
@@ -194,7 +194,7 @@ def _with_file_checked(spec: ModelSpec, entries: dict[str, Node]) -> ModelSpec:
     return spec.model_copy(update={"files": (*spec.files, *signature.data_files)})
 
 
-def _check_hf_folder(folder: Path, keys: ModelKeys, node: Node) -> None:
+def _check_hf_folder(folder: Path, pretrained: bool, node: Node) -> None:
     try:
         problem = config_problem(dict(json.loads((folder / "config.json").read_bytes())))
     except (ValueError, TypeError) as error:
@@ -202,5 +202,7 @@ def _check_hf_folder(folder: Path, keys: ModelKeys, node: Node) -> None:
     if problem:
         raise node.error(f"{folder.name} {problem}")
     saved = (file for file in folder.iterdir() if file.suffix in (".safetensors", ".bin"))
-    if spelled(keys.weights, ["pretrained"]) and not any(saved):
-        raise node.error(f"{folder} holds no .safetensors or .bin file for `weights: pretrained`")
+    if pretrained and not any(saved):
+        raise node.error(
+            f"{folder} holds no .safetensors or .bin file; `weights: random` times it without one"
+        )

@@ -63,6 +63,12 @@ class ModelSpec(Frozen):
     tokenizer_folder: Path | None = None
 
     @property
+    def random_weights(self) -> bool:
+        """Whether benchmill draws its weights. A factory, a file or a server brings its own."""
+        own = self.family == "factory" or self.endpoint or (self.path and self.family != "hf")
+        return self.weights == "random" and not own
+
+    @property
     def paths(self) -> list[Path]:
         """Everything on disk whose content makes this model."""
         return [path for path in (self.path, self.weights, *self.files) if isinstance(path, Path)]
