@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from benchmill.config.document import Node
+from benchmill.config.secrets import SECRET_KEYS, with_variables
 from benchmill.config.spelling import choice, known_entries, spelled
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -36,6 +37,8 @@ def validate(model: type[Model], entries: Mapping[str, Node], what: str) -> Mode
 def value_of(model: type[BaseModel], key: str, node: Node) -> Any:
     annotation = model.model_fields[key].annotation
     kinds, nested = _kinds(model, key)
+    if key in SECRET_KEYS:
+        node = with_variables(node)
     if nested and _is_tuple(annotation) and node.value is not None:
         if not node.each():
             raise node.error(f"{key} is an empty list")
@@ -127,6 +130,10 @@ def _explain(key: str, value: object, error: ValidationError) -> str:
         _WANTED.get(each["type"].partition("_")[0]) or each["msg"].rpartition("should be ")[2]
         for each in problems
     )
+    if key.removeprefix("each item of ") in SECRET_KEYS:
+        places = [str(each["loc"][0]).partition("=")[0] for each in problems if each["loc"]]
+        subject = f"{places[0]} in {key}" if places else key
+        return f"{subject} should be {' or '.join(wanted)}, as in {key}: {{NAME: value}}"
     shown = "empty" if value is None else repr(value)
     single = ": it takes one value, not a list" if isinstance(value, list) else ""
     return f"{key} should be {' or '.join(wanted)}, but is {shown}{single}"

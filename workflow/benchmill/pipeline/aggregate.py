@@ -21,6 +21,7 @@ from benchmill.results.rows import Row, status_row
 from benchmill.results.run import RUN_FILE, Run, TargetFiles
 from benchmill.results.status import Status, TargetError
 from benchmill.spec.jobs import Job, MeasureJob, needs
+from benchmill.spec.secrets import redacted
 from benchmill.summary.saved import current_rows
 
 _UNFINISHED = "it had not finished when these results were gathered, during the run"
@@ -72,7 +73,7 @@ def manifest_of(plan: Plan) -> Manifest:
     machines = plan.survey.machines.values() if plan.survey else [plan.machine]
     run = Run(
         name=plan.suite.name,
-        config=plan.suite.config,
+        config=redacted(plan.suite.config),
         software=plan.machine.versions(),
         machines=[
             m.model_dump(mode="json", exclude={"int8_saturates", "packages"}) for m in machines

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from benchmill.spec.secrets import masked
+
 _MIN_FREE_BYTES = 2**18
 
 
@@ -24,6 +26,15 @@ def atomic(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as partial:
         partial.write_text(text, encoding="utf-8", newline="")
+
+
+def mask_log(path: Path) -> None:
+    """Star out the secrets in a log, in place, so that its writers can go on appending."""
+    with suppress(OSError), path.open("r+b") as log:
+        text = log.read().decode(errors="surrogateescape")
+        if (safe := masked(text)) != text:
+            log.seek(0)
+            log.write(safe.encode(errors="surrogateescape"))
 
 
 def remove_partials(folder: Path) -> None:

@@ -1,10 +1,10 @@
 """A server that speaks OpenAI's API."""
 
-from typing import Any
 from urllib.parse import urlsplit
 
 from pydantic import Field
 
+from benchmill.spec.secrets import RequestFields
 from benchmill.spec.values import Frozen
 
 
@@ -14,7 +14,7 @@ class Endpoint(Frozen):
     tokenizer: str | None = None
     """A Hugging Face id, or the absolute path of a tokenizer.json."""
     api_key_env: str | None = None
-    extra_body: dict[str, Any] = Field(default_factory=dict)
+    extra_body: RequestFields = Field(default_factory=dict)
 
     @property
     def columns(self) -> dict[str, str]:
