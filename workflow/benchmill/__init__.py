@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Or transformers would ask a public service to convert a hub model that has only .bin weights.
+os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
 
 if TYPE_CHECKING:
     from benchmill.api import ConfigError, ResultsError, load_results, plan, run

@@ -14,7 +14,8 @@ from benchmill.models.catalog import BUILT_IN, FAMILIES
 from benchmill.models.decoders import DECODERS
 from benchmill.models.hf_config import config_problem
 from benchmill.models.input_rules import describe_guesses, guesses
-from benchmill.models.model_files import layout_of, signature_of
+from benchmill.models.model_files import is_torchscript, layout_of, signature_of
+from benchmill.models.pickles import code_in_checkpoint
 from benchmill.results.status import TargetError
 from benchmill.spec.model import AxisSize, InputSpec, ModelSpec, Preprocess
 from benchmill.spec.values import Count, Frozen, Name
@@ -38,6 +39,8 @@ class ModelKeys(Frozen):
     weights: Name | None = None
     """`pretrained`, `random`, or a safetensors or `.pt` file. By default `hf`, `timm` and
     `torchvision` models are pretrained, and a factory's weights are as it builds them."""
+    revision: Name | None = None
+    """The branch, tag or commit of a model on the Hugging Face hub. By default, `main`."""
     num_classes: Count | None = None
     """The size of the head."""
     dims: dict[Name, AxisSize] | None = None
@@ -67,14 +70,15 @@ class ModelKeys(Frozen):
 
 
 _PRETRAINED = ("hf", "timm", "torchvision")
+_AS_GIVEN = {"static_shapes", "revision", "num_classes", "preprocess", "classes"}
 _SHARED = ("inputs", "static_shapes", "files", "preprocess", "classes", "tokenizer")
 _KEYS_OF = {
     "factory": ("weights",),
     "onnx": ("dims",),
     "pt2": ("dims",),
     "torchscript": (),
-    "timm": ("weights", "num_classes"),
-    "hf": ("weights", "num_classes"),
+    "timm": ("weights", "revision", "num_classes"),
+    "hf": ("weights", "revision", "num_classes"),
     "torchvision": ("weights", "num_classes"),
     "endpoint": ENDPOINT_KEYS,
 }
@@ -168,9 +172,13 @@ def _read_model(name: str, node: Node, base: Path) -> ModelSpec:
             "inputs": read_inputs(entries["inputs"], family) if "inputs" in entries else {},
             "files": files,
             **_tokenizer(keys.tokenizer, base),
-            **keys.model_dump(include={"static_shapes", "num_classes", "preprocess", "classes"}),
+            **keys.model_dump(include=_AS_GIVEN),
         }
     )
+    if keys.revision and (path or (family == "timm" and usual != "pretrained")):
+        raise entries["revision"].error(f"the model {name!r} takes nothing from the hub")
+    if isinstance(spec.weights, Path):
+        _require_plain_data(spec.weights, entries["weights"])
     return _with_file_checked(spec, entries) if FAMILIES[family].one_file else spec
 
 
@@ -201,8 +209,22 @@ def _check_hf_folder(folder: Path, pretrained: bool, node: Node) -> None:
         raise node.error(f"{folder / 'config.json'} is not a JSON object: {error}") from None
     if problem:
         raise node.error(f"{folder.name} {problem}")
-    saved = (file for file in folder.iterdir() if file.suffix in (".safetensors", ".bin"))
-    if pretrained and not any(saved):
+    if not pretrained or any(folder.glob("*.safetensors")):
+        return
+    if not any(folder.glob("*.bin")):
         raise node.error(
             f"{folder} holds no .safetensors or .bin file; `weights: random` times it without one"
         )
+    for file in folder.glob("pytorch_model*.bin"):
+        _require_plain_data(file, node)
+
+
+def _require_plain_data(path: Path, node: Node) -> None:
+    if path.suffix.lower() == ".safetensors" or is_torchscript(path):
+        return
+    with path.open("rb") as file:
+        if names := code_in_checkpoint(file):
+            raise node.error(
+                f"{path} is not a plain state_dict, and loading it would run code from "
+                f"{', '.join(names[:3])}; save the model's state_dict(), or use safetensors"
+            )

@@ -9,6 +9,7 @@ import torch
 
 from benchmill.machine.imports import import_torchao_quietly
 from benchmill.models.decoders import is_causal, shape_of
+from benchmill.models.hub import folder_of
 from benchmill.models.weights import load_weights
 from benchmill.results.files import write_text
 from benchmill.results.status import TargetError
@@ -28,20 +29,11 @@ def preload() -> None:
     importlib.import_module("transformers.utils.logging").disable_progress_bar()
 
 
-def source_of(model: ModelInstance) -> str:
-    return str(model.spec.path or model.spec.source)
-
-
 def download(model: ModelInstance) -> None:
-    """Fetch what a hub's model needs, once it is known to generate text. The rest is offline."""
-    spec = model.spec
-    if spec.family != "hf" or spec.path:
-        return
-    config = read_config(model, offline=False)
-    if spec.weights != "random":
-        read_tokenizer(model, offline=False)
-    if spec.weights == "pretrained":
-        _pretrained(model, config, "auto", offline=False)
+    """Fetch the files of a hub's model, once it is known to generate text."""
+    if model.spec.family == "hf":
+        read_config(model)
+        folder_of(model.spec, weights=model.spec.weights == "pretrained")
 
 
 def fetch(stored: StoredModel) -> None:
@@ -50,15 +42,15 @@ def fetch(stored: StoredModel) -> None:
     write_text(stored.folder / FACTS_FILE, "{}")
 
 
-def read_config(model: ModelInstance, offline: bool = True) -> Any:
+def read_config(model: ModelInstance) -> Any:
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
     if model.spec.family == "decoder" and (shape := shape_of(model)):
         width = shape.hidden_size
         return AutoConfig.for_model(**shape._asdict(), initializer_range=width**-0.5)
-    name = source_of(model)
+    name, folder = model.spec.path or model.spec.source, folder_of(model.spec)
     try:
-        config = AutoConfig.from_pretrained(name, local_files_only=offline, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise TargetError(f"the config of {name} cannot be loaded: {error}") from None
     classes = config.architectures or []
@@ -75,14 +67,12 @@ def read_config(model: ModelInstance, offline: bool = True) -> Any:
     return config
 
 
-def read_tokenizer(model: ModelInstance, offline: bool = True) -> Any:
+def read_tokenizer(model: ModelInstance) -> Any:
     """Return None for a model that comes without one."""
     from transformers import AutoTokenizer
 
     try:
-        return AutoTokenizer.from_pretrained(
-            source_of(model), local_files_only=offline, trust_remote_code=False
-        )
+        return AutoTokenizer.from_pretrained(folder_of(model.spec), trust_remote_code=False)
     except (OSError, ValueError, TypeError):
         return None
 
@@ -127,13 +117,13 @@ def computing_in_fp32(module: torch.nn.Module) -> Iterator[None]:
         yield
 
 
-def _pretrained(model: ModelInstance, config: Any, dtype: Any, offline: bool = True) -> Any:
+def _pretrained(model: ModelInstance, config: Any, dtype: Any) -> Any:
     from transformers import AutoModelForCausalLM
 
-    name = source_of(model)
+    name, folder = model.spec.path or model.spec.source, folder_of(model.spec, weights=True)
     try:
         module, report = AutoModelForCausalLM.from_pretrained(
-            name, config=config, dtype=dtype, local_files_only=offline, output_loading_info=True
+            folder, config=config, dtype=dtype, weights_only=True, output_loading_info=True
         )
     except OSError as error:
         raise TargetError(f"the weights of {name} cannot be loaded: {error}") from None

@@ -105,5 +105,5 @@ def folder_on_disk(spec: ModelSpec) -> Path | None:
         return spec.path if spec.family == "hf" else None
     from huggingface_hub import try_to_load_from_cache
 
-    cached = try_to_load_from_cache(spec.source, "config.json")
+    cached = try_to_load_from_cache(spec.source, "config.json", None, spec.commit or spec.revision)
     return Path(cached).parent if isinstance(cached, str) else None

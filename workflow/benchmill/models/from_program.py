@@ -1,6 +1,7 @@
 """A model that PyTorch saved with its code: an exported program (.pt2), or TorchScript."""
 
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.utils import _pytree as pytree
 from benchmill.models.inputs import Unflattened, draw_for_file, parameter_names
 from benchmill.models.model_files import signature_of
 from benchmill.models.tensors import Tensors
+from benchmill.models.weights import only_tensors_unpickled
 from benchmill.results.status import TargetError
 from benchmill.spec.model import ModelInstance
 
@@ -18,7 +20,7 @@ def build(model: ModelInstance) -> torch.nn.Module:
     names = [item.name for item in signature_of(model.spec).inputs]
     try:
         return (_exported if model.spec.family == "pt2" else _scripted)(path, names)
-    except (RuntimeError, ValueError, AssertionError) as error:
+    except (RuntimeError, ValueError, AssertionError, UnpicklingError) as error:
         raise TargetError(f"PyTorch {torch.__version__} cannot load {path}: {error}") from error
 
 
@@ -60,7 +62,8 @@ def is_scripted(module: torch.nn.Module) -> bool:
 def _exported(path: Path, names: list[str]) -> torch.nn.Module:
     from torch.export.passes import move_to_device_pass
 
-    with path.open("rb") as file:  # By its path, a file of another suffix is refused.
+    # By its path, a file of another suffix is refused.
+    with path.open("rb") as file, only_tensors_unpickled():
         program = move_to_device_pass(torch.export.load(file), "cpu")
     module = program.module()
     allow_modes(module)

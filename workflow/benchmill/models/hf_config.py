@@ -10,8 +10,20 @@ def config_problem(config: Mapping[str, Any]) -> str | None:
     """Return why the model cannot run, as the rest of a sentence that starts with its name."""
     if config.get("quantization_config"):
         return "is quantized already; give its fp32 form, and `precision` makes the others"
+    if problem := kernel_problem(config):
+        return problem
     has_head = any("For" in name for name in config.get("architectures") or ())
     mixed = config.get("audio_config") or (has_head and config.get("vision_config"))
     if config.get("text_config") and mixed:
         return f"mixes text with images or sound in a way that `hf` cannot draw; {USE_A_FACTORY}"
+    return None
+
+
+def kernel_problem(config: Mapping[str, Any]) -> str | None:
+    """Refuse a kernel from the hub, which transformers would download and import."""
+    for key, value in config.items():
+        if "_implementation" in key and "/" in str(value):
+            return f"asks for the code of {value} from the hub; remove {key} from its config.json"
+        if isinstance(value, Mapping) and (problem := kernel_problem(value)):
+            return problem
     return None

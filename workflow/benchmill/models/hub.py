@@ -1,43 +1,159 @@
-"""Ask the Hugging Face hub about a model, without torch."""
+"""Models on the Hugging Face hub: which commit is meant, and where its files are. No torch."""
 
 import json
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+from benchmill.models.hf_config import kernel_problem
 from benchmill.results.status import TargetError
+from benchmill.spec.model import ModelSpec
+
+_SETTINGS = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.spm", "*.codes")
+_WEIGHTS = (
+    ("model.safetensors", "model*-of-*.safetensors"),
+    ("pytorch_model.bin", "pytorch_model*-of-*.bin"),
+)
+_TOKENIZER_FILES = ("config.json", "tokenizer_config.json", "tokenizer.json")
+_ASK_TIMM = (
+    "import sys, timm; config = timm.get_pretrained_cfg(sys.argv[1], allow_unregistered=False); "
+    "print(config.hf_hub_id or '')"
+)
 
 
-class HubUnreachable(TargetError):
-    """The hub gave no answer, and the local cache lacks the file."""
+HubUnreachable = TargetError
 
 
-def hub_config(model: str) -> dict[str, Any]:
+class NotOnHub(TargetError):
+    """The hub answered that it has no such model, revision or file."""
+
+
+def pinned(spec: ModelSpec) -> ModelSpec:
+    """Return the model with the commits that its names on the hub stand for now."""
+    commits: dict[str, str | None] = {}
+    if spec.commit is None and spec.family == "hf" and not spec.path:
+        commits["commit"] = _commit(spec.source, spec.revision)
+        if problem := kernel_problem(hub_config(spec.source, commits["commit"])):
+            raise TargetError(f"{spec.source} {problem}")
+    elif spec.commit is None and spec.family == "timm" and spec.weights == "pretrained":
+        commits["commit"] = _timm_commit(spec.source, spec.revision)
+    if spec.tokenizer and spec.tokenizer_commit is None:
+        commits["tokenizer_commit"] = _commit(spec.tokenizer, None, _TOKENIZER_FILES)
+    return spec.model_copy(update=commits)
+
+
+def folder_of(spec: ModelSpec, weights: bool = False) -> Path:
+    """Return the folder of an `hf` model. Its weights are downloaded only if they are asked for."""
+    if spec.path:
+        return spec.path
+    revision = spec.commit or spec.revision
+    folder = _snapshot(spec.source, revision, _SETTINGS)
+    for patterns in _WEIGHTS if weights else ():
+        _snapshot(spec.source, revision, patterns)
+        if any(file for pattern in patterns for file in folder.glob(pattern)):
+            break
+    return folder
+
+
+def tokenizer_folder_of(spec: ModelSpec) -> Path:
+    """Return the folder of the hub id under `tokenizer`, or else that of an `hf` model."""
+    if spec.tokenizer:
+        return _snapshot(spec.tokenizer, spec.tokenizer_commit, _SETTINGS)
+    return folder_of(spec)
+
+
+def hub_config(model: str, revision: str | None = None) -> dict[str, Any]:
     """Return the config.json of a folder or of a hub id."""
     file = Path(model).expanduser() / "config.json"
+    file = file if file.is_file() else _download(model, revision, "config.json")
     try:
-        return json.loads((file if file.is_file() else _download(model)).read_bytes())
+        return json.loads(file.read_bytes())
     except ValueError as error:
         raise TargetError(f"its config.json is not valid JSON: {error}") from None
 
 
-def _download(model: str) -> Path:
-    from huggingface_hub import constants, errors, hf_hub_download
+def _commit(model: str, revision: str | None, files: Sequence[str] = ("config.json",)) -> str:
+    """The hub's cache keeps each file in a folder that is named after its commit."""
+    try:
+        return _download(model, revision, files[0]).parent.name
+    except NotOnHub:
+        if len(files) == 1:
+            raise
+    return _commit(model, revision, files[1:])
+
+
+def _timm_commit(name: str, revision: str | None) -> str | None:
+    """Return None for weights that are not on the hub."""
+    source, _, place = name.partition(":")
+    if place:
+        model, _, own = place.partition("@")
+        return None if source == "local-dir" else _commit(model, revision or own or None)
+    if "." in name:
+        try:
+            return _commit(f"timm/{name}", revision)
+        except NotOnHub:
+            pass
+    # Only timm knows a model's default tag, and importing it here would import torch.
+    asked = subprocess.run([sys.executable, "-Pc", _ASK_TIMM, name], capture_output=True, text=True)
+    if asked.returncode:
+        raise TargetError(f"timm has no pretrained {name}: {asked.stderr.splitlines()[-1]}")
+    if not (model := asked.stdout.strip()) and revision:
+        raise TargetError(f"the weights of {name} are not on the hub, so it has no `revision`")
+    return _commit(model, revision) if model else None
+
+
+def _download(model: str, revision: str | None, file: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    with _asking_hub(model, revision):
+        return Path(hf_hub_download(model, file, revision=revision))
+
+
+@cache
+def _snapshot(model: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    with _asking_hub(model, revision):
+        return Path(snapshot_download(model, revision=revision, allow_patterns=list(patterns)))
+
+
+@contextmanager
+def _asking_hub(model: str, revision: str | None) -> Iterator[None]:
+    """Turn the hub's errors into one line that says what to do."""
+    from huggingface_hub import constants, errors
     from huggingface_hub.utils import disable_progress_bars, logging
 
     disable_progress_bars()
     logging.set_verbosity_error()  # It would log each of its retries.
     try:
-        return Path(hf_hub_download(model, "config.json"))
+        yield
     except errors.HFValidationError:
         raise TargetError("it is neither a folder with a config.json nor a hub id") from None
     except (OSError, errors.HTTPError) as error:
         answer = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
-        if isinstance(answer, errors.HfHubHTTPError) and answer.response.status_code < 500:
+        status = answer.response.status_code if isinstance(answer, errors.HfHubHTTPError) else 500
+        if isinstance(answer, errors.GatedRepoError):
             raise TargetError(
-                f"the hub has no model {model} with a config.json, or it needs a login "
-                f"(HTTP {answer.response.status_code})"
+                f"{model} is gated: accept its licence on the hub, and set HF_TOKEN"
             ) from None
-        raise HubUnreachable(
+        if isinstance(answer, errors.RevisionNotFoundError):
+            raise NotOnHub(f"the hub has no revision {revision!r} of {model}") from None
+        if status == 429:
+            raise TargetError(
+                "the hub is limiting requests (HTTP 429); try again later, or set HF_TOKEN"
+            ) from None
+        if status < 500:
+            raise NotOnHub(
+                f"the hub has no model {model} with a config.json, or it needs a login through "
+                f"HF_TOKEN (HTTP {status})"
+            ) from None
+        if isinstance(error, OSError) and error.errno and error.filename:
+            raise  # The local cache is at fault, as on a full disk.
+        raise TargetError(
             f"the hub at {constants.ENDPOINT} cannot be reached, and the model is not in its "
             f"local cache: {answer or error}"
         ) from None

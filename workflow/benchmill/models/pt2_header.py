@@ -1,5 +1,6 @@
 """What a file of `torch.export.save` says about its inputs, read without torch."""
 
+import io
 import json
 import re
 import zipfile
@@ -7,6 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from benchmill.models.pickles import code_in_checkpoint
 from benchmill.models.signature import Input, Signature
 from benchmill.results.status import TargetError
 
@@ -32,12 +34,32 @@ def _read_header(path: Path, _modified: int) -> Signature:
         with zipfile.ZipFile(path) as archive:
             (name,) = (x for x in archive.namelist() if re.search(r"models/[^/]+\.json$", x))
             module = json.loads(archive.read(name))["graph_module"]
+            _require_no_code(path, archive)
         return _signature(path, module["graph"], module["signature"]["input_specs"])
     except (zipfile.BadZipFile, ValueError, KeyError) as error:
         raise TargetError(
             f"{path} does not hold one program that torch.export.save of PyTorch 2.8 or later "
             "wrote; a TorchScript file goes under `torchscript`, and a state_dict under `weights`"
         ) from error
+
+
+def _require_no_code(path: Path, archive: zipfile.ZipFile) -> None:
+    """Refuse a compiled library, and a pickle that builds more than tensors."""
+    names = archive.namelist()
+    found = [name for name in names if re.search(r"/data/(aotinductor/|constants/opaque)", name)]
+    pickled = [name for name in names if re.search(r"/data/.*\.pt$", name)]
+    for name in (name for name in names if re.search(r"/data/.*_config\.json$", name)):
+        for item in json.loads(archive.read(name)).get("config", {}).values():
+            if item["use_pickle"]:
+                pickled.append(f"{name.rpartition('/')[0]}/{item['path_name']}")
+                found += [item["path_name"]] if item["path_name"].startswith("opaque") else []
+    for name in pickled:
+        found += code_in_checkpoint(io.BytesIO(archive.read(name)))
+    if found:
+        raise TargetError(
+            f"loading {path.name} would run code from {found[0]}; export a program that holds only "
+            "tensors, or load it yourself in a `factory`"
+        )
 
 
 def _signature(path: Path, graph: dict[str, Any], specs: list[dict[str, Any]]) -> Signature:

@@ -1,13 +1,15 @@
 """Load a user's saved weights, all of them, and without running code from the file."""
 
 import argparse
+import os
 import pickle
-import zipfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path, PosixPath
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import safetensors.torch
@@ -47,6 +49,12 @@ def load_weights(module: torch.nn.Module, spec: ModelSpec) -> None:
     module.load_state_dict(state, strict=True)
 
 
+def only_tensors_unpickled() -> AbstractContextManager[object]:
+    """Hold a library's own calls of `torch.load` to `weights_only`, whatever they ask for."""
+    forced = {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0"}
+    return patch.dict(os.environ, forced)
+
+
 def listed(keys: Iterable[str]) -> str:
     """Name the first few keys, and count the others."""
     names = list(keys)
@@ -64,8 +72,7 @@ def _read(path: Path) -> Any:
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise TargetError(
-            f"{path} is not a plain state_dict{_needed_code(path)}; save the model's state_dict(), "
-            "or use safetensors"
+            f"{path} is not a plain state_dict; save the model's state_dict(), or use safetensors"
         ) from error
     except (RuntimeError, EOFError, OSError, LookupError, safetensors.SafetensorError) as error:
         raise TargetError(
@@ -81,14 +88,6 @@ def _plain_data() -> list[Any]:
     numbers = [type(np.dtype(code)) for code in "?bBhHiIlLefd"]
     containers = [argparse.Namespace, SimpleNamespace, PosixPath, defaultdict, dict, list]
     return [*containers, np.ndarray, np.dtype, *builders, *as_in_numpy_1, *numbers]
-
-
-def _needed_code(path: Path) -> str:
-    if not zipfile.is_zipfile(path):
-        return ""
-    with torch.serialization.safe_globals(_plain_data()):
-        names = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
-    return f", and loading it would run code from {listed(names)}" if names else ""
 
 
 def _unwrapped(saved: Any, path: Path) -> State:

@@ -50,6 +50,10 @@ class ModelSpec(Frozen):
     path: Path | None = None
     """The factory's file, the model's file, or a local Hugging Face folder."""
     weights: Literal["random", "pretrained"] | Path = Field("random", union_mode="left_to_right")
+    revision: str | None = None
+    """The branch, tag or commit of a hub model, as the config gives it."""
+    commit: str | None = None
+    """The commit that `revision` stood for when the run started."""
     num_classes: Count | None = None
     dims: dict[Name, AxisSize] = Field(default_factory=dict)
     inputs: dict[Name, InputSpec] = Field(default_factory=dict)
@@ -60,6 +64,7 @@ class ModelSpec(Frozen):
     classes: tuple[Name, ...] | None = None
     tokenizer: str | None = None
     """A hub id. A folder is in `tokenizer_folder`."""
+    tokenizer_commit: str | None = None
     tokenizer_folder: Path | None = None
 
     @property

@@ -53,7 +53,6 @@ def preload(job: MeasureJob) -> None:
 def prepare(job: MeasureJob) -> None:
     """Refuse what cannot be measured, and make the prompts."""
     settings, model = _settings(job), job.model.instance
-    causal.download(model)
     config = causal.read_config(model)
     decoder = config.get_text_config()
     if problem := settings.context_problem(model.spec.name, context_in(decoder.to_dict())):
@@ -61,6 +60,7 @@ def prepare(job: MeasureJob) -> None:
     parameters = causal.count_parameters(config)
     if job.device == "cpu" and (needed := settings.weight_bytes(parameters)) > host.free_bytes():
         raise MemoryError(f"its weights alone take {needed / 2**30:,.1f} GiB")
+    causal.download(model)
     tokenizer = None if model.spec.weights == "random" else causal.read_tokenizer(model)
     steps = min(settings.output_tokens, _MAX_CHECKED_STEPS)
     sequences, kind = make_sequences(

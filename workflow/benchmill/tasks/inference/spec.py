@@ -65,7 +65,7 @@ class InferenceSettings(ModelTask):
     deployment_keys = (
         "runtime", "precision", "scenario", "batch_size", "threads", *_RUNTIME_KEYS, "cuda_graph",
         "tf32_optional", "pin_memory", "device_clock", "max_latency", "calibration_samples",
-        "data_dir", "data_file", "quantization", "calibrator", "float_layers", "seed",
+        "data_dir", "quantization", "calibrator", "float_layers", "seed",
         "scored_half",
     )  # fmt: skip
     list_keys = ("float_layers",)
