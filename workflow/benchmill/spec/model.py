@@ -10,11 +10,19 @@ from benchmill.spec.values import Count, Frozen, Index, Name, Positive
 
 
 class Preprocess(Frozen):
-    """Resize the shorter side, crop the centre to the input, scale to 0..1, then normalise."""
+    """Resize, crop the centre to the input, scale to 0..1, then normalise."""
 
-    resize: Count | None = None
-    """The shorter side before the crop. By default, the input's size."""
-    interpolation: Literal["nearest", "bilinear", "bicubic"] = "bilinear"
+    resize: Count | tuple[Count, Count] | None = None
+    """The size before the crop: one side, or a height and a width. By default, the input's."""
+    crop_mode: Literal["center", "squash", "border"] = "center"
+    """The image covers that size, is stretched to it, or fits inside it on the mean colour."""
+    crop_rounding: Literal["even", "down"] = "even"
+    """How half of an odd margin is rounded: as torchvision does, or as transformers does."""
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"] = (
+        "bilinear"
+    )
+    bgr: bool = False
+    """The model takes blue first. `mean` and `std` are in the model's order."""
     mean: tuple[float, ...] = Field(default=(0.0,), min_length=1)
     std: tuple[Positive, ...] = Field(default=(1.0,), min_length=1)
 
