@@ -105,6 +105,9 @@ class Cuda:
         assert stream is self._stream
         return nullcontext()
 
+    def set_sync_debug_mode(self, mode):
+        assert mode in ("default", "warn", "error")
+
     def mem_get_info(self, place):
         return MEMORY - self.used, MEMORY
 

@@ -95,7 +95,12 @@ class Cuda:
         graph = torch.cuda.CUDAGraph()
         try:
             with torch.cuda.graph(graph, stream=self._stream):
-                outputs = call()
+                # A wait for the GPU then raises before it can break the capture and the stream.
+                torch.cuda.set_sync_debug_mode("error")
+                try:
+                    outputs = call()
+                finally:
+                    torch.cuda.set_sync_debug_mode("default")
         except RuntimeError as error:
             # Ending a broken capture fails too, with an error that hides the model's own.
             cause = str(error.__context__ or error).partition("\n")[0]

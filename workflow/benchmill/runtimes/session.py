@@ -1,6 +1,7 @@
 """What every runtime is given, and what it gives back."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -11,6 +12,8 @@ from benchmill.models.tensors import Tensors
 from benchmill.results.profile import LayerTime
 from benchmill.results.samples import Findings
 from benchmill.results.status import Skipped
+from benchmill.runtimes.defaults import best_memory_format
+from benchmill.runtimes.registry import RUNTIMES
 from benchmill.spec.jobs import MeasureJob
 
 _MIN_INT8_SHARE = 0.5
@@ -30,6 +33,7 @@ class RunOptions(NamedTuple):
 
     @classmethod
     def of(cls, job: MeasureJob) -> "RunOptions":
+        """Return the target's keys. `open_at_best` resolves those that are `auto`."""
         return cls(**job.target.settings.model_dump(include=set(cls._fields)))
 
 
@@ -64,6 +68,34 @@ class Session(Protocol):
 
     def inspect(self) -> Findings:
         """Say what really ran. The session is not used afterwards."""
+
+
+def open_at_best(
+    request: Request, open_session: Callable[[Request], Session]
+) -> tuple[Request, Session, Findings]:
+    """Open a session with each `auto` resolved. The findings say which values applied."""
+    job, options = request.job, request.settings
+    runtime, findings = job.target.settings.columns()["runtime"], Findings()
+    if options.memory_format == "auto":
+        convnet = request.facts.channels_last
+        best = best_memory_format(runtime, options.precision, job.device, convnet)
+        options = options._replace(memory_format=best)
+        if "memory_format" in RUNTIMES[runtime].keys:
+            findings.applied["memory_format"] = best
+    if tries_graph := str(options.cuda_graph) == "auto":
+        tries_graph = job.device == "cuda" and not request.shapes_vary
+        findings.applied["cuda_graph"] = tries_graph
+    request = replace(request, settings=options._replace(**findings.applied))
+    try:
+        return request, open_session(request), findings
+    except Exception as error:  # Each runtime refuses a capture with an error of its own.
+        if not tries_graph or isinstance(error, Skipped):
+            raise
+        cause = str(error).strip().partition("\n")[0]
+    findings.applied["cuda_graph"] = False
+    findings.notes.append(f"it runs without a CUDA graph: {cause}")
+    request = replace(request, settings=options._replace(**findings.applied))
+    return request, open_session(request), findings
 
 
 def layer_times(session: Session, calls: int) -> list[LayerTime]:

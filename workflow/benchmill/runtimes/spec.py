@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import importlib
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol, cast
 
 if TYPE_CHECKING:
@@ -32,10 +33,14 @@ class Runtime:
     cpu_only: bool = False
     casts: tuple[str, ...] = ()
     """The precisions that it makes by itself, from the fp32 graph."""
+    channels_last: Mapping[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
+    """For each kind of device, the precisions in which that layout is a convnet's fastest."""
 
     def backend(self) -> Backend:
         return cast(Backend, importlib.import_module(self.module))
 
+
+_TENSOR_CORES = ("tf32", "fp16", "bf16", "amp-fp16", "amp-bf16", "int8")
 
 PYTORCH = Runtime(
     "PyTorch",
@@ -43,6 +48,8 @@ PYTORCH = Runtime(
     ("torchao", "triton"),
     "module",
     keys=("compile", "deterministic", "memory_format"),
+    # oneDNN and the tensor cores compute in it. cuDNN's strict fp32 kernels do not.
+    channels_last={"cpu": ("fp32", *_TENSOR_CORES), "cuda": _TENSOR_CORES},
 )
 ONNX_RUNTIME = Runtime(
     "ONNX Runtime",
@@ -50,6 +57,7 @@ ONNX_RUNTIME = Runtime(
     ("onnxruntime",),
     "graph",
     keys=("memory_format", "optimization"),
+    channels_last={"cuda": ("tf32", "fp16")},
 )
 OPENVINO = Runtime(
     "OpenVINO",

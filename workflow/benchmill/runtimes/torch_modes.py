@@ -7,6 +7,7 @@ import torch
 from benchmill.machine import host
 from benchmill.machine.device import Device
 from benchmill.models.from_program import move_programs
+from benchmill.models.layouts import channels_last
 from benchmill.models.tensors import Tensors, cast_floats, weight_type
 from benchmill.results.samples import Findings
 
@@ -52,7 +53,7 @@ def place_module(
     move_programs(module, device.place, dtype)
     if memory_format == "channels_last":
         for parameter in module.parameters():
-            parameter.data = _channels_last(parameter.data)
+            parameter.data = channels_last(parameter.data)
     return module
 
 
@@ -60,9 +61,4 @@ def place_inputs(
     inputs: Tensors, precision: str, memory_format: str, device: Device, copy: bool = True
 ) -> Tensors:
     placed = (x.to(device.place, copy=copy) for x in cast_floats(inputs, weight_type(precision)))
-    return tuple(_channels_last(x) if memory_format == "channels_last" else x for x in placed)
-
-
-def _channels_last(tensor: torch.Tensor) -> torch.Tensor:
-    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.ndim)
-    return tensor if layout is None else tensor.to(memory_format=layout)
+    return tuple(channels_last(x) if memory_format == "channels_last" else x for x in placed)
