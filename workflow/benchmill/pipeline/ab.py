@@ -17,6 +17,7 @@ from benchmill.analysis.sources import Source
 from benchmill.config import ConfigError
 from benchmill.machine.fingerprint import Machine, code_digest
 from benchmill.pipeline.aggregate import aggregate, manifest_of, rows_of
+from benchmill.pipeline.commits import with_commits
 from benchmill.pipeline.devices import require_devices, require_one_node
 from benchmill.pipeline.plan import Plan
 from benchmill.pipeline.preflight import require_runtimes
@@ -46,7 +47,7 @@ class Side:
         look = any(target.placement.device != "cpu" for target in targets)
         machine = _machine(f"--{name}-python", python, look)
         update = {"results": folder / name, "name": "run", "targets": targets, "interleave": False}
-        self.plan = Plan(suite.model_copy(update=update), machine)
+        self.plan = Plan(with_commits(suite.model_copy(update=update)), machine)
         require_one_node(targets)
         require_devices([job.target for job in self.plan.selected], machine.gpus)
         require_runtimes(self.plan, [python])

@@ -16,6 +16,7 @@ from benchmill.machine import slurm
 from benchmill.machine.fingerprint import this_machine
 from benchmill.pipeline import lifecycle
 from benchmill.pipeline.aggregate import manifest_of
+from benchmill.pipeline.commits import with_commits
 from benchmill.pipeline.compat import SlurmExecutor
 from benchmill.pipeline.conda import Environment
 from benchmill.pipeline.devices import require_devices, require_one_node
@@ -71,6 +72,7 @@ class Session:
         """Whether Snakemake was told to run jobs again that are not due."""
         if not invocation.lints:
             _require_working_folder()
+        suite = with_commits(suite)
         self._dropped_fleet = invocation.site is None and bool(suite.fleet or suite.only_nodes)
         if self._dropped_fleet:
             if not invocation.runs or all(target.smoke for target in suite.targets):
