@@ -50,7 +50,8 @@ class InferenceSettings(ModelTask):
     calibration_samples: Count = 32
     """Samples of `data_dir` or `data_file` that are kept for calibration, and are not scored."""
     scored_half: Literal["first", "second"] | None = None
-    """Check and score only this random half of the other samples, as `tune` does."""
+    """Check and score only this random half of your other samples, or of the built-in ones, as
+    `tune` does."""
     quantization: Method = "static"
     """How ONNX Runtime's int8 gets its activations' scales: by calibration, or in each call."""
     calibrator: Calibrator = "minmax"
@@ -92,7 +93,7 @@ class InferenceSettings(ModelTask):
         if scenario != "server":
             unused.add("max_latency")
         if values.get("data_dir") is None and values.get("data_file") is None:
-            unused |= {"calibration_samples", "scored_half"}
+            unused.add("calibration_samples")
         if values.get("precision") != "int8":
             unused |= {"quantization", "calibrator", "float_layers"}
         if values.get("runtime") != "onnxruntime":
