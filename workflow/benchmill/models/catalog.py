@@ -53,7 +53,14 @@ FAMILIES = {
     "transformer": Family("transformer", ("transformers",), ("seq_len",), "adamw"),
     "lstm": Family("lstm", (), ("seq_len",)),
     "timm": Family("from_timm", ("timm",), ("image_size",), knows_preprocess=True),
-    "hf": Family("from_hf", ("transformers",), ("image_size", "seq_len"), "adamw", any_length=True),
+    "hf": Family(
+        "from_hf",
+        ("transformers",),
+        ("image_size", "seq_len"),
+        "adamw",
+        knows_preprocess=True,
+        any_length=True,
+    ),
     "decoder": Family("", ("transformers",), only_generates=True),
     "endpoint": Family("", only_generates=True),
     "factory": Family(
@@ -140,6 +147,15 @@ BUILT_IN = {
 }
 
 
+# torchvision's pretrained weights are for these sizes, and the others for their model's own.
+_PRETRAINED_SIZES = {
+    "efficientnet_b1": 240, "efficientnet_b2": 288, "efficientnet_b3": 300, "efficientnet_b4": 380,
+    "efficientnet_b5": 456, "efficientnet_b6": 528, "efficientnet_b7": 600,
+    "efficientnet_v2_l": 480, "efficientnet_v2_m": 480, "efficientnet_v2_s": 384,
+    "regnet_y_128gf": 384, "swin_v2_b": 256, "swin_v2_s": 256, "swin_v2_t": 256, "vit_h_14": 518,
+}  # fmt: skip
+
+
 def built_in(family: str, source: str) -> BuiltIn | None:
     entry = BUILT_IN.get(source)
     return entry if entry and entry.family == family else None
@@ -157,4 +173,9 @@ def sizes_of(model: ModelInstance) -> dict[str, int]:
 
 
 def image_size(model: ModelInstance) -> int:
-    return model.image_size or BUILT_IN[model.spec.source].image_size
+    return model.image_size or usual_image_size(model.spec)
+
+
+def usual_image_size(spec: ModelSpec) -> int:
+    own = BUILT_IN[spec.source].image_size
+    return _PRETRAINED_SIZES.get(spec.source, own) if spec.weights == "pretrained" else own

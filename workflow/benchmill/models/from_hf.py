@@ -1,6 +1,8 @@
 """A Hugging Face model of text, images or speech, by hub id or folder."""
 
 import inspect
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,14 +11,16 @@ from transformers import AutoConfig, AutoModel, PreTrainedModel
 
 from benchmill.models.catalog import SEQ_LEN
 from benchmill.models.hf_config import USE_A_FACTORY, config_problem
+from benchmill.models.hf_images import Recipe, require_recipe
 from benchmill.models.hf_weights import load_pretrained, require_unused
+from benchmill.models.hub import folder_of
 from benchmill.models.inputs import Named
 from benchmill.models.repair import repair
 from benchmill.models.tensors import Tensors
 from benchmill.models.tokens import fitted_length
 from benchmill.models.weights import load_weights
 from benchmill.results.status import TargetError
-from benchmill.spec.model import ModelInstance
+from benchmill.spec.model import ModelInstance, Preprocess
 
 # Vocabularies start with special and unused tokens, which no text is made of.
 _FIRST_ORDINARY_TOKEN = 1000
@@ -92,9 +96,13 @@ class TextModel(HubModel):
 
 
 class ImageModel(HubModel):
+    recipe: Recipe | None = None
+    """What its image processor does, if that can be reproduced."""
+
     def sample_shape(self, model: ModelInstance) -> tuple[int, ...]:
         config = _part(self.body.config, "vision_config", "encoder")
-        size = model.image_size or getattr(config, "image_size", 224)
+        usual = self.recipe.sides if self.recipe else getattr(config, "image_size", 224)
+        size = model.image_size or usual
         sides = (size, size) if isinstance(size, int) else tuple(size)
         frames = [config.num_frames] if hasattr(config, "num_frames") else []
         return (*frames, getattr(config, "num_channels", 3), *sides)
@@ -157,10 +165,10 @@ _BY_MAIN_INPUT = {
 def build(model: ModelInstance) -> torch.nn.Module:
     spec = model.spec
     name = str(spec.path or spec.source)
-    config = _read_config(name, spec.num_classes)
+    config = _read_config(name, folder_of(spec), spec.num_classes)
     kind, missing = _architecture(name, config), list[str]()
     if spec.weights == "pretrained":
-        body, missing = load_pretrained(kind or AutoModel, name, config)
+        body, missing = load_pretrained(kind or AutoModel, spec, config)
     else:
         body = (kind(config) if kind else AutoModel.from_config(config)).float()
         if spec.weights != "random":
@@ -175,6 +183,9 @@ def build(model: ModelInstance) -> torch.nn.Module:
     module = wrapper(body).eval()
     if model.texts and isinstance(module, TextModel):
         module.usual_length = fitted_length(model, module.usual_length or SEQ_LEN)
+    if isinstance(module, ImageModel):
+        with suppress(TargetError):  # It can still be timed. `data_dir` raises this error.
+            module.recipe = require_recipe(model)
     require_unused(name, body, missing, lambda: module(*module.draw(model, 1)))
     only_images = module.input_names == ("pixel_values",)
     if only_images and spec.weights == "random" and not model.for_training:
@@ -186,9 +197,16 @@ def sample(model: ModelInstance, module: HubModel, batch: int) -> Tensors:
     return module.draw(model, batch)
 
 
-def _read_config(name: str, num_classes: int | None) -> Any:
+def preprocess(model: ModelInstance, module: HubModel) -> Preprocess | None:
+    if not (isinstance(module, ImageModel) and module.recipe):
+        return None
+    one_image = len(module.input_names) == 1 and len(module.sample_shape(model)) == 3
+    return module.recipe.how if one_image else None
+
+
+def _read_config(name: str, folder: Path, num_classes: int | None) -> Any:
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise TargetError(
             f"`hf`: {name} is neither a folder nor a hub id with a config that transformers "

@@ -1,6 +1,7 @@
 """A timm model, by name."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import timm
 import torch
 
 from benchmill.models.repair import repair
-from benchmill.models.weights import load_weights
+from benchmill.models.weights import load_weights, only_tensors_unpickled
 from benchmill.results.status import TargetError
 from benchmill.spec.model import ModelInstance, Preprocess
 
@@ -23,7 +24,13 @@ def build(model: ModelInstance) -> torch.nn.Module:
         config = timm.get_pretrained_cfg(spec.source)
         if config and model.image_size and config.fixed_input_size:
             options["img_size"] = model.image_size
-        module = timm.create_model(spec.source, pretrained=pretrained, **options)
+        name = spec.source
+        if spec.commit and config:
+            options["pretrained_cfg_overlay"] = {"hf_hub_id": f"{config.hf_hub_id}@{spec.commit}"}
+        elif spec.commit:
+            name = f"{name.partition('@')[0]}@{spec.commit}"
+        with only_tensors_unpickled():
+            module = timm.create_model(name, pretrained=pretrained, **options)
     except (RuntimeError, OSError) as error:
         raise TargetError(f"`timm`: {spec.source} cannot be built: {error}") from error
     classes = module.pretrained_cfg.get("num_classes")
@@ -44,9 +51,14 @@ def sample(model: ModelInstance, module: torch.nn.Module, batch: int) -> tuple[t
 
 
 def preprocess(model: ModelInstance, module: torch.nn.Module) -> Preprocess:
-    config = timm.data.resolve_model_data_config(module)
+    return from_data_config(timm.data.resolve_model_data_config(module), _shape(model, module)[1:])
+
+
+def from_data_config(config: Mapping[str, Any], sides: tuple[int, int]) -> Preprocess:
+    height, width = (math.floor(side / config["crop_pct"]) for side in sides)
     return Preprocess(
-        resize=math.floor(max(_shape(model, module)[1:]) / min(config["crop_pct"], 1)),
+        resize=height if height == width else (height, width),
+        crop_mode=config["crop_mode"],
         interpolation=config["interpolation"],
         mean=config["mean"],
         std=config["std"],

@@ -7,15 +7,18 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from benchmill.models.hub import folder_of
 from benchmill.models.weights import listed
 from benchmill.results.status import TargetError
+from benchmill.spec.model import ModelSpec
 
 
-def load_pretrained(kind: Any, name: str, config: Any) -> tuple[Any, list[str]]:
+def load_pretrained(kind: Any, spec: ModelSpec, config: Any) -> tuple[Any, list[str]]:
     """Return the model, and the weights that transformers had to draw at random."""
+    name = spec.path or spec.source
     try:
         body, report = kind.from_pretrained(
-            name,
+            folder_of(spec, weights=True),
             config=config,
             dtype=torch.float32,
             output_loading_info=True,

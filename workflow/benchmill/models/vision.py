@@ -7,7 +7,7 @@ import torchvision
 
 from benchmill.models.catalog import image_size
 from benchmill.models.repair import repair
-from benchmill.models.weights import load_weights
+from benchmill.models.weights import load_weights, only_tensors_unpickled
 from benchmill.spec.model import ModelInstance, Preprocess
 
 
@@ -17,7 +17,8 @@ def build(model: ModelInstance) -> torch.nn.Module:
     if spec.num_classes:
         options["num_classes"] = spec.num_classes
     if spec.weights == "pretrained":
-        return torchvision.models.get_model(spec.source, weights="DEFAULT", **options)
+        with only_tensors_unpickled():
+            return torchvision.models.get_model(spec.source, weights="DEFAULT", **options)
     if spec.source.startswith("vit_"):
         options["image_size"] = size
     if spec.source in ("googlenet", "inception_v3"):
