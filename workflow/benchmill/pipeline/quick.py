@@ -18,8 +18,9 @@ from benchmill.config.quick import model_config, quick_matrix, sets_any, suited_
 from benchmill.config.spelling import spelled
 from benchmill.machine.fingerprint import this_machine
 from benchmill.models.catalog import BUILT_IN, FAMILIES
-from benchmill.models.hub import HubUnreachable, hub_config
+from benchmill.models.hub import hub_config
 from benchmill.models.model_files import layout_of
+from benchmill.pipeline.commits import with_commits
 from benchmill.pipeline.jobs import JobMaker
 from benchmill.pipeline.resources import find_config, shipped_configs
 from benchmill.results.files import write_text
@@ -73,8 +74,9 @@ def _length(model: ModelArgument, overrides: Mapping[str, Node]) -> dict[str, An
     takes_text = not model.keys and "seq_len" in FAMILIES[BUILT_IN[model.name].family].sizes
     longest = _SEQ_LEN
     if "hf" in model.keys:
+        revision = overrides.get("revision")
         try:
-            config = hub_config(model.keys["hf"])
+            config = hub_config(model.keys["hf"], str(revision.value) if revision else None)
         except TargetError as error:
             raise ConfigError(f"{model.text}: {error}") from None
         takes_text = "vocab_size" in config and "conv_dim" not in config
@@ -105,6 +107,7 @@ def require_loadable(
     suite: Suite, model: ModelArgument | None, seconds: float | None = None
 ) -> StoredModel:
     """Build the first target's model into the cache, so that a bad one is one error, not many."""
+    suite = with_commits(suite)
     stored = JobMaker(suite, this_machine(look_for_gpus=False)).measure(suite.selected[0]).model
     if read_any_facts(stored):
         return stored
@@ -125,14 +128,6 @@ def require_loadable(
     cause = outcome.reason if outcome else f"its process ended with {done.returncode}"
     if outcome and outcome.status == Status.TIMEOUT:
         raise TargetError(f"{name} was still loading when the time ran out; raise --budget")
-    spec = stored.instance.spec
-    if spec.family == "timm" and spec.weights == "pretrained" and "Unknown model" not in cause:
-        try:
-            hub_config(f"timm/{spec.source}")
-        except HubUnreachable as error:
-            cause = str(error)
-        except TargetError:
-            pass  # The hub knows a model only by its name with a tag, and timm by both.
     raise ConfigError(f"{name} cannot be loaded: {cause} (log: {job.folder / LOG_FILE})")
 
 
