@@ -42,8 +42,9 @@ class TopLevel(Frozen):
     """Run the same targets at their smallest sizes, as a check, in the folder `<name>-smoke`."""
     fresh: bool = False
     """Measure everything again. The cache and the history stay."""
-    interleave: bool = False
-    """Measure in turns the targets that differ only in how one workload is run."""
+    interleave: bool | None = None
+    """Measure in turns the targets that differ only in how one workload is run. By default, those
+    on a CPU."""
     fleet: Literal["all"] | tuple[Name, ...] | None = None
     """Under Slurm, run every target on each of these nodes, or on `all` of the partition."""
     only_nodes: tuple[Name, ...] | None = None

@@ -4,11 +4,13 @@ import yaml
 
 from benchmill.config.document import Node
 from benchmill.config.native import Native
+from benchmill.config.secrets import without_secrets
 
 
 def to_yaml(config: Native) -> str:
     """Return YAML that plans the same targets, with each matrix on a line or two."""
-    top = dict(config.merged().value)
+    safe, comment = without_secrets(config.merged())
+    top = dict(safe.value)
     # A `device` from the command line wins over a benchmark's, and one in the file would not.
     dropped = {"device"} & {key.lower() for key in config.overrides}
     benchmarks = {}
@@ -19,7 +21,8 @@ def to_yaml(config: Native) -> str:
         ]
         benchmarks[name] = parts if len(parts) > 1 else parts[0]
     document = top | {"benchmarks": benchmarks}
-    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
+    text = yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
+    return comment + text
 
 
 class _Dumper(yaml.SafeDumper):

@@ -10,7 +10,7 @@ from benchmill.spec.model import ModelInstance, ModelSpec
 from benchmill.spec.registry import TASKS
 from benchmill.spec.settings import Effort, Placement
 from benchmill.spec.task import Task
-from benchmill.spec.values import Frozen
+from benchmill.spec.values import DeviceKind, Frozen
 
 
 class Target(Frozen):
@@ -51,6 +51,10 @@ class Target(Frozen):
         """Where a server does the work, the columns that name it in place of this machine."""
         return self.model.endpoint.columns if self.model and self.model.endpoint else {}
 
+    def applying(self, values: dict[str, Any]) -> "Target":
+        """Return the target with these values in place of its settings' own."""
+        return self.model_copy(update={"settings": self.settings.model_copy(update=values)})
+
     @property
     def instance(self) -> ModelInstance:
         assert self.model
@@ -63,7 +67,9 @@ class Suite(Frozen):
     targets: tuple[Target, ...]
     only: str | None = None
     fresh: bool = False
-    interleave: bool = False
+    fresh_since: float | None = None
+    """For a command of several runs: `fresh` keeps what was built after this time."""
+    interleave: bool | None = None
     fleet: tuple[str, ...] | Literal["all"] | None = None
     only_nodes: tuple[str, ...] | None = None
     max_wait: float | None = None
@@ -79,6 +85,10 @@ class Suite(Frozen):
     @property
     def selected(self) -> list[Target]:
         return [target for target in self.targets if re.search(self.only or "", target.name)]
+
+    def interleaves(self, device: DeviceKind) -> bool:
+        """Whether targets on this kind of device take turns. By default, those on a CPU do."""
+        return device == "cpu" if self.interleave is None else self.interleave
 
     @property
     def folder(self) -> Path:
