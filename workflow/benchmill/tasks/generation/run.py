@@ -11,7 +11,7 @@ from benchmill.machine import host
 from benchmill.machine.caches import last_cache_bytes
 from benchmill.machine.device import Device
 from benchmill.models import causal
-from benchmill.models.decoders import context_in
+from benchmill.models.decoders import context_in, shape_of
 from benchmill.results.samples import CaseSamples, Findings, Series
 from benchmill.results.status import Invalid, Skipped, TargetError
 from benchmill.runtimes.torch_modes import set_switches
@@ -112,7 +112,12 @@ class Generation:
 
     def __init__(self, job: MeasureJob, device: Device, threads: int) -> None:
         self._job, self._device = job, device
-        self._settings = settings = _settings(job)
+        settings, self._applied = _settings(job), {}
+        if settings.cuda_graph == "auto" and settings.runtime == "pytorch":
+            # Other architectures may wait for the GPU within a step, as mixtures of experts do.
+            like_llama = shape_of(job.model.instance) is not None
+            self._applied = {"cuda_graph": job.device == "cuda" and like_llama}
+        self._settings = settings = settings.model_copy(update=self._applied)
         self._reference = torch.load(_reference_file(job, device), mmap=True)
         self._sequences = self._reference["sequences"]
         torch.set_grad_enabled(False)
@@ -152,6 +157,7 @@ class Generation:
             f"{reference['bandwidth_is']}_bandwidth": reference["bandwidth"],
         }
         findings = Findings(metrics={"parameters": reference["parameters"]}, evidence=evidence)
+        findings.applied = self._applied
         if self._job.device == "cpu" and self._bytes_per_step() <= last_cache_bytes():
             findings.flags.append("cache-resident")
         if settings.precision in QUANTIZED:

@@ -21,6 +21,7 @@ from benchmill.models.tensors import flatten
 from benchmill.results.samples import Findings
 from benchmill.results.status import Invalid, TargetError
 from benchmill.runtimes import torch_modes
+from benchmill.runtimes.defaults import best_memory_format
 from benchmill.spec.jobs import MeasureJob
 from benchmill.tasks.running import model_work
 from benchmill.tasks.training import recipe
@@ -49,8 +50,15 @@ class Training:
 
     def __init__(self, job: MeasureJob, device: Device, threads: int) -> None:
         self._job, self._device = job, device
-        self._settings = settings = cast(TrainingSettings, job.target.settings)
-        self._facts = store.read_facts(job.model)
+        settings, self._facts = (
+            cast(TrainingSettings, job.target.settings),
+            store.read_facts(job.model),
+        )
+        if settings.memory_format == "auto":
+            convnet = self._facts.channels_last
+            best = best_memory_format("pytorch", settings.precision, job.device, convnet)
+            settings = settings.model_copy(update={"memory_format": best})
+        self._settings = settings
         self.module = module = self._place(store.load_module(job.model, settings.batch_size))
         self.trains = settings.mode != "evaluate"
         self._feed = open_feed(job, settings, module, device, self.trains)
@@ -142,6 +150,7 @@ class Training:
             findings.metrics["flops_per_sample"] = flops / 1e9
             share = self._facts.min_flops / self._facts.flops
             findings.metrics["min_flops_per_sample"] = share * flops / 1e9
+        findings.applied["memory_format"] = self._settings.memory_format
         findings.evidence["optimizer"] = type(self._optimizer).__name__
         if self._settings.data != "synthetic" and self._job.data is None:
             findings.flags.append("stand-in-data")
