@@ -40,6 +40,7 @@ class Cpu:
     def __init__(self) -> None:
         self.place = torch.device("cpu")
         self.name = host.cpu_name()
+        host.release_freed_memory()
         self._before = _memory_status("VmRSS")
 
     def synchronize(self) -> None:
@@ -55,6 +56,7 @@ class Cpu:
         raise Skipped("a CUDA graph needs a GPU")
 
     def reset_peak_memory(self) -> None:
+        host.release_freed_memory()
         try:
             Path("/proc/self/clear_refs").write_text("5")
         except OSError:
@@ -116,6 +118,7 @@ class Cuda:
         return replay
 
     def reset_peak_memory(self) -> None:
+        host.release_freed_memory()
         torch.cuda.empty_cache()
 
     def peak_memory_mib(self) -> float:

@@ -8,6 +8,7 @@ from pydantic import Field, TypeAdapter
 
 from benchmill.spec.model import Dataset, FileData, ImageData, ModelInstance
 from benchmill.spec.quantization import Quantization
+from benchmill.spec.secrets import Environment
 from benchmill.spec.target import Target
 from benchmill.spec.values import DeviceKind, Frozen
 
@@ -39,6 +40,8 @@ class Source(Frozen):
     stamp: str
     """A cheap hash that changes with any write."""
     newest_ns: int
+    is_record: bool = False
+    """The file lists what the model's code has read, and stands for the files in that list."""
 
 
 class StoredModel(Frozen):
@@ -50,6 +53,8 @@ class StoredModel(Frozen):
     """The user's files that the model is made from, and the data that this job feeds it."""
     batch: int = 2
     """The batch size that was asked for. A model that may not take every size is built at it."""
+    env: Environment = Field(default_factory=dict)
+    """The target's `env`, which every job that builds the model runs with."""
 
 
 class _Job(Frozen):
@@ -112,6 +117,9 @@ class EngineJob(_Job):
     products = (ENGINE_FILE, BUILD_FILE)
 
 
+BuildJob = FetchJob | ExportJob | QuantizeJob | EngineJob
+
+
 class MeasureJob(_Job):
     kind: Literal["measure"] = "measure"
     target: Target
@@ -125,6 +133,8 @@ class MeasureJob(_Job):
     graph: Path | None = None
     engines: dict[str, Path] = Field(default_factory=dict)
     """One for each model of GPU."""
+    builds: tuple[Annotated[BuildJob, Field(discriminator="kind")], ...] = ()
+    """The jobs that make its graph and engines, in order, so that they can be made again."""
     monitor_interval: float | None = 1.0
     software: dict[str, str] = Field(default_factory=dict)
     """The versions in its reuse key, which the measuring process must really load."""
@@ -138,6 +148,8 @@ class MeasureJob(_Job):
     """Where Slurm chooses the node, the GPUs that the job was planned for."""
     group: str = ""
     """It names the jobs that this one takes turns with."""
+    baseline: "MeasureJob | None" = None
+    """The job that it is paired with, which runs beside it even if that has its result already."""
 
     products = ("result.csv",)
 
@@ -170,7 +182,6 @@ class MeasureJob(_Job):
         return self.folder / "checkpoints"
 
 
-BuildJob = FetchJob | ExportJob | QuantizeJob | EngineJob
 Job = BuildJob | MeasureJob
 
 

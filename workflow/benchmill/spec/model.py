@@ -90,6 +90,14 @@ class ModelSpec(Frozen):
 SIZE_KEYS = ("hidden_size", "layers", "heads", "intermediate_size", "input_size", "bidirectional")
 
 
+class Columns(Frozen):
+    """The columns of a `data_file` that the user has named. The others go by their usual names."""
+
+    text: Name | None = None
+    pair: Name | None = None
+    label: Name | None = None
+
+
 class ModelInstance(Frozen):
     """Everything that decides a model's weights and the shape of one sample."""
 
@@ -107,6 +115,7 @@ class ModelInstance(Frozen):
     """Leave random weights as their library initialises them, without the repair."""
     texts: Path | None = None
     """A `data_file` of text. Without `seq_len`, its longest text decides the length."""
+    columns: Columns = Columns()
 
 
 class ImageData(Frozen):

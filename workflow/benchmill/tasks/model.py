@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from benchmill.models.catalog import FAMILIES, SEQ_LEN, built_in
+from benchmill.models.catalog import FAMILIES, SEQ_LEN, built_in, usual_image_size
 from benchmill.models.model_files import layout_of
 from benchmill.runtimes.registry import lacks_precision
 from benchmill.spec.hashing import digest, slug
@@ -63,7 +63,7 @@ class ModelTask(Task):
             values.pop("tf32_optional", None)
         sizes, entry = FAMILIES[model.family].sizes, built_in(model.family, model.source)
         for key, usual in (
-            ("image_size", entry and entry.image_size),
+            ("image_size", entry and usual_image_size(model)),
             ("seq_len", entry and SEQ_LEN),
         ):
             if key not in sizes:

@@ -8,7 +8,7 @@ from benchmill.models.catalog import FAMILIES
 from benchmill.runtimes.registry import RUNTIMES, lacks_precision
 from benchmill.spec.hashing import slug
 from benchmill.spec.metrics import standard
-from benchmill.spec.model import ModelInstance, ModelSpec
+from benchmill.spec.model import Columns, ModelInstance, ModelSpec
 from benchmill.spec.quantization import Calibrator, Method, Quantization
 from benchmill.spec.task import Artifacts, Builder, Contradiction, Display
 from benchmill.spec.values import Count, DeviceKind, Gpu, Name, Positive
@@ -16,6 +16,7 @@ from benchmill.tasks.inference.data_file import check_data_file
 from benchmill.tasks.model import MODEL_METRICS, ModelTask, fixed_batch
 
 _RUNTIME_KEYS = {"compile", "deterministic", "memory_format", "optimization"}
+_COLUMN_KEYS = ("text_column", "pair_column", "label_column")
 _NO_KERNELS = ("onnxruntime", "bf16", "channels_last")
 _SMOKE_CALIBRATION_SAMPLES = 2
 _LATENCIES = (f"latency_{name}" for name in ("mean", "p50", "p90", "p95", "p99", "max"))
@@ -45,8 +46,14 @@ class InferenceSettings(ModelTask):
     data_dir: Path | None = None
     """A folder with one subfolder of images for each class. Adds `top1`; int8 calibrates on it."""
     data_file: Path | None = None
-    """CSV or JSON Lines with `text`, and optionally `text_pair` and `label`; or an `.npz` of arrays
-    by input name. Adds `agreement`, and `top1` with labels; int8 calibrates on it."""
+    """Texts as CSV, TSV, JSON Lines or Parquet, or an `.npz` of arrays by input name. Adds
+    `agreement`, and `top1` with labels; int8 calibrates on it."""
+    text_column: Name | None = None
+    """The column of `data_file` that holds the text. By default `text`, or as GLUE names it."""
+    pair_column: Name | None = None
+    """The column of a second text. By default `text_pair`, or as GLUE names it."""
+    label_column: Name | None = None
+    """The column of the label, or `none` to score nothing. By default `label`, or GLUE's."""
     calibration_samples: Count = 32
     """Samples of `data_dir` or `data_file` that are kept for calibration, and are not scored."""
     scored_half: Literal["first", "second"] | None = None
@@ -79,6 +86,7 @@ class InferenceSettings(ModelTask):
         "quantization": "it is for precision: int8 with runtime: onnxruntime",
         "calibrator": "it is for static int8, on any runtime but pytorch",
         "float_layers": "it is for precision: int8",
+        **dict.fromkeys(_COLUMN_KEYS, "it is for a `data_file` of text"),
     }
 
     @classmethod
@@ -94,6 +102,8 @@ class InferenceSettings(ModelTask):
             unused.add("max_latency")
         if values.get("data_dir") is None and values.get("data_file") is None:
             unused.add("calibration_samples")
+        if not holds_text(Path(values.get("data_file") or "")):
+            unused |= set(_COLUMN_KEYS)
         if values.get("precision") != "int8":
             unused |= {"quantization", "calibrator", "float_layers"}
         if values.get("runtime") != "onnxruntime":
@@ -182,7 +192,12 @@ class InferenceSettings(ModelTask):
 
     def instance(self, model: ModelSpec, smoke: bool) -> ModelInstance:
         texts = self.data_file if self.data_file and holds_text(self.data_file) else None
-        return super().instance(model, smoke).model_copy(update={"texts": texts})
+        update = {"texts": texts, "columns": self.data_columns}
+        return super().instance(model, smoke).model_copy(update=update)
+
+    @property
+    def data_columns(self) -> Columns:
+        return Columns(text=self.text_column, pair=self.pair_column, label=self.label_column)
 
     @property
     def int8_options(self) -> Quantization:
