@@ -9,4 +9,4 @@ dependencies:
   - cxx-compiler  # For torch.compile.
   - pip:
       - --constraint constraints-cu13.txt
-      - --editable ..[tensorrt]
+      - --editable ..[tensorrt-cu13]

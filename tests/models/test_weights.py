@@ -61,7 +61,7 @@ def test_safetensors_with_tied_weights_fit_a_module_that_wraps_them(tmp_path):
         (lambda state: state | {"0.bias": torch.ones(3)}, r"0.bias is \[3\] in the file"),
         (lambda state: {"teacher": state, "student": state}, "several sets of weights"),
         (lambda state: {"epoch": 3}, "no tensors, only epoch"),
-        (lambda state: small()[0], "would run code from torch.nn"),
+        (lambda state: small()[0], "not a plain state_dict"),
     ],
 )
 def test_weights_that_do_not_fit_are_refused(tmp_path, change, message):
@@ -86,6 +86,6 @@ def test_loading_runs_no_code_from_the_file(tmp_path):
             return os.mkdir, (str(tmp_path / "made"),)
 
     torch.save({"state_dict": small()[0].state_dict(), "x": MakesAFolder()}, tmp_path / "w.pt")
-    with pytest.raises(TargetError, match="would run code"):
+    with pytest.raises(TargetError, match="not a plain state_dict"):
         load(tmp_path / "w.pt", small()[0])
     assert not (tmp_path / "made").exists()

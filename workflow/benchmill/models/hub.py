@@ -25,9 +25,6 @@ _ASK_TIMM = (
 )
 
 
-HubUnreachable = TargetError
-
-
 class NotOnHub(TargetError):
     """The hub answered that it has no such model, revision or file."""
 
