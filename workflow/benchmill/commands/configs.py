@@ -12,6 +12,7 @@ from benchmill.config.printing import to_yaml
 from benchmill.config.reading import read_document
 from benchmill.config.schema import schema_text
 from benchmill.pipeline.resources import find_config
+from benchmill.spec.text import printable
 
 commands = typer.Typer()
 
@@ -24,7 +25,7 @@ def convert(config: Config, pairs: Pairs = None) -> None:
         native = to_native(read_document(path), parse_overrides(pairs or []))
         suite = to_suite(native, path)
     for note in suite.notes:
-        print(f"note: {note}", file=sys.stderr)
+        print(f"note: {printable(note)}", file=sys.stderr)
     sys.stdout.write(to_yaml(native))
 
 

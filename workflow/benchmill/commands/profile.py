@@ -1,5 +1,6 @@
 """The command that shows a target's time and error by layer."""
 
+import signal
 import sys
 from typing import Annotated
 
@@ -10,6 +11,7 @@ from benchmill.commands import Csv
 from benchmill.commands.results import Results
 from benchmill.results.csvfile import ResultsError
 from benchmill.results.status import TargetError
+from benchmill.spec.text import printable
 
 commands = typer.Typer()
 
@@ -24,10 +26,11 @@ def profile(
     from benchmill.pipeline.profile import job_of, profile_job
     from benchmill.report.layers import show_profile
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         job = job_of(load_source(results), target)
         found = profile_job(job)
     except (ResultsError, TargetError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {printable(error)}", file=sys.stderr)
         raise typer.Exit(1 if isinstance(error, TargetError) else 2) from None
     show_profile(job.target.name, found, csv)

@@ -12,7 +12,9 @@ import typer
 
 from benchmill.analysis.sources import load_source, load_sources
 from benchmill.commands import Csv
+from benchmill.report import foreign_reports
 from benchmill.results.csvfile import RESULTS_FILE, ResultsError, collector_paused
+from benchmill.spec.text import printable
 
 commands = typer.Typer()
 
@@ -94,8 +96,13 @@ def report(
             raise ResultsError(
                 f"this would replace the report of {owner}; name a folder with --output"
             )
-        warn(warning for source in sources for warning in source.warnings)
         try:
+            if foreign := foreign_reports(folder):
+                raise ResultsError(
+                    f"benchmill did not write {foreign[0]}, and the report would replace it; move "
+                    "it, or name another folder with --output"
+                )
+            warn(warning for source in sources for warning in source.warnings)
             write_pages(sources, folder)
         except OSError as error:
             raise ResultsError(f"cannot write the report to {folder}: {error.strerror}") from None
@@ -182,10 +189,10 @@ def exit_on_bad_results() -> Iterator[None]:
         with collector_paused():
             yield
     except ResultsError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {printable(error)}", file=sys.stderr)
         raise typer.Exit(2) from None
 
 
 def warn(warnings: Iterable[str]) -> None:
     for warning in warnings:
-        print(f"warning: {warning}", file=sys.stderr)
+        print(f"warning: {printable(warning)}", file=sys.stderr)

@@ -13,6 +13,7 @@ from benchmill.config import ConfigError, exit_on_bad_input, parse_overrides
 from benchmill.pipeline.bounds import describe_bound, format_duration
 from benchmill.results.csvfile import ResultsError, csv_text
 from benchmill.results.rows import PLAN_COLUMNS, plan_columns
+from benchmill.spec.text import printable
 
 commands = typer.Typer()
 
@@ -45,12 +46,14 @@ def run(
       benchmill run a100 --profile profiles/slurm  # on a Slurm cluster
     """
     from benchmill.pipeline.launch import launch
+    from benchmill.pipeline.ownership import require_own_folder
     from benchmill.pipeline.quick import load_argument, require_loadable, save_config
 
     flags, more_pairs = _take_config_pairs(context.args)
     with exit_on_bad_input():
         suite, model, native = load_argument(config, parse_overrides([*(pairs or []), *more_pairs]))
         if model and native and _DRY_RUN.isdisjoint(flags):
+            require_own_folder(suite)
             require_loadable(suite, model)
             print(f"The config of this run is {save_config(native)}; edit it to measure more.")
     ending = launch(suite, flags, verbose)
@@ -70,7 +73,7 @@ def plan(config: ConfigOrModel, pairs: Pairs = None, csv: Csv = False) -> None:
     with exit_on_bad_input():
         suite = load_argument(config, parse_overrides(pairs or [])).suite
     for note in suite.notes:
-        print(f"note: {note}", file=sys.stderr)
+        print(f"note: {printable(note)}", file=sys.stderr)
     selected = suite.selected
     records = [plan_columns(target) for target in selected]
     for note in describe_shortages(selected):
@@ -81,7 +84,7 @@ def plan(config: ConfigOrModel, pairs: Pairs = None, csv: Csv = False) -> None:
     width = max(len(record["target"]) for record in records)
     for record in records:
         params = "" if record["params"] == "{}" else record["params"]
-        print(f"{record['target']:{width}}  {params}".rstrip())
+        print(f"{record['target']:{width}}  {printable(params)}".rstrip())
     bound = describe_bound(selected, fleet=suite.fleet is not None)
     print(f"{len(records)} target{'s' if len(records) != 1 else ''}: {bound}", flush=True)
     print(describe_estimate(suite))
@@ -102,11 +105,11 @@ def status(
     for item in (*progress.building, *progress.targets):
         where = f"{item.name} on {item.node}" if item.node else item.name
         if item.stage == "running" and item.started is None:
-            print(f"running: {where}, {item.reason}")
+            print(printable(f"running: {where}, {item.reason}"))
         elif item.stage == "running" and item.started:
-            print(f"running: {where}, for {format_duration(time.time() - item.started)}")
+            print(printable(f"running: {where}, for {format_duration(time.time() - item.started)}"))
         elif item.stage == "failed":
-            print(f"failed: {where}: {item.reason}")
+            print(printable(f"failed: {where}: {item.reason}"))
     counts = Counter(item.stage for item in progress.targets)
     print(", ".join(f"{counts[stage]} {stage}" for stage in STAGES))
     if progress.live:

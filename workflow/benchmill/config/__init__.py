@@ -14,6 +14,7 @@ from benchmill.config.reading import read_document
 from benchmill.results.rows import Row
 from benchmill.results.run import Run
 from benchmill.spec.target import Suite
+from benchmill.spec.text import printable
 
 __all__ = [
     "SUMMARY_FILE",
@@ -53,5 +54,5 @@ def exit_on_bad_input() -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {printable(error)}", file=sys.stderr)
         raise SystemExit(2) from None

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 
 from benchmill.machine.software import version
 from benchmill.pipeline.plan import Plan
+from benchmill.report.tables import TABLES_FOLDER, write_tables
 from benchmill.results.csvfile import RESULTS_FILE, read_rows, write_rows
 from benchmill.results.files import is_full, write_text
 from benchmill.results.outcome import (
@@ -98,8 +99,7 @@ def manifest_of(plan: Plan) -> Manifest:
 
 def aggregate(manifest: Manifest) -> list[Row]:
     """Write results.csv and the files beside it, and return its rows."""
-    from benchmill.analysis.derived import with_derived  # A dry run need not import these.
-    from benchmill.report.tables import write_tables
+    from benchmill.analysis.derived import with_derived  # A dry run need not import this.
 
     rows, run = [], manifest.run.model_copy(deep=True)
     failed = set()
@@ -122,7 +122,7 @@ def aggregate(manifest: Manifest) -> list[Row]:
             whole.folder, whole.log = files.folder, files.log
             failed.add(name)
     rows = with_derived(rows)
-    write_tables(manifest.folder / "tables", rows)
+    write_tables(manifest.folder / TABLES_FOLDER, rows)
     run.save(manifest.folder)
     if manifest.summary:
         from benchmill.config import write_summary
@@ -142,9 +142,7 @@ def gather(manifest_file: Path) -> None:
 
 
 def rewrite_tables(folder: Path) -> None:
-    from benchmill.report.tables import write_tables
-
-    write_tables(folder / "tables", read_rows(folder))
+    write_tables(folder / TABLES_FOLDER, read_rows(folder))
 
 
 def _entry(plan: Plan, job: MeasureJob, selected: bool) -> Entry:

@@ -5,6 +5,7 @@ switch off the run's lock or lose the reasons for Slurm's failures.
 """
 
 import inspect
+import re
 import sys
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import redirect_stderr
@@ -220,6 +221,14 @@ class Snakemake:
     def keep_config_from_nodes(self) -> None:
         """Slurm jobs have no use for the pairs of `--config`, and would get them badly quoted."""
         self._workflow.config_settings.config_args = None
+
+    def keep_secrets_from_log(self) -> None:
+        """Snakemake logs its command line, and that of a job which fails."""
+        for place, word in enumerate(sys.argv):
+            if "=" in word and re.search(r"\b(env|extra.body)\b", word, re.IGNORECASE):
+                sys.argv[place] = f"{word.partition('=')[0]}=..."
+                if not self.is_module:
+                    self.keep_config_from_nodes()
 
     def conda_folder(self) -> Path | None:
         """Return the folder for environments, or None without `--sdm conda`."""

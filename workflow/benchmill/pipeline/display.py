@@ -19,6 +19,7 @@ from benchmill.pipeline.estimate import TimeLeft, estimate_jobs
 from benchmill.pipeline.plan import Plan
 from benchmill.report import terminal
 from benchmill.results.outcome import LOG_FILE, Outcome, read_outcome
+from benchmill.spec.text import printable
 
 if TYPE_CHECKING:
     from benchmill.pipeline.compat import DagJob, Snakemake
@@ -90,7 +91,7 @@ class Display:
         if self._capture and not (succeeded or (explained and self.gathered)):
             log = f" ({self.plan.folder / LOG_NAME})" if self._tracker and self.plan else ""
             print(f"error: Snakemake failed. Its log{log} ends with:", file=sys.stderr)
-            sys.stderr.writelines(self._capture.tail)
+            sys.stderr.writelines(map(printable, self._capture.tail))
         if self._stopped and summary:
             print("The run was stopped. The same command measures what is left.")
         if succeeded and self.plan and not self._tracker and self.plan.gathered.exists():
@@ -102,7 +103,7 @@ class Display:
 
     def _on_line(self, line: str) -> None:
         if line.startswith(_SHOWN_LINES):
-            sys.stderr.write(line)
+            sys.stderr.write(printable(line))
         self._wake.set()  # Snakemake logs the end of each job.
 
 

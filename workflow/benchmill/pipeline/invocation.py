@@ -35,6 +35,7 @@ class Invocation:
 
     @classmethod
     def of(cls, snakemake: Snakemake) -> "Invocation":
+        snakemake.keep_secrets_from_log()
         flags = snakemake.flags
         executor = flags.get("executor") or "local"
         if executor not in ("local", "slurm", "dryrun", "touch"):

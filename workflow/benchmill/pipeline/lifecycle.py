@@ -1,11 +1,13 @@
 """The start and the end of a run. All of it happens under the lock on the run's folder."""
 
+import json
 import shutil
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -16,11 +18,13 @@ from benchmill.pipeline.aggregate import Manifest, aggregate, manifest_of
 from benchmill.pipeline.plan import Plan
 from benchmill.pipeline.state import State
 from benchmill.report import REPORT_FILES, write_reports
+from benchmill.report.tables import TABLES_FOLDER, remove_tables
 from benchmill.results.csvfile import read_rows
 from benchmill.results.files import remove_partials, write_text
 from benchmill.results.outcome import FAILED_LOG_FILE, FAILED_STATUS_FILE, RESULT_FILE, STATUS_FILE
 from benchmill.results.run import RUN_FILE
 from benchmill.spec.jobs import JOB_FILE, MeasureJob
+from benchmill.spec.secrets import redacted
 
 # After Ctrl-C, a rule's thread may still be writing when `finish` is called.
 _WRITING_RESULTS = threading.Lock()
@@ -145,7 +149,8 @@ def _reported(plan: Plan) -> bool:
 
 def outdate_reports(plan: Plan) -> None:
     """Remove what was made from results.csv, so that it is gathered again."""
-    reports = (plan.folder / name for name in (*REPORT_FILES, SUMMARY_FILE))
+    names = [*REPORT_FILES, SUMMARY_FILE] if plan.suite.summary else REPORT_FILES
+    reports = (plan.folder / name for name in names)
     for path in (*plan.state.folder.glob("*.gathered"), *reports):
         path.unlink(missing_ok=True)
 
@@ -159,8 +164,17 @@ def retire_results(plan: Plan) -> None:
         history.mkdir(exist_ok=True)
         stem = f"{written:%Y%m%dT%H%M%S.%f}Z"
         if (plan.folder / RUN_FILE).exists():
+            _redact(plan.folder / RUN_FILE)
             (plan.folder / RUN_FILE).replace(history / f"run-{stem}.json")
         plan.results_file.replace(history / f"results-{stem}.csv")
-    shutil.rmtree(plan.folder / "tables", ignore_errors=True)
+    remove_tables(plan.folder / TABLES_FOLDER)
     for folder in (plan.folder, plan.state.folder):
         remove_partials(folder)
+
+
+def _redact(run_file: Path) -> None:
+    """An earlier release saved secrets in run.json."""
+    with suppress(ValueError, KeyError):
+        run = json.loads(run_file.read_bytes())
+        if (config := redacted(run["config"])) != run["config"]:
+            write_text(run_file, json.dumps(run | {"config": config}, indent=1))

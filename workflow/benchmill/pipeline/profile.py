@@ -1,5 +1,6 @@
 """Profile a target of a finished run, in a process of its own."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -9,12 +10,13 @@ from benchmill.analysis.sources import Source, load_source
 from benchmill.machine.lock import machine_lock
 from benchmill.machine.sources import require_same_content
 from benchmill.results.csvfile import ResultsError
-from benchmill.results.files import write_text
+from benchmill.results.files import mask_log, write_text
 from benchmill.results.outcome import read_outcome
 from benchmill.results.profile import PROFILE_FILE, Profile
 from benchmill.results.status import TargetError
 from benchmill.runner import failures
 from benchmill.runner.environment import worker_environment
+from benchmill.runner.lifetime import PARENT
 from benchmill.spec.jobs import JOB_FILE, MeasureJob, needs, read_job
 
 _LOG_FILE = "profile.log"
@@ -62,8 +64,8 @@ def profile_job(job: MeasureJob, seconds: float | None = None) -> Profile:
         write_text(file := own.folder / JOB_FILE, own.model_dump_json())
         try:
             done = subprocess.run(
-                [sys.executable, "-m", "benchmill.runner.profile", file],
-                env=worker_environment(own),
+                [sys.executable, "-P", "-m", "benchmill.runner.profile", file],
+                env=worker_environment(own) | {PARENT: str(os.getpid())},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -71,6 +73,8 @@ def profile_job(job: MeasureJob, seconds: float | None = None) -> Profile:
             )
         except subprocess.TimeoutExpired:
             raise TargetError(f"profiling took longer than {seconds:.0f} s") from None
+        finally:
+            mask_log(log)
         if done.returncode:
             outcome = read_outcome(own.folder) or failures.from_exit_code(done.returncode, 0)
             raise TargetError(f"{outcome.reason} (log: {log})")

@@ -145,7 +145,7 @@ def save_config(config: Native) -> Path:
     for number in count(1):
         path = Path(f"{stem}.yaml" if number == 1 else f"{stem}-{number}.yaml")
         try:
-            if not path.exists():
+            if not os.path.lexists(path):
                 write_text(path, text)
             if path.is_file() and path.read_bytes() == text.encode():
                 break

@@ -14,7 +14,9 @@ from benchmill.results.profile import PROFILE_FILE, Profile, by_operator
 from benchmill.results.run import TargetFiles
 from benchmill.results.samples import MONITOR_FILE, Reading, read_monitor, read_samples
 from benchmill.spec.jobs import JOB_FILE
+from benchmill.spec.secrets import masked, secrets_of
 from benchmill.spec.settings import Effort
+from benchmill.spec.text import printable
 
 _TAIL_BYTES = 2000
 _TAIL_LINES = 15
@@ -29,6 +31,9 @@ class Log(NamedTuple):
 class Evidence:
     def __init__(self, sources: Sequence[Source]) -> None:
         self._sources = {source.measurements[0].source: source for source in sources}
+        configs = (source.run.config for source in sources if source.run)
+        self.secrets = [value for config in configs for value in secrets_of(config).values()]
+        """What runs of an earlier release saved, and may have logged."""
 
     def log(self, m: Measurement) -> Log | None:
         root, files = self._files(m)
@@ -45,7 +50,8 @@ class Evidence:
         except OSError:
             return None
         whole = lines[1:] if start and len(lines) > 1 else lines
-        return Log(path, _COLOUR_CODE.sub("", "\n".join(whole[-_TAIL_LINES:])))
+        tail = _COLOUR_CODE.sub("", "\n".join(whole[-_TAIL_LINES:]))
+        return Log(path, printable(masked(tail, self.secrets)))
 
     def calls_ms(self, m: Measurement) -> list[float]:
         """In order of length."""

@@ -7,6 +7,7 @@ from benchmill.analysis.measurements import group_by, list_text, number_text
 from benchmill.report.terminal import console, print_table
 from benchmill.results.csvfile import csv_text
 from benchmill.results.profile import Profile, by_operator
+from benchmill.spec.text import printable
 
 _ERRORS = ("error", "own_error", "output_error")
 _COLUMNS = ("layer", "operator", "ms", "time_share", *_ERRORS, "blamed")
@@ -21,7 +22,7 @@ def show_profile(target: str, profile: Profile, csv: bool) -> None:
     sentences = [*profile.notes, *entry, *filter(None, [profile.advice])]
     if csv:
         sys.stdout.write(csv_text(_COLUMNS, records))
-        print(*sentences, sep="\n", file=sys.stderr)
+        print(*map(printable, sentences), sep="\n", file=sys.stderr)
         return
     out, total = console(), sum(time.ms for time in profile.times)
     out.print(target, style="bold", soft_wrap=True)

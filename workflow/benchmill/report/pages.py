@@ -37,6 +37,8 @@ from benchmill.report.measurements import FLAG_MEANINGS, devices_text, tally
 from benchmill.report.noise import noise_advice
 from benchmill.results.csvfile import collector_paused
 from benchmill.results.files import write_text
+from benchmill.spec.secrets import masked, redacted
+from benchmill.spec.text import printable
 
 # Past this many measurements, the tables give the median device in place of each.
 _MAX_LINES = 30_000
@@ -56,7 +58,10 @@ def write_pages(sources: Sequence[Source], folder: Path) -> None:
 
 def _content(sources: Sequence[Source], folder: Path) -> dict[str, Any]:
     everything = [m for source in sources for m in source.measurements]
-    middle, evidence = median_devices(everything), Evidence(sources)
+    evidence = Evidence(sources)
+    for m in everything if evidence.secrets else ():
+        m.row.reason = m.row.reason and masked(m.row.reason, evidence.secrets)
+    middle = median_devices(everything)
     machines, advice = Machines(m for m in everything if m.ok), recommend(everything, Bounds())
     expected = [Expected.of([source]) for source in sources]
     inspections = [
@@ -157,7 +162,7 @@ def _about(source: Source, warnings: Sequence[str]) -> dict[str, Any]:
         "warnings": [*source.warnings, *warnings],
         "software": ", ".join(" ".join(item) for item in run.software.items()) if run else "",
         "machines": _machines(run.machines) if run else [],
-        "config": run and yaml.safe_dump(run.config, sort_keys=False, allow_unicode=True),
+        "config": run and yaml.safe_dump(redacted(run.config), sort_keys=False, allow_unicode=True),
     }
 
 
@@ -226,6 +231,6 @@ def markdown_of(name: str, content: dict[str, Any]) -> str:
 
 def markdown_text(value: object) -> str:
     """Nothing that a user or an error message wrote may become markup, or notify anybody."""
-    line = " ".join(str(value).split()).replace("&", "&amp;").replace("<", "&lt;")
+    line = printable(" ".join(str(value).split())).replace("&", "&amp;").replace("<", "&lt;")
     line = re.sub(r"([\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[#>])", r"\\\1", line)
     return re.sub(r"(?<!\w)@(?=\w)", "@&#8203;", line)

@@ -3,11 +3,12 @@
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from textwrap import shorten
-from typing import IO
+from typing import IO, Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from benchmill.analysis.measurements import (
     Measurement,
@@ -29,6 +30,7 @@ from benchmill.results.csvfile import RESULTS_FILE
 from benchmill.results.rows import Row
 from benchmill.results.run import read_run
 from benchmill.results.status import Status
+from benchmill.spec.text import printable
 
 _MAX_LINES = 30
 _MAX_FAILURES = 10
@@ -37,6 +39,9 @@ _MAX_CASE_LENGTH = 20
 
 
 class _Console(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)
+
     def on_broken_pipe(self) -> None:
         raise BrokenPipeError  # Rich would exit with 1, which means a finding.
 

@@ -7,6 +7,7 @@ from benchmill.analysis.measurements import pluralize
 from benchmill.analysis.verdicts import Verdict, host_list
 from benchmill.report.terminal import console
 from benchmill.results.csvfile import csv_text
+from benchmill.spec.text import printable
 
 _MAX_DETAILS = 5
 
@@ -35,7 +36,7 @@ def show_verdicts(verdicts: Sequence[Verdict], with_details: bool) -> None:
             lines += (f"  {detail}" for detail in verdict.details[:_MAX_DETAILS])
             if (rest := len(verdict.details) - _MAX_DETAILS) > 0:
                 lines.append(f"  ... and {rest:,} more; --csv lists all")
-    print(*lines, sep="\n")
+    print(*map(printable, lines), sep="\n")
     failed = host_list(verdicts)
     tally = f"{tally_text(verdicts)}: {failed}" if failed else f"{tally_text(verdicts)}."
     console().print(tally, style="red" if failed else "green", soft_wrap=True)

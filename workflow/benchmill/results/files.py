@@ -1,6 +1,7 @@
 """Write files atomically, and cope with a full disk."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,6 +10,7 @@ from pathlib import Path
 from benchmill.spec.secrets import masked
 
 _MIN_FREE_BYTES = 2**18
+_START_BYTES = 1000
 
 
 @contextmanager
@@ -28,6 +30,17 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8", newline="")
 
 
+def may_replace(path: Path, start: bytes) -> bool:
+    """Tell whether a file is absent or empty, or starts as ours do, by this regular expression."""
+    if not path.exists():
+        return True
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        head = file.read(_START_BYTES)
+    return not head.strip(b"\0") or bool(re.match(start, head, re.DOTALL))
+
+
 def mask_log(path: Path) -> None:
     """Star out the secrets in a log, in place, so that its writers can go on appending."""
     with suppress(OSError), path.open("r+b") as log:
@@ -39,7 +52,7 @@ def mask_log(path: Path) -> None:
 
 def remove_partials(folder: Path) -> None:
     """Remove what killed writers left behind. Nothing may be writing to the folder."""
-    for path in folder.glob(".*.partial"):
+    for path in folder.glob(".*.[0-9]*.partial"):
         path.unlink(missing_ok=True)
 
 

@@ -10,6 +10,7 @@ from benchmill.results.files import is_full
 from benchmill.results.outcome import Outcome, read_outcome
 from benchmill.results.status import Status, TargetError
 from benchmill.spec.secrets import masked
+from benchmill.spec.text import printable
 
 _OUT_OF_MEMORY = re.compile(
     r"out ?of ?memory|can(no|')t allocate memory|failed to allocate|unable to allocate|bad_alloc"
@@ -86,5 +87,5 @@ def _describe_exit(error: SystemExit) -> str:
 
 
 def _one_line(text: str) -> str:
-    line = " ".join(_COLOURS.sub("", masked(text)).split())
+    line = printable(" ".join(_COLOURS.sub("", masked(text)).split()))
     return line if len(line) <= _MAX_REASON_LENGTH else f"{line[:_MAX_REASON_LENGTH]}..."

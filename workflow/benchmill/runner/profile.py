@@ -11,12 +11,14 @@ from benchmill.results.outcome import Outcome
 from benchmill.results.profile import PROFILE_FILE
 from benchmill.runner import failures, repeat
 from benchmill.runner.children import Children
+from benchmill.runner.lifetime import die_with_starter
 from benchmill.runner.measure import gpus_of
 from benchmill.spec.jobs import MeasureJob, read_job
 from benchmill.tasks.running import preload
 
 
 def main(job_file: str) -> int:
+    die_with_starter()
     job = cast(MeasureJob, read_job(Path(job_file)))
     job.scratch.mkdir()
     try:
@@ -24,7 +26,7 @@ def main(job_file: str) -> int:
         children = Children()
         gpu = gpus_of(job, children).usable[0] if job.device == "cuda" else None
         (result,) = children.run([partial(repeat.profile, job, gpu)])
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         traceback.print_exc()
         result = failures.from_exception(error)
     if isinstance(result, Outcome):

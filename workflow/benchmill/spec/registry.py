@@ -43,7 +43,7 @@ class Registry(Mapping[str, T], Generic[T]):
                 raise PluginError(f"{what} is also defined as {others[0].value}; uninstall one")
             try:
                 loaded = entry.load()
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 raise PluginError(f"{what} cannot be loaded: {error!r}") from error
             if not (issubclass if isinstance(loaded, type) else isinstance)(loaded, self._kind):
                 raise PluginError(f"{what} is not a {self._kind.__name__}")
