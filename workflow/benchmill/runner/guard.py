@@ -18,7 +18,7 @@ from benchmill.machine import host, slurm, sources
 from benchmill.machine.fingerprint import code_digest
 from benchmill.machine.lock import machine_lock
 from benchmill.results.csvfile import read_rows, write_rows
-from benchmill.results.files import atomic, remove_partials, reserved, write_text
+from benchmill.results.files import atomic, mask_log, remove_partials, reserved, write_text
 from benchmill.results.outcome import LOG_FILE, RESULT_FILE, Outcome, is_whole, read_outcome
 from benchmill.results.rows import Row, status_row
 from benchmill.results.samples import MONITOR_FILE, SAMPLES_FILE
@@ -28,6 +28,7 @@ from benchmill.runner.environment import worker_environment
 from benchmill.runner.lifetime import die_with_parent, kill_descendants
 from benchmill.runner.peer import TIMED_OUT_FILE, link_descriptors
 from benchmill.spec.jobs import JOB_FILE, RANKS_STEP, EngineJob, Job, MeasureJob, model_of, needs
+from benchmill.spec.secrets import missing_secret
 from benchmill.summary.saved import SUMMARY_CODE
 
 _TRAINED = "trained"
@@ -133,6 +134,8 @@ def _without_running(job: Job) -> Outcome | None:
     if isinstance(job, MeasureJob) and job.nodes and host.node_name() not in job.nodes:
         reason = f"it was meant for {', '.join(job.nodes)}, but started on {host.node_name()}"
         return Outcome(status=Status.FAILED, reason=reason)
+    if isinstance(job, MeasureJob) and (missing := missing_secret(job.target.placement.env)):
+        return Outcome(status=Status.FAILED, reason=missing)
     for path in needs(job):
         if not path.exists():
             return failures.from_missing_input(path)
@@ -213,6 +216,7 @@ def _supervise(job: Job) -> Outcome:
         with suppress(ProcessLookupError):
             os.killpg(worker.pid, signal.SIGKILL)
         worker.wait()
+        mask_log(job.folder / LOG_FILE)
         if isinstance(job, MeasureJob) and job.node_count > 1 and slurm.own_job():
             with suppress(slurm.SlurmError):
                 slurm.end_own_steps(RANKS_STEP)
@@ -230,6 +234,7 @@ def _wait(worker: subprocess.Popen[bytes], job: Job) -> int:
         while True:
             with suppress(subprocess.TimeoutExpired):
                 worker.wait(max(min(deadline - time.monotonic(), _POLL_SECONDS), 0))
+            mask_log(job.folder / LOG_FILE)
             _shorten(log)
             for line in _PROGRESS.findall(log.read()):
                 print(f"  {line.decode(errors='replace')}", file=sys.stderr)

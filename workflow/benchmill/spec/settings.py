@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from benchmill.spec.secrets import Environment
 from benchmill.spec.values import (
     Count,
     DeviceChoice,
@@ -12,7 +13,6 @@ from benchmill.spec.values import (
     Name,
     NonNegative,
     Positive,
-    Text,
 )
 
 
@@ -52,7 +52,8 @@ class Placement(Frozen):
     numa: Index | Literal["local"] | tuple[Index, ...] | None = None
     """Run on the CPUs of this NUMA node: a number, `local` for each GPU's own, or a list with a
     node for each GPU."""
-    env: dict[Name, Text] = Field(default_factory=dict)
-    """Environment variables for the measuring processes."""
+    env: Environment = Field(default_factory=dict)
+    """Environment variables for the measuring processes. A value `"${NAME}"` is read from your own
+    environment. One that may be a secret is never saved."""
     ray_address: Name | None = None
     """Your Ray cluster, for `launcher: ray`. By default, a private Ray starts on this machine."""
