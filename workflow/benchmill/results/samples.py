@@ -27,6 +27,8 @@ class Findings(BaseModel):
     """The metrics whose value is a text, such as a version or a hash."""
     notes: list[str] = Field(default_factory=list)
     """Sentences that explain a flag. They become the `reason` of rows that are `ok`."""
+    applied: dict[str, Any] = Field(default_factory=dict)
+    """The value that each `auto` setting took. It replaces `auto` in the row's `params`."""
 
     def __or__(self, other: "Findings") -> "Findings":
         return Findings(
@@ -35,6 +37,7 @@ class Findings(BaseModel):
             evidence=self.evidence | other.evidence,
             texts=self.texts | other.texts,
             notes=list(dict.fromkeys([*self.notes, *other.notes])),
+            applied=self.applied | other.applied,
         )
 
 

@@ -119,13 +119,15 @@ def _tail(timed: Sequence[CaseSamples]) -> dict[str, Estimate]:
 def _named_times(
     timed: Sequence[CaseSamples], metrics: Mapping[str, Metric]
 ) -> dict[str, Estimate]:
-    """Give a series such as `ttft` those of `ttft_mean` and its percentiles that are declared."""
+    """Give a series such as `ttft` its mean, percentiles and maximum, where they are declared."""
     times: dict[str, Estimate | None] = {}
     for name in {name for case in timed for name in case.series if f"{name}_mean" in metrics}:
         series = [case.series[name] for case in timed if name in case.series]
         times[f"{name}_mean"] = student([each.mean for each in series])
         for percent in (percent for percent in MIN_SAMPLES if f"{name}_p{percent}" in metrics):
             times[f"{name}_p{percent}"] = percentile([each.values for each in series], percent)
+        if f"{name}_max" in metrics:
+            times[f"{name}_max"] = Estimate(max(each.longest for each in series))
     return {name: estimate.times(_MS) for name, estimate in times.items() if estimate}
 
 
