@@ -16,6 +16,13 @@ _THREAD_COUNTS = (
 )
 # Some container images set these, and they would override `precision`.
 TF32_OVERRIDES = ("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")
+# glibc gives a large buffer back to the kernel when it is freed, so each call of PyTorch would fault
+# its activations in again. The padding keeps the heaps of other threads, which are 64 MiB each.
+_KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**40),
+    "MALLOC_TOP_PAD_": str(2**26),
+}
 
 
 def threads_of(job: MeasureJob) -> int:
@@ -43,5 +50,5 @@ def worker_settings(job: Job) -> dict[str, str]:
     }
     if isinstance(job, MeasureJob):
         settings |= dict.fromkeys(_THREAD_COUNTS, str(threads_of(job)))
-        settings |= job.target.placement.env
+        settings |= _KEEP_FREED_MEMORY | job.target.placement.env
     return settings
