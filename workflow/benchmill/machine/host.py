@@ -1,5 +1,6 @@
 """Facts about this host's CPUs and memory, from Linux."""
 
+import ctypes
 import math
 import os
 import platform
@@ -108,6 +109,11 @@ def free_bytes() -> int:
     """What can still be taken without the kernel killing for it, in a container or a Slurm job."""
     free = psutil.virtual_memory().available
     return min([free, *(limit - held for limit, held in memory_limits())])
+
+
+def release_freed_memory() -> None:
+    """Return to the kernel what malloc holds for reuse, so that resident memory is what is used."""
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def oom_kills() -> int:
