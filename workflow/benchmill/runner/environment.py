@@ -16,7 +16,7 @@ _THREAD_COUNTS = (
 )
 # Some container images set these, and they would override `precision`.
 TF32_OVERRIDES = ("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")
-# glibc gives a large buffer back to the kernel when it is freed, so each call of PyTorch would fault
+# glibc gives a large buffer back to the kernel once it is freed, so every PyTorch call would fault
 # its activations in again. The padding keeps the heaps of other threads, which are 64 MiB each.
 _KEEP_FREED_MEMORY = {
     "MALLOC_MMAP_MAX_": "0",
