@@ -1,5 +1,7 @@
 """Each model's preprocessing, against that of its own library."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import timm
@@ -7,10 +9,15 @@ import torch
 import torchvision
 import transformers
 from PIL import Image
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
+from tokenizers.processors import TemplateProcessing
 
 from benchmill.data.images import load_batch
 from benchmill.models import from_hf, from_timm, vision
 from benchmill.models.hf_images import require_recipe
+from benchmill.models.tokens import read_tokens, tokenize
 from benchmill.results.status import TargetError
 from benchmill.spec.model import ModelInstance, ModelSpec
 
@@ -104,3 +111,80 @@ def test_a_hub_model_takes_its_processors_size_and_not_its_configs(tmp_path, ima
     )(IMAGES, return_tensors="pt")["pixel_values"]
     ours = load_batch(IMAGES, (3, side, side), from_hf.preprocess(model, module))
     torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-4)
+
+
+WORDS = [f"w{number}" for number in range(20)]
+TEXTS = [" ".join(WORDS[n : n + count]) for n, count in enumerate((3, 14, 1, 7, 9))]
+
+
+def save_tokenizer(folder, **settings):
+    vocabulary = ["<unk>", "<s>", "<end>", *WORDS, "<pad>"]
+    core = Tokenizer(WordLevel({word: n for n, word in enumerate(vocabulary)}, unk_token="<unk>"))
+    core.pre_tokenizer = Whitespace()
+    core.post_processor = TemplateProcessing(
+        single="<s> $A <end>",
+        pair="<s> $A <end> $B:1 <end>:1",
+        special_tokens=[("<s>", 1), ("<end>", 2)],
+    )
+    special = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "<end>", "pad_token": "<pad>"}
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special | settings)
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+@pytest.mark.parametrize("truncation_side", ["left", "right"])
+@pytest.mark.parametrize("padding_side", ["left", "right"])
+def test_a_tokenizers_settings_are_obeyed(tmp_path, truncation_side, padding_side):
+    sides = {"truncation_side": truncation_side, "padding_side": padding_side}
+    tokenizer = save_tokenizer(tmp_path, **sides, model_max_length=10)
+    names = ["tokens", "attention_mask", "segment_ids", "src_padding_mask", "positions", "lengths"]
+    model = instance("factory", "build", tokenizer_folder=tmp_path)
+    texts = [*TEXTS, *zip(TEXTS, TEXTS[::-1], strict=True)]
+    tokenize(model, names, [(1, 12)] * 5 + [(1,)], texts).save(tmp_path / "a.npz")
+    ours = read_tokens(tmp_path, "a.npz").arrays
+    for row, text in enumerate(texts):
+        pair = text if isinstance(text, tuple) else (text,)
+        alone = tokenizer(*pair, truncation=True, return_token_type_ids=True)
+        theirs = tokenizer.pad(dict(alone), padding="max_length", max_length=12)
+        ids, mask, types, hidden, positions, length = (ours[name][[row]][0] for name in names)
+        assert (list(ids), list(mask)) == (theirs["input_ids"], theirs["attention_mask"])
+        assert (list(types), list(hidden)) == (theirs["token_type_ids"], list(1 - mask))
+        assert (
+            list(positions[mask == 1]) == list(range(len(alone["input_ids"]))) == [*range(length)]
+        )
+
+
+@pytest.mark.parametrize("padding_side", ["left", "right"])
+@pytest.mark.parametrize(
+    ("config_pad", "pad_token"), [(None, "<pad>"), (0, "<pad>"), (0, None), (None, None)]
+)
+def test_padding_does_not_change_a_decoders_answer(tmp_path, padding_side, config_pad, pad_token):
+    tokenizer = save_tokenizer(tmp_path, padding_side=padding_side, pad_token=pad_token)
+    sizes = {"vocab_size": 24, "n_embd": 8, "n_layer": 1, "n_head": 1, "initializer_range": 0.5}
+    config = transformers.GPT2Config(**sizes, eos_token_id=2, pad_token_id=config_pad)
+    theirs = transformers.GPT2ForSequenceClassification(config).eval()
+    theirs.save_pretrained(tmp_path)
+    module = from_hf.build(model := in_folder(tmp_path, weights="pretrained"))
+    batch = tokenize(model, module.input_names, [(1, 24)] * 2, TEXTS).batch(range(len(TEXTS)))
+    alone = [theirs(**tokenizer(text, return_tensors="pt")).logits for text in TEXTS]
+    padded = module(*(torch.tensor(batch[name]) for name in module.input_names)).logits
+    torch.testing.assert_close(padded, torch.cat(alone), atol=1e-4, rtol=1e-4)
+
+
+def test_texts_are_cut_where_sentence_transformers_cuts_them(tmp_path):
+    save_tokenizer(tmp_path, model_max_length=512)
+    (tmp_path / "sentence_bert_config.json").write_text('{"max_seq_length": 6}')
+    tokens = tokenize(in_folder(tmp_path), ["input_ids"], [(1, 8)], TEXTS)
+    assert tokens.batch([1])["input_ids"].tolist() == [[1, 4, 5, 6, 7, 2, 23, 23]]
+
+
+def test_memory_grows_with_the_tokens_and_not_with_the_longest_text(tmp_path):
+    save_tokenizer(tmp_path)
+    model, texts = in_folder(tmp_path), [*["w1 w2"] * 5000, "w3 " * 600]
+    tokenize(model, ["input_ids"], [(1, 512)], texts[:1])  # Its imports are not counted.
+    tracemalloc.start()
+    tokens = tokenize(model, ["input_ids", "attention_mask"], [(1, 512)] * 2, texts)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < len(texts) * 512  # Under one byte for each padded place.
+    assert tokens.arrays["attention_mask"][[0, 5000]].sum(1).tolist() == [4, 512]

@@ -17,7 +17,13 @@ from benchmill.models.hub import folder_of
 from benchmill.models.inputs import Named
 from benchmill.models.repair import repair
 from benchmill.models.tensors import Tensors
-from benchmill.models.tokens import fitted_length
+from benchmill.models.tokens import (
+    NoTokenizer,
+    fitted_length,
+    length_limit,
+    load_tokenizer,
+    padding_id,
+)
 from benchmill.models.weights import load_weights
 from benchmill.results.status import TargetError
 from benchmill.spec.model import ModelInstance, Preprocess
@@ -74,6 +80,7 @@ class HubModel(Named):
 class TextModel(HubModel):
     def __init__(self, body: PreTrainedModel) -> None:
         super().__init__(body)
+        self._counts_positions = False
         self._feeds_decoder = len(self.input_names) > 1 and not _name(body).endswith(
             _OWN_DECODER_INPUT
         )
@@ -82,10 +89,29 @@ class TextModel(HubModel):
             names.append("token_type_ids")
         self.input_names = tuple(names)
         positions = _max_tokens(body) or getattr(body.config, "max_position_embeddings", 0)
-        self.usual_length = min(SEQ_LEN, positions) if positions > 0 else SEQ_LEN
+        self.most_tokens: int | None = positions if positions > 0 else None
+        self.usual_length = min(SEQ_LEN, self.most_tokens or SEQ_LEN)
+
+    def follow(self, tokenizer: Any, model: ModelInstance) -> None:
+        """Make the answer for a padded text that for the text alone."""
+        body, config = self.body, _text_config(self.body)
+        if _name(body).endswith("ForSequenceClassification") and not body.config.is_encoder_decoder:
+            body.config.pad_token_id = config.pad_token_id = padding_id(model.spec, tokenizer)
+        # XLNet has token types, and no table of them.
+        typed = "token_type_ids" in tokenizer.model_input_names and _takes(body, "token_type_ids")
+        if typed and not hasattr(config, "type_vocab_size"):
+            self.input_names += ("token_type_ids",)
+        # RoBERTa finds positions from the padding by itself.
+        own = any(hasattr(layer, "create_position_ids_from_input_ids") for layer in body.modules())
+        left = tokenizer.padding_side == "left"
+        self._counts_positions = left and _takes(body, "position_ids") and not own
+        most = min(self.usual_length or SEQ_LEN, length_limit(tokenizer) or SEQ_LEN)
+        self.usual_length = fitted_length(model, tokenizer, most) if model.texts else most
 
     def forward(self, *inputs: torch.Tensor) -> Any:
         named = dict(zip(self.input_names, inputs, strict=False))
+        if self._counts_positions:
+            named["position_ids"] = (inputs[1].cumsum(1) - 1).clamp(min=0)
         if self._feeds_decoder:
             named["decoder_input_ids"] = inputs[0]
         return self.body(**named, return_dict=True)
@@ -181,8 +207,9 @@ def build(model: ModelInstance) -> torch.nn.Module:
             f"{USE_A_FACTORY}"
         )
     module = wrapper(body).eval()
-    if model.texts and isinstance(module, TextModel):
-        module.usual_length = fitted_length(model, module.usual_length or SEQ_LEN)
+    if isinstance(module, TextModel):
+        with suppress(NoTokenizer):  # It can still be timed. A `data_file` raises this error.
+            module.follow(load_tokenizer(model), model)
     if isinstance(module, ImageModel):
         with suppress(TargetError):  # It can still be timed. `data_dir` raises this error.
             module.recipe = require_recipe(model)

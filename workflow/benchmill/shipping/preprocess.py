@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmill.models.tokenizer_source import class_names
-from benchmill.models.tokens import load_tokenizer, tokenizer_fields
+from benchmill.models.tokens import load_tokenizer, read_tokens
 from benchmill.runtimes.session import Request
 
 _TOKENIZER_FILE = "tokenizer.json"
@@ -16,7 +16,7 @@ def pack_preprocessing(request: Request, folder: Path) -> dict[str, Any] | None:
     if model.texts is None:
         classes = {"classes": model.spec.classes} if model.spec.classes else {}
         return facts.preprocess.model_dump() | classes if facts.preprocess else None
-    tokenizer, fields = load_tokenizer(model), tokenizer_fields(facts.input_names)
+    tokenizer, fields = load_tokenizer(model), read_tokens(request.job.model.folder).how["fields"]
     if not hasattr(tokenizer, "backend_tokenizer"):  # It runs only inside transformers.
         return None
     tokenizer.backend_tokenizer.save(str(folder / _TOKENIZER_FILE))
