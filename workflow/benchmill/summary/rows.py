@@ -21,7 +21,7 @@ def summarise(target: Target, samples: Samples, readings: Sequence[Reading]) -> 
     for record in samples.devices:
         watched = _watched(record, readings, samples.group_size)
         shared = {
-            **plan_columns(target),
+            **plan_columns(target.applying(record.findings.applied)),
             "node": record.node or samples.node,
             "measured_at": samples.measured_at,
             **record.model_dump(include={"device", "device_name", "device_id"}),
