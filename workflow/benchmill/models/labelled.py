@@ -13,10 +13,11 @@ from benchmill.data.arrays import LABEL, match_names, read_arrays
 from benchmill.data.images import load_batch
 from benchmill.data.listing import Labelled, draw_apart, list_images, split
 from benchmill.data.texts import Sample, label_indices
+from benchmill.models.hf_images import require_recipe
 from benchmill.models.store import read_facts
 from benchmill.models.tensors import Tensors
 from benchmill.models.tokenizer_source import local_classes
-from benchmill.models.tokens import LENGTHS, TOKENS_FILE
+from benchmill.models.tokens import read_tokens, texts_of
 from benchmill.results.status import TargetError
 from benchmill.spec.jobs import StoredModel
 from benchmill.spec.model import Dataset, FileData, ImageData
@@ -34,6 +35,12 @@ class RealData(ABC):
     lengths: Sequence[int] = ()
     """The tokens in each text, before it was padded or cut."""
     padded_to = 0
+    cut_at = 0
+    """The most tokens that a text kept."""
+
+    def raw(self, items: Sequence[Item]) -> list[Any] | None:
+        """Return the texts, pairs of texts or images of these samples. Arrays have none."""
+        return None
 
     @abstractmethod
     def inputs(self, items: Sequence[Item], example: Tensors) -> Tensors:
@@ -50,6 +57,8 @@ class RealData(ABC):
 class LabelledImages(RealData):
     def __init__(self, stored: StoredModel, data: ImageData) -> None:
         facts, model = read_facts(stored), stored.instance
+        if facts.preprocess is None and facts.input_names == ["pixel_values"]:
+            require_recipe(model)  # It says why its image processor cannot be followed.
         if len(facts.input_shapes) != 1 or facts.preprocess is None:
             raise TargetError(
                 f"data_dir needs a model of one image input, and {model.spec.name} is not"
@@ -65,6 +74,9 @@ class LabelledImages(RealData):
         if example[0].dtype == torch.uint8:  # The model scales and normalises by itself.
             pixels = (pixels * 255).round()
         return (pixels.to(example[0].dtype),)
+
+    def raw(self, items: Sequence[Item]) -> list[Any]:
+        return [path for path, _ in items]
 
     def batch(self, images: Sequence[Labelled], size: int, start: int = 0) -> torch.Tensor:
         """`size` images from `start` on, going round again if they run out."""
@@ -85,15 +97,19 @@ class LabelledArrays(RealData):
 
     def __init__(self, stored: StoredModel, data: FileData) -> None:
         facts, model = read_facts(stored), stored.instance
-        arrays = read_arrays(stored.folder / TOKENS_FILE if model.texts else data.path)
+        self._model, self._texts = model, list[Any]()
+        if model.texts:
+            tokens = read_tokens(stored.folder)
+            arrays = tokens.arrays | ({} if tokens.labels is None else {LABEL: tokens.labels})
+            self.lengths, self.cut_at = tokens.lengths.tolist(), tokens.cut_at
+            self.padded_to = tokens.how["length"]
+        else:
+            arrays = read_arrays(data.path)
         self._path, self._spec, self._names = data.path, model.spec, facts.input_names
         self._settings = {*model.spec.inputs, *facts.guessed_inputs}
-        lengths = arrays.pop(LENGTHS, None)
         sources = match_names(data.path, list(arrays), self._names)
         self._arrays = {name: arrays[source] for name, source in sources.items()}
         first = next(array for array in self._arrays.values() if array.ndim)
-        if lengths is not None:
-            self.lengths, self.padded_to = lengths.tolist(), first.shape[1]
         labelled = LABEL in arrays and LABEL not in sources.values()
         labels = self._labels(arrays[LABEL]) if labelled else [None] * len(first)
         items = list(enumerate(labels))
@@ -104,6 +120,12 @@ class LabelledArrays(RealData):
         rows = [row for row, _ in items]
         pairs = zip(self._names, example, strict=True)
         return tuple(self._input(name, rows, like) for name, like in pairs)
+
+    def raw(self, items: Sequence[Item]) -> list[Any] | None:
+        if not self._model.texts:
+            return None
+        self._texts = self._texts or texts_of(self._model)
+        return [self._texts[row] for row, _ in items]
 
     def _input(self, name: str, rows: list[int], like: torch.Tensor) -> torch.Tensor:
         if (array := self._arrays.get(name)) is None:

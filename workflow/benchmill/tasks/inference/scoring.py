@@ -108,10 +108,10 @@ def _about_texts(real: RealData) -> Findings:
         return Findings()
     mean = sum(lengths) / len(lengths)
     findings = Findings(evidence={"tokens": {"padded_to": real.padded_to, "mean": mean}})
-    if cut := sum(length > real.padded_to for length in lengths):
+    if cut := sum(length > real.cut_at for length in lengths):
         findings.flags.append("truncated-text")
         findings.notes.append(
-            f"{cut} of {len(lengths)} texts were cut to {real.padded_to} tokens, and the longest "
+            f"{cut} of {len(lengths)} texts were cut to {real.cut_at} tokens, and the longest "
             f"has {max(lengths)}; `seq_len`, or a file's `dims`, sets the length"
         )
     return findings
