@@ -4,23 +4,23 @@ The constants are seconds of one x86 server core. docs/reruns.md says how far to
 """
 
 import random
-from collections.abc import Collection, Iterable, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from benchmill.analysis.measurements import pluralize
 from benchmill.machine.fingerprint import this_machine
-from benchmill.models.catalog import FAMILIES, BuiltIn, built_in
-from benchmill.models.decoders import shape_of
+from benchmill.models.catalog import FAMILIES
 from benchmill.pipeline.bounds import format_duration, measuring_seconds
 from benchmill.pipeline.devices import memory_shortage
-from benchmill.pipeline.plan import Plan, mib_on_disk
+from benchmill.pipeline.plan import Plan
+from benchmill.pipeline.sizes import weights_mib
+from benchmill.runner.members import STAND_IN, with_baselines
 from benchmill.spec.jobs import Job, MeasureJob, model_of, needs
-from benchmill.spec.model import ModelInstance
 from benchmill.spec.target import Suite, Target
 
 # Planning takes longer than listing, so a larger config is estimated from a sample.
 _MAX_PLANNED = 1000
-_TYPICAL_MIB, _TYPICAL_HUB_MIB = 120, 500
 # Starting Snakemake, and writing the report.
 _RUN_SECONDS = 3.0
 _SKIP_SECONDS = 0.5
@@ -44,8 +44,9 @@ _PRIOR_SECONDS = 30.0
 
 def due_jobs(plan: Plan) -> set[Path]:
     """Return the folders of the targets that a run would measure, and the builds it would need."""
-    due: set[Path] = set()
-    waiting: list[Job] = list(plan.selected)
+    measured = [job for job in plan.selected if plan.is_due(job)]
+    waiting = [plan.jobs[path.parent] for job in with_baselines(measured) for path in needs(job)]
+    due = {job.folder for job in measured}
     while waiting:
         if (job := waiting.pop()).folder not in due and plan.is_due(job):
             due.add(job.folder)
@@ -61,18 +62,29 @@ def describe_estimate(suite: Suite) -> str:
     needs_gpus = any(target.placement.device != "cpu" for target in suite.targets)
     plan = Plan(suite.model_copy(update={"targets": tuple(sample)}), this_machine(needs_gpus))
     due = [plan.jobs[folder] for folder in due_jobs(plan)]
+    targets = [job for job in due if isinstance(job, MeasureJob)]
+    stand_ins = [job for job in with_baselines(targets) if job.folder.name == STAND_IN]
     scale = len(selected) / len(sample)
     # Exports and quantizations are shared by many targets, so a sample has nearly all of them.
     seconds = sum(
-        _seconds(job) * (scale if job.kind in ("measure", "engine") else 1) for job in due
+        _seconds(job) * (scale if job.kind in ("measure", "engine") else 1)
+        for job in (*due, *stand_ins)
     )
     each = " on each node" if suite.fleet else ""
     total = f"Estimated wall time: about {format_duration(_RUN_SECONDS + seconds)}{each}"
     if scale > 1:
         return f"{total}, with start-up and builds, from a sample of the targets"
-    targets = sum(isinstance(job, MeasureJob) for job in due)
-    done = f"; {pluralize(len(sample) - targets, 'target')} done" if targets < len(sample) else ""
-    return f"{total}, with start-up and {pluralize(len(due) - targets, 'build')}{done}"
+    left, builds = len(targets), pluralize(len(due) - len(targets), "build")
+    done = f"; {pluralize(len(sample) - left, 'target')} done" if left < len(sample) else ""
+    return "\n".join([f"{total}, with start-up and {builds}{done}", *_describe_splits(plan)])
+
+
+def _describe_splits(plan: Plan) -> Iterator[str]:
+    """Name the groups that would not fit in memory whole."""
+    baselines = {job.group: job.baseline.target.name for job in plan.selected if job.baseline}
+    for name, parts in Counter(baselines.values()).items():
+        if parts > 1:
+            yield f"The group of {name} is measured in {parts} parts, to fit in memory"
 
 
 def describe_shortages(targets: Iterable[Target]) -> list[str]:
@@ -94,7 +106,7 @@ def _seconds(job: Job) -> float:
     if isinstance(job, MeasureJob) and job.skip:
         return _SKIP_SECONDS
     model, imports = model_of(job), _IMPORT_SECONDS["torch"]
-    mib = _weights_mib(model.instance) if model else 0
+    mib = weights_mib(model.instance) if model else 0
     if model and model.instance.spec.family != "factory":  # A factory may import none of them.
         packages = FAMILIES[model.instance.spec.family].packages
         imports += sum(_IMPORT_SECONDS.get(package, 0) for package in packages)
@@ -104,17 +116,6 @@ def _seconds(job: Job) -> float:
         fixed, per_mib = _BUILD_SECONDS[job.kind]
         seconds = imports + fixed + per_mib * mib
     return min(seconds, job.timeout or seconds)
-
-
-def _weights_mib(model: ModelInstance) -> float:
-    spec = model.spec
-    if model.generates and (shape := shape_of(model)):
-        return 2 * shape.parameters / 2**20
-    if entry := built_in(spec.family, spec.source):
-        # The catalog has only upper bounds, and most image models are far below the default one.
-        is_large = spec.family == "transformer" or entry.millions > BuiltIn.millions
-        return 4 * entry.millions if is_large and not model.shallow else _TYPICAL_MIB
-    return max(mib_on_disk(spec), 1) if spec.path else _TYPICAL_HUB_MIB
 
 
 def _measuring(job: MeasureJob, mib: float) -> float:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from benchmill.pipeline.bounds import measuring_seconds
 from benchmill.pipeline.plan import Plan
 from benchmill.pipeline.slurm.survey import Survey
+from benchmill.runner.members import with_baselines
 from benchmill.spec.hashing import digest, slug
 from benchmill.spec.jobs import EngineJob, ExportJob, Job, MeasureJob, QuantizeJob, needs, units
 from benchmill.timing.stopping import MAX_REPEATS
@@ -74,7 +75,7 @@ def allocation_request(survey: Survey, jobs: Sequence[MeasureJob]) -> Request:
     wanted += ["all" for job in jobs if job.target.sees_gpus]
     gpus = max((most if each == "all" else each for each in wanted), default=0)
     resources = _whole_nodes(survey, nodes, bool(named), gpus)
-    expected = sum(_expected_seconds(survey, job) for job in jobs)
+    expected = sum(_expected_seconds(survey, job) for job in with_baselines(jobs))
     resources["runtime"] = _minutes(survey, expected + _spare(survey, jobs))
     if count > 1:
         # With `mpi` the plugin starts the rule once, and leaves srun to it. Without the zero it
@@ -87,7 +88,7 @@ def allocations(survey: Survey, jobs: Iterable[MeasureJob]) -> dict[str, list[Me
     """Group targets into named allocations. Those that wait for a build do not delay the rest."""
     alike: dict[tuple[tuple[str, ...], bool], list[MeasureJob]] = {}
     for unit in units(jobs):
-        waits = not all(path.exists() for job in unit for path in needs(job))
+        waits = not all(path.exists() for job in with_baselines(unit) for path in needs(job))
         alike.setdefault((unit[0].nodes, waits), []).extend(unit)
     return {
         f"{slug('-'.join(nodes))}-{digest([job.folder.name for job in part], 8)}": part
@@ -103,7 +104,7 @@ def _split_by_time_limit(survey: Survey, jobs: list[MeasureJob]) -> Iterator[lis
     part: list[MeasureJob] = []
     taken = 0.0
     for unit in units(jobs):
-        seconds = sum(_expected_seconds(survey, job) for job in unit)
+        seconds = sum(_expected_seconds(survey, job) for job in with_baselines(unit))
         if part and taken + seconds > room:
             yield part
             part, taken = [], 0.0
