@@ -22,7 +22,7 @@ def config_problem(config: Mapping[str, Any]) -> str | None:
 def kernel_problem(config: Mapping[str, Any]) -> str | None:
     """Refuse a kernel from the hub, which transformers would download and import."""
     for key, value in config.items():
-        if "_implementation" in key and "/" in str(value):
+        if "_implementation" in str(key) and "/" in str(value):
             return f"asks for the code of {value} from the hub; remove {key} from its config.json"
         if isinstance(value, Mapping) and (problem := kernel_problem(value)):
             return problem
