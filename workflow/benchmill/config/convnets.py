@@ -87,7 +87,7 @@ def translate(document: Node, overrides: dict[str, Node]) -> Native:
         benchmark = _Benchmark(given, flags, chosen, entry.where, notes)
         benchmarks.setdefault(model, []).append(benchmark.keys(model, label))
     top_level = {key: node for key, node in top.items() if key in TopLevel.model_fields}
-    native = {"device": "cuda", **top_level, "benchmarks": benchmarks}
+    native = {"device": "cuda", "interleave": False, **top_level, "benchmarks": benchmarks}
     return Native(Node.of(native, document.where), overrides, notes)
 
 

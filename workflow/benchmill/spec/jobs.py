@@ -60,6 +60,8 @@ class StoredModel(Frozen):
 class _Job(Frozen):
     folder: Path
     timeout: float | None = None
+    hang_timeout: float | None = None
+    """For a build, that of the most patient target that needs it."""
     download: Path | None = None
     """On a cluster, the file that shows that the login node has fetched the model."""
 

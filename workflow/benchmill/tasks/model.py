@@ -109,7 +109,7 @@ class ModelTask(Task):
         measured: list[object] = [self.task, portable(self), definition]
         if slug(benchmark) != benchmark:
             measured.append(benchmark)
-        parts = [slug(benchmark), slug(model.name), *self.name_parts(), f"b{self.batch_size}"]
+        parts = [slug(benchmark), slug(model.name), *filter(None, self.name_parts())]
         return "-".join([*parts, digest(measured, 8)])
 
     def smoke_values(self, model: ModelSpec | None) -> dict[str, Any]:

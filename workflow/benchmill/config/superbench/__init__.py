@@ -110,6 +110,7 @@ def translate(document: Node, overrides: dict[str, Node]) -> Native:
     # With no GPU, SuperBench would run on the CPU under the same names. Here that takes asking.
     native = {
         "device": "cuda",
+        "interleave": False,
         "monitor": _monitor(resolve(sections.get("monitor", nothing)), notes),
     }
     whole = Node.of(native | top | {"benchmarks": benchmarks}, document.where)

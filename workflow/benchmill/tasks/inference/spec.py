@@ -1,12 +1,11 @@
 """The keys of `inference`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from benchmill.data.texts import holds_text
 from benchmill.models.catalog import FAMILIES
 from benchmill.runtimes.registry import RUNTIMES, lacks_precision
-from benchmill.spec.hashing import slug
 from benchmill.spec.metrics import standard
 from benchmill.spec.model import Columns, ModelInstance, ModelSpec
 from benchmill.spec.quantization import Calibrator, Method, Quantization
@@ -142,11 +141,7 @@ class InferenceSettings(ModelTask):
             )
 
     def name_parts(self) -> list[str]:
-        return [slug(self.runtime), self.precision, self.scenario]
-
-    def as_released(self) -> Self:
-        ignored = self.runtime == "onnxruntime" and self.memory_format != "contiguous"
-        return self.model_copy(update={"memory_format": "contiguous"}) if ignored else self
+        return [self.runtime, self.precision, self.scenario, f"b{self.batch_size}"]
 
     def smoke_values(self, model: ModelSpec | None) -> dict[str, Any]:
         real = self.data_dir or self.data_file

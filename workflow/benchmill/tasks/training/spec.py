@@ -150,8 +150,8 @@ class TrainingSettings(ModelTask, Ranked):
             raise Contradiction("epoch_batches", "give either epoch_steps or epoch_batches")
 
     def name_parts(self) -> list[str]:
-        ray, ranks = ["ray"] if self.launch.on_ray else [], f"r{self.ranks}"
-        return [self.task, self.precision, *ray, *([ranks] if self.ranks != 1 else [])]
+        ray, ranks = "ray" * self.launch.on_ray, f"r{self.ranks}" * (self.ranks != 1)
+        return [self.task, self.precision, ray, ranks, f"b{self.batch_size}"]
 
     def effort_for(self, effort: Effort) -> tuple[Effort, dict[str, str]]:
         if not self.epochs:
