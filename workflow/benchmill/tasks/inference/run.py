@@ -20,7 +20,14 @@ from benchmill.results.profile import LayerTime, Profile, by_operator
 from benchmill.results.samples import Findings
 from benchmill.results.status import Invalid, Skipped, TargetError
 from benchmill.runtimes.registry import RUNTIMES
-from benchmill.runtimes.session import Request, RunOptions, Session, layer_times, require_int8_share
+from benchmill.runtimes.session import (
+    Request,
+    RunOptions,
+    Session,
+    layer_times,
+    open_at_best,
+    require_int8_share,
+)
 from benchmill.spec.jobs import MeasureJob
 from benchmill.tasks.inference.boundary import Feeder
 from benchmill.tasks.inference.fidelity import Comparison, Sums, Worst, limit_of
@@ -78,15 +85,15 @@ class Inference:
         self.comparison = Comparison(
             reference.distinct_outputs(), reference.computed_at, settings.precision == "fp32"
         )
-        if (shapes_vary := self.comparison.shapes_vary) and settings.cuda_graph:
+        if (shapes_vary := self.comparison.shapes_vary) and settings.cuda_graph is True:
             raise Skipped("a CUDA graph cannot hold an output whose shape depends on the input")
         self._facts = facts_of(job)
         batches = [reference.inputs(number) for number in range(BATCHES)]
         first = batches[0], reference.outputs(0)
         options = RunOptions.of(job)
-        self.request = Request(job, options, device, threads, *first, self._facts, shapes_vary)
+        request = Request(job, options, device, threads, *first, self._facts, shapes_vary)
         open_session = open_session or RUNTIMES[settings.runtime].backend().open_session
-        self._session = open_session(self.request)
+        self.request, self._session, self._applied = open_at_best(request, open_session)
         self._feeder = Feeder(
             self._session,
             batches,
@@ -136,7 +143,7 @@ class Inference:
         if self._facts.flops:
             findings.metrics["flops_per_sample"] = self._facts.flops / 1e9
             findings.metrics["min_flops_per_sample"] = self._facts.min_flops / 1e9
-        return findings | caveats(self._facts)
+        return findings | caveats(self._facts) | self._applied
 
     def inspect(self) -> Findings:
         job, settings, reference = self._job, self._settings, self.reference
