@@ -12,8 +12,14 @@ import threading
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from time import perf_counter
+from urllib.parse import urlsplit
 
 TEMPLATE_TOKENS = 11
+_FOR_EVER = {
+    "stall": ": ping",
+    "finishing": 'data: {"choices": [{"delta": {}, "finish_reason": "stop"}]}',
+    "blanks": 'data: {"choices": [{"delta": {"content": ""}}]}',
+}
 _STANDARD = {"model", "messages", "prompt", "max_tokens", "stream", "stream_options"}
 
 
@@ -51,9 +57,22 @@ class Habits:
     context: int = 4096
     truncates: bool = False
     fault: str = ""
-    """What happens in mid-stream: error, error-text, break, cut, stall, garbage, endless or die."""
+    """What happens in mid-stream: error, error-text, break, cut, stall, garbage, endless, die,
+    filter, finishing (over and over), blanks or one-event (which never ends)."""
     fault_from: int = 0
     fault_every: int = 1
+    length_field: str = "max_tokens"
+    """The one that it obeys. It refuses the other if that is `max_tokens`, unless it `overruns`."""
+    overruns: int = 0
+    """The tokens that it generates where it was not given its `length_field`."""
+    hidden_tokens: int = 0
+    """So many tokens of reasoning come first, and are counted but not streamed."""
+    deployment: str = ""
+    """A further name that it takes, and does not list."""
+    quota: tuple = (0, 0.0)
+    """After each so many requests, it answers 429 for so many seconds."""
+    refusal: object = None
+    """It takes a prompt, and returns the body of a 422, or None to serve it."""
     redirect: str = ""
     closes: bool = False
     """Soon after a stream it closes the connection, and answers nothing more on it."""
@@ -93,6 +112,9 @@ class Server:
     seen: set = field(default_factory=set)
     active: int = 0
     dead: bool = False
+    paths: list = field(default_factory=list)
+    admitted: int = 0
+    closed_until: float = 0
 
     async def start(self):
         self._slots = asyncio.Semaphore(self.habits.slots) if self.habits.slots else nullcontext()
@@ -112,6 +134,8 @@ class Server:
         habits = self.habits
         if self.dead:
             raise ConnectionError
+        self.paths.append(path)
+        path = urlsplit(path).path  # As a proxy, it is sent the whole URL.
         if path == "/truth":
             truth, self.truth = self.truth, []
             return _send(writer, 200, truth)
@@ -126,10 +150,21 @@ class Server:
         self.requests.append(request := json.loads(body))
         if habits.refuses_unknown and (unknown := request.keys() - _STANDARD - {*habits.knows}):
             return _send(writer, habits.refuses_unknown, {"detail": f"Unexpected: {unknown}"})
-        if request["model"] != "tiny" and not habits.any_model:
+        if habits.length_field not in request and not habits.overruns:
+            message = f"Use '{habits.length_field}' with this model."
+            return _send(writer, 400, {"error": {"message": message}})
+        request = request | {"max_tokens": request.get(habits.length_field, habits.overruns)}
+        if (wait := self.closed_until - arrived) > 0:
+            return _send(writer, 429, {"error": "Quota"}, f"retry-after-ms: {1e3 * wait + 1}\r\n")
+        self.admitted += 1
+        if habits.quota[0] and self.admitted % habits.quota[0] == 0:
+            self.closed_until = arrived + habits.quota[1]
+        if request["model"] not in ("tiny", habits.deployment) and not habits.any_model:
             message = f"The model `{request['model']}` does not exist."
             return _send(writer, 404, {"object": "error", "message": message})
         text = request["messages"][0]["content"] if "messages" in request else request["prompt"]
+        if habits.refusal and (refusal := habits.refusal(text)):
+            return _send(writer, 422, refusal)
         length = len(text.split()) + TEMPLATE_TOKENS * ("messages" in request)
         if length + request["max_tokens"] > habits.context and not habits.truncates:
             message = f"This model's maximum context length is {habits.context} tokens."
@@ -152,8 +187,8 @@ class Server:
         fault = habits.fault if faulty else ""
         wants_usage = "stream_options" in request and habits.usage != "none"
 
-        async def write(text):
-            data = f"{text}\n\n".replace("\n", habits.newline).encode()
+        async def write(text, end="\n\n"):
+            data = f"{text}{end}".replace("\n", habits.newline).encode()
             cut = data.find("é".encode()) + 1 if habits.split_bytes else 0
             for part in filter(None, (data[:cut], data[cut:])):
                 writer.write(b"%x\r\n%s\r\n" % (len(part), part))
@@ -170,6 +205,9 @@ class Server:
         def usage(count):
             details = {"cached_tokens": cached} if habits.caches and not habits.timings else None
             counts = {"prompt_tokens": length, "completion_tokens": count}
+            counts["completion_tokens_details"] = {
+                "reasoning_tokens": min(habits.hidden_tokens, count)
+            }
             return {"usage": counts | {"prompt_tokens_details": details}} if wants_usage else {}
 
         writer.write(
@@ -194,6 +232,8 @@ class Server:
                     await event(choice({"role": "assistant", "content": ""}))
                 delta = self._delta("café " * size, sent, chat)
                 sent += size
+                if sent <= habits.hidden_tokens and sent < count:
+                    continue
                 times.append(perf_counter())
                 await event(choice(delta), **(usage(sent) if habits.usage == "each" else {}))
         tpot = (times[-1] - times[0]) / max(count - first_size, 1)
@@ -238,9 +278,14 @@ class Server:
             await write("data: [DONE]")
         elif fault == "garbage":
             await write("data: {not json")
-        elif fault == "stall":
+        elif fault == "filter":
+            await write('data: {"choices": [{"delta": {}, "finish_reason": "content_filter"}]}')
+        elif fault == "one-event":
             while True:
-                await write(": ping")
+                await write(f"data: {'x' * 2**16}", end="\n")
+        elif fault in _FOR_EVER:
+            while True:
+                await write(_FOR_EVER[fault])
                 await asyncio.sleep(0.02)
         elif fault in ("break", "die"):
             if fault == "die":

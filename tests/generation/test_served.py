@@ -67,6 +67,8 @@ def test_the_search_finds_the_users_that_the_server_admits(tmp_path):
     trials = found.case.findings.evidence["trials"]
     assert [(x["users"], x["held"]) for x in trials] == [(1, 1), (2, 1), (4, 0), (3, 1)]
     assert found.values["users"] == 3
+    assert "rate-limited" in found.flags
+    assert "429 Too Many Requests" in trials[2]["error"]
     assert (none.row.status, none.row.reason[:25]) == ("skipped", "not even one user is held")
 
 
@@ -112,18 +114,23 @@ def test_a_tokenizer_counts_where_the_server_does_not(tmp_path):
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
-        ("error", "The engine</b> fell over"),
+        ("error", "The engine</b> fell over. If the model cannot go on past its end token"),
         ("error-text", "The engine</b> fell over"),
         ("break", "the connection broke"),
         ("cut", "no finish_reason"),
         ("stall", "stalled after 6 chunks"),
         ("garbage", "not in OpenAI's format"),
-        ("endless", "does not stop at max_tokens"),
+        ("endless", "does not stop at the 12 tokens"),
+        ("filter", "'content_filter'"),
+        ("finishing", "it did not end within 1 s"),
+        ("blanks", "no token came for 1 s"),
+        ("one-event", "an event of the stream is over 16 MiB"),
     ],
 )
 def test_too_many_failed_requests_fail_the_target(tmp_path, fault, words):
     with serving(**FAST, fault=fault, fault_from=BEFORE_THE_LOAD, fault_every=9) as server:
-        found = measure_served(tmp_path, server.url, stall_timeout=1 if fault == "stall" else 60)
+        stalls = fault in ("stall", "finishing", "blanks")
+        found = measure_served(tmp_path, server.url, stall_timeout=1 if stalls else 60)
     assert (found.row.status, len(found.rows)) == ("failed", 1)
     assert words in found.row.reason
 
@@ -140,11 +147,13 @@ def test_a_server_that_dies_is_no_result(tmp_path, keys):
 @pytest.mark.parametrize(
     ("habits", "model", "words"),
     [
-        ({}, {"served_model": "huge"}, "404 Status: The model `huge` does not exist"),
+        ({}, {"served_model": "huge"}, "404 Not Found: The model `huge` does not exist"),
         ({"any_model": True}, {"served_model": "huge"}, "answered as 'tiny'"),
-        ({"key": "k"}, {}, "401 Status: Incorrect API key"),
-        ({"key": "k"}, {"api_key_env": "WRONG_KEY"}, r"API key: Bearer \[the API key\]$"),
+        ({"key": "k"}, {}, "401 Unauthorized: Incorrect API key"),
+        ({"key": "k"}, {"api_key_env": "WRONG_KEY"}, r"API key: Bearer \*+$"),
         ({}, {"api_key_env": "UNSET_KEY"}, "UNSET_KEY, but that variable is not set"),
+        ({"length_field": "length", "overruns": 32}, {}, "not stop at the 8 tokens.*sent 32"),
+        ({"length_field": "length", "overruns": 32, "usage": "none"}, {}, "sent 32 chunks"),
         ({"context": 90}, {}, "maximum context length is 90"),
         ({"context": 50, "truncates": True}, {}, "kept 50 tokens of a prompt of 80"),
     ],
@@ -165,6 +174,61 @@ def test_only_the_given_endpoint_is_contacted(tmp_path, monkeypatch):
     assert other.requests == []
 
 
+def test_a_proxy_is_used_when_it_is_named(tmp_path):
+    with serving(**FAST) as server, serving(**FAST) as proxy:
+        found = measure_served(tmp_path, server.url, {"proxy": proxy.url.removesuffix("/v1")})
+    assert (found.row.status, server.paths) == ("ok", [])
+    assert set(proxy.paths) == {f"{server.url}/chat/completions"}
+
+
+@pytest.mark.parametrize(
+    ("url", "noted"),
+    [("http://llm.invalid/v1", True), ("https://llm.invalid/v1", False), ("http://[::1]", False)],
+)
+def test_a_key_that_would_travel_in_clear_is_noted(tmp_path, url, noted):
+    models = {"m": {"endpoint": url, "served_model": "tiny", "api_key_env": "KEY"}}
+    suite = load_suite(write_config(tmp_path, {"b": SIZES | {"model": "m"}}, models=models), {})
+    assert any("unencrypted" in note for note in suite.notes) == noted
+
+
+@pytest.mark.parametrize("overruns", [0, 32])
+def test_the_field_that_limits_the_length_is_found(tmp_path, overruns):
+    with serving(**FAST, length_field="max_completion_tokens", overruns=overruns) as server:
+        found = measure_served(tmp_path, server.url)
+    assert (found.row.status, found.values["output_tokens"]) == ("ok", 12)
+    assert "max_tokens" not in server.requests[-1]
+
+
+def test_a_deployment_may_answer_as_its_model(tmp_path):
+    with serving(**FAST, deployment="prod-chat") as server:
+        found = measure_served(tmp_path, server.url, {"served_model": "prod-chat"})
+    assert found.case.findings.evidence["dialect"]["answers_as"] == "tiny"
+
+
+def test_hidden_reasoning_is_in_ttft_and_not_in_tpot(tmp_path):
+    with serving(ttft=0.005, tpot=0.02, hidden_tokens=6) as server:
+        found = measure_served(tmp_path, server.url, steps=2)
+    assert found.flags == {"hidden-reasoning"}
+    assert found.values["ttft_mean"] >= 5 + 6 * 20
+    assert found.values["latency_mean"] == pytest.approx(
+        found.values["ttft_mean"] + 5 * found.values["tpot_mean"], rel=0.01
+    )
+
+
+def test_a_rate_limit_is_waited_out_before_the_load(tmp_path):
+    with serving(**FAST, quota=(2, 0.6)) as server:
+        served.prepare(served_job(tmp_path, server.url))
+    assert len(server.requests) <= 2 * server.admitted == 2 * (BEFORE_THE_LOAD - 1)
+
+
+def test_a_rate_limit_that_lasts_is_not_taken_for_a_dead_server(tmp_path):
+    with (
+        serving(**FAST, quota=(BEFORE_THE_LOAD + 2, 1000)) as server,
+        pytest.raises(TargetError, match=r"^the server's rate limit outlasts"),
+    ):
+        measure_served(tmp_path, server.url)
+
+
 def test_extra_body_adds_and_removes_fields(tmp_path):
     extra = {"temperature": 0, "chat_template_kwargs": {"think": False}, "ignore_eos": None}
     with serving(**FAST) as server:
@@ -182,6 +246,9 @@ def test_extra_body_adds_and_removes_fields(tmp_path):
         ({"served_model": None}, {}, "needs a `served_model`"),
         ({"api_key_env": "sk-secret"}, {}, "not the key itself"),
         ({"extra_body": {"n": 2}}, {}, "may not set 'n'"),
+        ({"extra_body": {"max_tokens": 2}}, {}, "`output_len` gives the length"),
+        ({"endpoint": "http://localhost/openai?api-version=1"}, {}, "/openai/v1"),
+        ({"proxy": "http://me:secret@localhost"}, {}, "no password"),
         ({}, {"concurrency": 2, "request_rate": 1}, "not both"),
         ({}, {"concurrency": "search"}, "needs max_ttft or max_tpot"),
     ],

@@ -59,8 +59,30 @@ def test_tokens_without_text_last_until_the_finish():
     assert reply_to(*texts, (190, chunk("length", usage=10))).tpot == 10
 
 
-def test_a_reply_in_one_piece_has_no_tpot():
-    assert reply_to((100, chunk(content="a b c")), (101, chunk("stop", usage=3))).tpot is None
+@pytest.mark.parametrize("with_text", [1, 3, 64])
+def test_an_empty_chunk_is_a_step(with_text):
+    steps = [(100 + 5 * n, chunk(content="a" * (n < with_text))) for n in range(64)]
+    assert reply_to(*steps, (415, chunk("length", usage=64))).tpot == 5
+
+
+@pytest.mark.parametrize(
+    "counted", ["in the end", "on each chunk", "on each and in the end", "apart"]
+)
+def test_hidden_reasoning_is_not_in_tpot(counted):
+    steps = [(500 * n, chunk(content="a", usage=n * ("each" in counted))) for n in range(49, 65)]
+    usage = {"prompt_tokens": 9, "completion_tokens": 16 if counted == "apart" else 64}
+    if counted != "on each chunk":
+        usage |= {"total_tokens": 73, "completion_tokens_details": {"reasoning_tokens": 48}}
+    reply = reply_to(*steps, (32_900, chunk("length") | {"usage": usage}))
+    assert reply.tpot == pytest.approx(500, abs=60 * (counted == "on each chunk"))
+    assert reply.ttft == 500 * 49
+
+
+@pytest.mark.parametrize("blanks", [0, 1])
+def test_a_reply_in_one_piece_has_no_tpot_but_a_bound_on_it(blanks):
+    events = [(99, chunk(content="a b c d e")), *[(99, chunk(content=""))] * blanks]
+    reply = reply_to(*events, (100, chunk("stop", usage=5)))
+    assert (reply.tpot, reply.tpot_at_most) == (None, 25)
 
 
 @pytest.mark.parametrize(
@@ -75,8 +97,9 @@ def test_a_reply_in_one_piece_has_no_tpot():
     ],
 )
 def test_what_is_no_success(events, words):
-    with pytest.raises(RequestFailed, match=words):
+    with pytest.raises(RequestFailed) as failure:
         reply_to(*enumerate(events, 1))
+    assert words in f"{failure.value}: {failure.value.words}"
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,13 @@ def hidden(values: Mapping[str, Any]) -> dict[str, Any]:
     return _changed(values, _placeholder)
 
 
+def secrets_in(values: Mapping[str, Any]) -> list[str]:
+    """Return the values that `hidden` replaces."""
+    found: list[str] = []
+    _changed(values, lambda name, value: found.extend([str(value)] * may_be_secret(name, value)))
+    return found
+
+
 def missing_secret(values: Mapping[str, Any]) -> str | None:
     """For the `env` of a stored job: say which variable to set, if a value is no longer known."""
     for name, value in values.items():

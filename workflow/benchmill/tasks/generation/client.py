@@ -3,17 +3,31 @@
 import asyncio
 import json
 import os
+import re
 import resource
+from collections import deque
 from contextlib import suppress
-from time import perf_counter_ns
+from email.utils import parsedate_to_datetime
+from http.client import responses
+from time import perf_counter_ns, time
 from typing import Any, Self
 
 import aiohttp
 
 from benchmill.results.status import TargetError
+from benchmill.spec.endpoint import LENGTH_FIELDS
 from benchmill.spec.model import ModelSpec
+from benchmill.spec.secrets import secrets_in
+from benchmill.tasks.generation.redaction import safe_words
 from benchmill.tasks.generation.spec import GenerationSettings
-from benchmill.tasks.generation.stream import Events, Reply, RequestFailed, words_of
+from benchmill.tasks.generation.stream import (
+    Events,
+    Reply,
+    RequestFailed,
+    StreamError,
+    TooLong,
+    words_of,
+)
 
 _ROUTES = {"chat": "chat/completions", "completions": "completions"}
 _CONNECT_SECONDS = 10
@@ -22,8 +36,9 @@ _KEEP_ALIVE_SECONDS = 2
 _END_OF_BODY_SECONDS = 1
 _CLOSING_SECONDS = 0.1
 _MAX_BODY_BYTES = 2**20
-# A server that does not obey `max_tokens` may never stop. Some split a token into several chunks.
-_MAX_CHUNKS_PER_TOKEN, _SPARE_CHUNKS = 8, 64
+RATE_LIMITED = 429
+_FIRST_BACKOFF_SECONDS = 0.25
+_PAST_THE_END = ". If the model cannot go on past its end token, set ignore_eos: false"
 
 
 class Client:
@@ -41,6 +56,12 @@ class Client:
         self._key = _api_key(model.endpoint.api_key_env)
         self.url = f"{model.endpoint.url}/{_ROUTES[settings.api]}"
         self.fields: dict[str, Any] = {}
+        self.length_field = LENGTH_FIELDS[0]
+        self.prompts_are_private = False
+        self._recent_prompts: deque[str] = deque()
+        """A server that batches requests may repeat one's prompt in another's error."""
+        self._secrets = secrets_in(model.endpoint.extra_body)
+        self._safe_words: dict[str, str] = {}
         self.in_flight = self.peak_in_flight = 0
         self._keep_alive, self.server_closes = keep_alive, False
         self._transport: asyncio.Transport | None = None
@@ -60,41 +81,71 @@ class Client:
             headers=headers | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
             cookie_jar=aiohttp.DummyCookieJar(),  # A cookie could tie all users to one replica.
             trust_env=False,
+            proxy=self._endpoint.proxy,
         )
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
 
-    async def generate(self, prompt: str, tokens: int, scheduled: int | None = None) -> Reply:
+    async def generate(
+        self, prompt: str, tokens: int, scheduled: int | None = None, model: str = ""
+    ) -> Reply:
         """Send one request. A failure is in the reply's `error`, and raises nothing."""
-        body = self._body(prompt, tokens)
-        reply = Reply(sent=scheduled or perf_counter_ns())
+        body = self._body(prompt, tokens, model or self._model)
+        reply, words, advice = Reply(sent=scheduled or perf_counter_ns()), "", ""
         self.in_flight += 1
         self.peak_in_flight = max(self.peak_in_flight, self.in_flight)
+        if self.prompts_are_private:
+            self._recent_prompts.append(prompt)
+            while len(self._recent_prompts) > 2 * self.peak_in_flight:
+                self._recent_prompts.popleft()
         try:
             async with asyncio.timeout(None) as deadline:
                 with _StallWatch(deadline, self._settings.stall_timeout) as watch:
                     await self._stream(body, reply, watch, tokens)
+            reply.ended = perf_counter_ns()
             reply.require_whole()
+            reply.require_within(tokens)
         except RequestFailed as error:
-            reply.error = str(error)
+            reply.error, words, reply.too_long = str(error), error.words, isinstance(error, TooLong)
+            if isinstance(error, StreamError) and reply.pieces and self._sends("ignore_eos"):
+                advice = _PAST_THE_END
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             cause = os.strerror(error.errno) if error.errno and error.errno > 1 else error
-            reply.error = f"cannot connect to {self._endpoint.url}: {cause}"
+            through = f" through {self._endpoint.proxy}" if self._endpoint.proxy else ""
+            reply.error = f"cannot connect to {self._endpoint.url}{through}: {cause}"
         except TimeoutError:
+            awaited = "it did not end within" if reply.finished else "no token came for"
             reply.error = (
-                f"the stream stalled after {len(reply.pieces)} chunks: no token came for "
+                f"the stream stalled after {len(reply.pieces)} chunks: {awaited} "
                 f"{self._settings.stall_timeout:g} s (`stall_timeout`)"
             )
         except (aiohttp.ClientError, OSError) as error:
-            reply.error = f"the connection broke after {len(reply.pieces)} chunks: {error}"
+            reply.error, words = (
+                f"the connection broke after {len(reply.pieces)} chunks",
+                str(error),
+            )
         self.in_flight -= 1
-        reply.ended, reply.error = perf_counter_ns(), self.without_key(reply.error)
+        reply.ended = perf_counter_ns()
+        if words:
+            reply.error += f": {self.safe(words, prompt)}{advice}"
         if self._keep_alive is None and not reply.error:
             await asyncio.sleep(_CLOSING_SECONDS)
             self.server_closes |= self._transport is not None and self._transport.is_closing()
         return reply
+
+    async def generate_patiently(self, prompt: str, tokens: int, model: str = "") -> Reply:
+        """Outside a timed load, wait out a rate limit, for up to `stall_timeout` in all."""
+        left, backoff = self._settings.stall_timeout, _FIRST_BACKOFF_SECONDS
+        while True:
+            reply = await self.generate(prompt, tokens, model=model)
+            busy = reply.status == RATE_LIMITED or (reply.status == 503 and reply.retry_after)
+            wait = max(reply.retry_after or 0, backoff)
+            if not busy or (left := left - wait) < 0:
+                return reply
+            await asyncio.sleep(wait)
+            backoff *= 2
 
     async def model_names(self) -> list[str]:
         """Return the models that the server lists, or none if it has no such list."""
@@ -109,16 +160,22 @@ class Client:
                 return [str(name) for x in listed for name in (x["id"], *(x.get("aliases") or ()))]
         return []
 
-    def without_key(self, text: str) -> str:
-        """Some servers repeat the key in their refusal."""
-        return text.replace(self._key, "[the API key]") if self._key else text
+    def safe(self, words: str, prompt: str = "") -> str:
+        """Return a server's words without the key, `extra_body` and the user's prompts."""
+        if words not in self._safe_words:
+            prompts = (prompt, *self._recent_prompts) if self.prompts_are_private else ()
+            self._safe_words[words] = safe_words(words, self._key, (*self._secrets, *prompts))
+        return self._safe_words[words]
 
-    def _body(self, prompt: str, tokens: int) -> bytes:
+    def _sends(self, field: str) -> bool:
+        return bool((self.fields | self._endpoint.extra_body).get(field))
+
+    def _body(self, prompt: str, tokens: int, model: str) -> bytes:
         chat = self._settings.api == "chat"
         fields = {
-            "model": self._model,
+            "model": model,
             **({"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}),
-            "max_tokens": tokens,
+            self.length_field: tokens,
             "stream": True,
             **self.fields,
             **self._endpoint.extra_body,
@@ -129,7 +186,8 @@ class Client:
         async with self._session.post(self.url, data=body, allow_redirects=False) as response:
             reply.status = response.status
             if response.status != 200 or response.content_type in ("application/json", "text/html"):
-                raise RequestFailed(await self._refusal(response))
+                reply.retry_after = _retry_after(response)
+                raise await self._refusal(response)
             events = Events()
             self._transport = response.connection.transport if response.connection else None
             async for read in response.content.iter_any():
@@ -137,22 +195,26 @@ class Client:
                 for data in events.feed(read):
                     if reply.read(data, now):
                         watch.progress = now
-                if len(reply.pieces) > _MAX_CHUNKS_PER_TOKEN * tokens + _SPARE_CHUNKS:
-                    raise RequestFailed(f"the server does not stop at max_tokens, {tokens}")
+                reply.require_within(tokens)
                 if reply.done:
                     await _read_to_end(response)
                     return
             for data in events.feed(b"\n\n"):  # The last event may lack its blank line.
                 reply.read(data, perf_counter_ns())
 
-    async def _refusal(self, response: aiohttp.ClientResponse) -> str:
-        body = self.without_key((await _start_of_body(response)).decode(errors="replace"))
-        words = words_of(body.encode())
+    async def _refusal(self, response: aiohttp.ClientResponse) -> RequestFailed:
+        words = words_of(await _start_of_body(response))
         if response.status == 200:
-            return f"{self.url} answered with {response.content_type}, not a stream: {words}"
+            return RequestFailed(
+                f"{self.url} answered {response.content_type}, not a stream", words
+            )
+        answer = (
+            f"{self.url} answered {response.status} {responses.get(response.status, '')}".strip()
+        )
         if target := response.headers.get("Location"):
-            words = f"it redirects to {target}, and only the given endpoint is contacted"
-        return f"{self.url} answered {response.status} {response.reason}: {words}".rstrip(": ")
+            refusal = f"{answer}. Only the given endpoint is contacted, and it redirects to"
+            return RequestFailed(refusal, re.split("[?#]", target)[0])
+        return RequestFailed(answer, words)
 
 
 class _StallWatch:
@@ -182,6 +244,18 @@ async def _start_of_body(response: aiohttp.ClientResponse) -> bytes:
         return await response.content.readexactly(_MAX_BODY_BYTES)
     except asyncio.IncompleteReadError as ended:
         return ended.partial
+
+
+def _retry_after(response: aiohttp.ClientResponse) -> float | None:
+    """Return the seconds to wait, which HTTP gives as a number or a date, and OpenAI also in ms."""
+    with suppress(KeyError, ValueError):
+        return max(0.0, float(response.headers["retry-after-ms"]) / 1000)
+    text = response.headers.get("Retry-After", "")
+    with suppress(ValueError):
+        return max(0.0, float(text))
+    with suppress(ValueError):
+        return max(0.0, parsedate_to_datetime(text).timestamp() - time())
+    return None
 
 
 async def _read_to_end(response: aiohttp.ClientResponse) -> None:

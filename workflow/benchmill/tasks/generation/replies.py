@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from benchmill.results.samples import CaseSamples, Findings, Series
+from benchmill.tasks.generation.client import RATE_LIMITED
 from benchmill.tasks.generation.load import Load
 from benchmill.tasks.generation.probe import Dialect
 from benchmill.tasks.generation.spec import GenerationSettings
@@ -24,8 +25,7 @@ def is_good(reply: Reply, settings: GenerationSettings) -> bool:
     """Tell whether a request succeeded within the bounds."""
     if reply.error:
         return False
-    # Text that came in one piece has no TPOT, and all of its time is in its TTFT.
-    times = ((reply.ttft, settings.max_ttft), (reply.tpot or 0, settings.max_tpot))
+    times = ((reply.ttft, settings.max_ttft), (reply.tpot_at_most, settings.max_tpot))
     return all(bound is None or time <= bound * 1e6 for time, bound in times)
 
 
@@ -40,7 +40,12 @@ def lag_ms(load: Load) -> float:
 
 
 def client_flags(load: Load) -> list[str]:
-    return ["slow-client"] if lag_ms(load) > _MAX_LAG_MS else []
+    """Return the flags for what held this client back, other than the server's speed."""
+    found = {
+        "slow-client": lag_ms(load) > _MAX_LAG_MS,
+        "rate-limited": any(reply.status == RATE_LIMITED for reply in load.replies),
+    }
+    return [flag for flag, applies in found.items() if applies]
 
 
 def case_of(load: Load, settings: GenerationSettings, dialect: Dialect) -> CaseSamples:
@@ -72,6 +77,8 @@ def case_of(load: Load, settings: GenerationSettings, dialect: Dialect) -> CaseS
         metrics["goodput"] = min(metrics["goodput"], metrics["throughput"])
     evidence = {
         "dialect": dialect.model_dump(),
+        # Ollama and TGI take `ignore_eos` without a word, and drop it.
+        "full_length": "short-output" not in flags,
         "requests": len(load.replies),
         "output_tokens": [reply.tokens for reply in timed],
         "tokens_per_chunk": output_tokens / fmean(len(reply.pieces) for reply in timed),
@@ -118,6 +125,8 @@ def _doubts(
         yield "failed-requests"
     if metrics["output_tokens"] < _MIN_OUTPUT_SHARE * settings.output_tokens:
         yield "short-output"
+    if any(reply.hidden_tokens for reply in timed):
+        yield "hidden-reasoning"
     if any(reply.counted_tokens is None for reply in timed):
         yield "no-usage"
     if sum(x.tpot is None and x.tokens > 1 for x in timed) > len(timed) / 2:

@@ -29,11 +29,14 @@ class Server:
         self.dialect = Dialect.model_validate_json((job.scratch / _DIALECT_FILE).read_bytes())
         self.count_tokens = _token_counter(model)
         self.client = Client(model, self.settings, self.dialect.keep_alive)
-        self.client.fields = self.dialect.fields
+        self.client.length_field, self.client.fields = (
+            self.dialect.length_field,
+            self.dialect.fields,
+        )
         self._prompts: Iterator[str]
         if texts := self.settings.texts():
             random.Random(self.settings.seed + round_number).shuffle(texts)
-            self._prompts = cycle(texts)
+            self._prompts, self.client.prompts_are_private = cycle(texts), True
         else:
             made_up = MadeUpPrompts(self.settings.prompt_tokens)
             self._prompts = map(made_up.of, repeat(self.dialect.words))
@@ -41,6 +44,12 @@ class Server:
     async def ask(self, scheduled: int | None = None) -> Reply:
         prompt = next(self._prompts)
         return await self.client.generate(prompt, self.settings.output_tokens, scheduled)
+
+    async def ask_patiently(self) -> Reply:
+        """Send the next prompt, and wait out a rate limit."""
+        return await self.client.generate_patiently(
+            next(self._prompts), self.settings.output_tokens
+        )
 
 
 def preload(job: MeasureJob) -> None:

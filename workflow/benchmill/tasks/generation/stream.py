@@ -5,13 +5,33 @@ from dataclasses import dataclass, field
 from typing import Any
 
 _MAX_EVENT_BYTES = 2**24
-_MAX_WORDS_LENGTH = 2000
+_MAX_WORDS_LENGTH = 10_000
 # From this many tokens to a chunk on, the first chunk is taken to hold several too.
 _BUNDLED = 1.5
+# A server that does not obey the length may never stop. Some split a token into several chunks.
+_MAX_CHUNKS_PER_TOKEN, _SPARE_CHUNKS = 8, 64
+_MAX_TOKEN_LENGTH = 1024
+_FAILED_ENDINGS = ("error", "abort", "content_filter")
 
 
 class RequestFailed(Exception):
-    """The message says why, in the server's words where it gave any."""
+    """The message says why. The server's `words` are apart, since they may repeat a secret."""
+
+    def __init__(self, message: str, words: str = "") -> None:
+        super().__init__(message)
+        self.words = words
+
+
+class StreamError(RequestFailed):
+    def __init__(self, words: str) -> None:
+        super().__init__("the stream carried an error", words)
+
+
+class TooLong(RequestFailed):
+    def __init__(self, asked: int, amount: str) -> None:
+        super().__init__(
+            f"the server does not stop at the {asked} tokens asked for: it sent {amount}"
+        )
 
 
 class Events:
@@ -19,22 +39,22 @@ class Events:
 
     def __init__(self) -> None:
         self._rest = b""
-        self._data: list[bytes] = []
+        self._data = bytearray()
 
     def feed(self, read: bytes) -> list[bytes]:
         """Return the data of each event that this read completes."""
         *lines, self._rest = (self._rest + read).split(b"\n")
-        if len(self._rest) > _MAX_EVENT_BYTES:
-            raise RequestFailed(f"a line of the stream is over {_MAX_EVENT_BYTES >> 20} MiB long")
+        if len(self._rest) + len(self._data) > _MAX_EVENT_BYTES:
+            raise RequestFailed(f"an event of the stream is over {_MAX_EVENT_BYTES >> 20} MiB long")
         events = []
         for line in lines:
             if line.startswith(b"data:"):
-                self._data.append(line[5:].strip())
+                self._data += line[5:].strip() + b"\n"
             elif line.startswith(b"error:"):  # Older versions of llama.cpp.
-                raise RequestFailed(f"the stream carried an error: {words_of(line[6:])}")
+                raise StreamError(words_of(line[6:]))
             elif not line.strip() and self._data:
-                events.append(b"\n".join(self._data))
-                self._data = []
+                events.append(bytes(self._data[:-1]))
+                self._data.clear()
         return events
 
 
@@ -46,7 +66,10 @@ class Reply:
     """Under arrivals, when it was scheduled to be sent."""
     ended: int = 0
     error: str = ""
+    too_long: bool = False
     status: int = 0
+    retry_after: float | None = None
+    """The seconds that a refusal asks us to wait."""
     model: str = ""
     first: int = 0
     first_answer: int = 0
@@ -57,8 +80,12 @@ class Reply:
     reasoned: bool = False
     pieces: list[str] = field(default_factory=list)
     """The text of each chunk that had any."""
+    characters: int = 0
+    blanks: int = 0
+    """Chunks with no text, after the first with some. vLLM sends one for each special token."""
     counted_tokens: int | None = None
-    """The output tokens by the server's `usage`, like the next three."""
+    """The output tokens by the server's `usage`, like the next four."""
+    reasoning_tokens: int = 0
     first_chunk_tokens: int | None = None
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
@@ -72,24 +99,35 @@ class Reply:
             return True
         try:
             return bool(data) and self._read(json.loads(data), now)
-        except (ValueError, TypeError, AttributeError, LookupError):
-            raise RequestFailed(f"an event is not in OpenAI's format: {words_of(data)}") from None
+        except (
+            ValueError,
+            TypeError,
+            AttributeError,
+            LookupError,
+            ArithmeticError,
+            RecursionError,
+        ):
+            raise RequestFailed("an event is not in OpenAI's format", words_of(data)) from None
 
     def _read(self, event: dict[str, Any], now: int) -> bool:
         if event.get("error") or event.get("object") == "error":
-            raise RequestFailed(f"the stream carried an error: {_message(event)}")
+            raise StreamError(_message(event)[:_MAX_WORDS_LENGTH])
         self.model = self.model or str(event.get("model") or "")
         choice = (event.get("choices") or [{}])[0]
         delta = choice.get("delta") or {}
         answer = delta.get("content") or choice.get("text") or _tool_text(delta)
         reasoning = delta.get("reasoning") or delta.get("reasoning_content") or ""
+        reason, before = choice.get("finish_reason"), (self.finished, self.counted_tokens)
         if text := reasoning + answer:
             self.pieces.append(text)
+            self.characters += len(text)
             self.first, self.last_text = self.first or now, now
             self.reasoned |= bool(reasoning)
             self.first_answer = self.first_answer or (now if answer else 0)
-        if reason := choice.get("finish_reason"):
-            if reason in ("error", "abort"):
+        elif choice and self.pieces and not (reason or self.finished):
+            self.blanks += 1
+        if reason:
+            if reason in _FAILED_ENDINGS:
                 raise RequestFailed(f"the server ended the stream with finish_reason {reason!r}")
             self.finished = self.finished or now
         if usage := event.get("usage"):
@@ -98,17 +136,32 @@ class Reply:
             self.server_timings = timings
             if self.cached_tokens is None and "cache_n" in timings:
                 self.cached_tokens = int(timings["cache_n"])
-        return bool(text or reason)
+        return bool(text) or (self.finished, self.counted_tokens) != before
 
     def _read_usage(self, usage: dict[str, Any], is_first_chunk: bool) -> None:
         if count := usage.get("completion_tokens"):
-            self.counted_tokens = int(count)
+            self.counted_tokens = max(int(count), self.counted_tokens or 0)
             if is_first_chunk:
                 self.first_chunk_tokens = int(count)
         if count := usage.get("prompt_tokens"):
             self.prompt_tokens = int(count)
         if (count := (usage.get("prompt_tokens_details") or {}).get("cached_tokens")) is not None:
             self.cached_tokens = int(count)
+        if count := (usage.get("completion_tokens_details") or {}).get("reasoning_tokens"):
+            # OpenAI counts them among the completion's tokens, and some others beside those.
+            apart = (self.prompt_tokens or 0) + self.tokens + int(count)
+            self.reasoning_tokens = 0 if usage.get("total_tokens") == apart else int(count)
+
+    def require_within(self, asked: int) -> None:
+        """A longer reply is other work than was asked for. An end token may be counted on top."""
+        if (self.counted_tokens or 0) > asked + 1:
+            raise TooLong(asked, f"{self.counted_tokens:,}")
+        most = _MAX_CHUNKS_PER_TOKEN * asked + _SPARE_CHUNKS
+        uncounted = self.ended and self.counted_tokens is None
+        if len(self.pieces) > (_BUNDLED * asked + 1 if uncounted else most):
+            raise TooLong(asked, f"{len(self.pieces):,} chunks")
+        if self.characters > _MAX_TOKEN_LENGTH * asked:
+            raise TooLong(asked, f"{self.characters:,} characters")
 
     def require_whole(self) -> None:
         if not self.finished:
@@ -116,16 +169,23 @@ class Reply:
                 f"the stream ended after {len(self.pieces)} chunks, with no finish_reason"
             )
         if not self.pieces:
-            raise RequestFailed("the reply held no text")
+            thought = ", but only hidden reasoning; raise output_len" if self.hidden_tokens else ""
+            raise RequestFailed(f"the reply held no text{thought}")
 
     @property
     def tokens(self) -> int:
         return self.counted_tokens or self.retokenized or len(self.pieces)
 
     @property
+    def hidden_tokens(self) -> int:
+        """The reasoning that was counted and not streamed. It comes before the first text."""
+        unseen = max(self.tokens - len(self.pieces), 0)
+        return 0 if self.reasoned else min(self.reasoning_tokens, unseen)
+
+    @property
     def last(self) -> int:
         """When the last token came. One that has no text shows only in the chunk that finishes."""
-        every_token_seen = len(self.pieces) >= self.tokens
+        every_token_seen = len(self.pieces) >= self.tokens - self.hidden_tokens
         return self.last_text if every_token_seen else max(self.last_text, self.finished)
 
     @property
@@ -139,17 +199,26 @@ class Reply:
     @property
     def tpot(self) -> int | None:
         """None where all of the text came in one chunk, or in one read."""
-        later = self.tokens - self._tokens_in_first_chunk()
-        streamed = self.last_text > self.first and later > 0
-        return round((self.last - self.first) / later) if streamed else None
+        at_first = self._tokens_in_first_chunk()
+        later = self.tokens - max(self.hidden_tokens + at_first, self.first_chunk_tokens or 0)
+        streamed = self.last_text > self.first or (self.blanks and at_first == 1)
+        timed = streamed and later > 0 and self.last > self.first
+        return round((self.last - self.first) / later) if timed else None
+
+    @property
+    def tpot_at_most(self) -> int:
+        """Its TPOT, or where that is unknown, the most that it can have been."""
+        if (tpot := self.tpot) is not None:
+            return tpot
+        return self.latency // (self.tokens - 1) if self.tokens > 1 else 0
 
     def _tokens_in_first_chunk(self) -> int:
-        if self.first_chunk_tokens:
-            return self.first_chunk_tokens
-        if self.tokens < _BUNDLED * len(self.pieces):
-            return 1
-        by_length = round(self.tokens * len(self.pieces[0]) / sum(map(len, self.pieces)))
-        return min(max(by_length, 1), self.tokens - len(self.pieces) + 1)
+        shown = self.tokens - self.hidden_tokens
+        if self.first_chunk_tokens or shown < _BUNDLED * (len(self.pieces) + self.blanks):
+            return 1  # `tpot` prefers the server's own count.
+        in_text = shown - self.blanks
+        by_length = round(in_text * len(self.pieces[0]) / self.characters)
+        return min(max(by_length, 1), in_text - len(self.pieces) + 1)
 
 
 def words_of(body: bytes) -> str:
@@ -157,12 +226,17 @@ def words_of(body: bytes) -> str:
     text = body.decode(errors="replace")
     try:
         text = _message(json.loads(text))
-    except ValueError:
+    except (ValueError, RecursionError):
         return text.strip()[:_MAX_WORDS_LENGTH]
     return text[:_MAX_WORDS_LENGTH]
 
 
 def _message(value: Any) -> str:
+    if isinstance(value, list):
+        return "; ".join(map(_message, value))
+    if isinstance(value, dict) and isinstance(value.get("loc"), list) and "msg" in value:
+        # FastAPI's form, whose `input` repeats the request.
+        return f"{' '.join(map(str, value['loc']))}: {value['msg']}"
     for key in ("error", "message", "detail") if isinstance(value, dict) else ():
         if value.get(key):
             return _message(value[key])
