@@ -65,6 +65,8 @@ class ModelKeys(Frozen):
     """The name by which the `endpoint` knows the model."""
     api_key_env: Name | None = None
     """The environment variable that holds the `endpoint`'s API key."""
+    proxy: Name | None = None
+    """The URL of an HTTP proxy through which to reach the `endpoint`."""
     extra_body: dict[Name, Any] | None = None
     """Further fields for each request to the `endpoint`. A field set to `null` is not sent."""
 
@@ -103,6 +105,8 @@ def notes_on(section: Node, used: Collection[ModelSpec]) -> Iterator[str]:
         if (node := nodes.get(spec.name)) is None:
             continue
         start = f"{node.where}: the model {spec.name!r}"
+        if spec.endpoint and spec.endpoint.exposes_key:
+            yield f"{start} sends its API key unencrypted; use https, unless the network is yours"
         if FAMILIES[spec.family].one_file:
             layout = layout_of(spec)
             if guessed := guesses(layout, spec.inputs):

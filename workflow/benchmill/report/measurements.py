@@ -38,6 +38,8 @@ FLAG_MEANINGS = {
     "an idle core, or lower the load",
     "prefix-cache": "the server took part of the prompts from its cache, so TTFT is too short",
     "unverified-cache": "the prompts repeat, and the server does not say whether it cached them",
+    "hidden-reasoning": "the model reasoned without streaming it; TTFT includes that time",
+    "rate-limited": "the server refused requests with 429, so this shows its quota, not its speed",
     "short-output": "the server generated fewer tokens than `output_len`",
     "prompt-length": "the prompts are over 5% off `prompt_len`; see `prompt_tokens`",
     "no-usage": "the server did not count its tokens, so a `tokenizer` did, or each chunk is one",
