@@ -9,10 +9,11 @@ from urllib.parse import urlsplit
 from pydantic import JsonValue, TypeAdapter, ValidationError
 
 from benchmill.config.document import Node
-from benchmill.spec.endpoint import Endpoint
+from benchmill.spec.endpoint import LENGTH_FIELDS, Endpoint
 from benchmill.spec.model import ModelSpec
 
-ENDPOINT_KEYS = ("served_model", "tokenizer", "api_key_env", "extra_body")
+ENDPOINT_KEYS = ("served_model", "tokenizer", "api_key_env", "proxy", "extra_body")
+_EXAMPLES = {"endpoint": "http://127.0.0.1:8000/v1", "proxy": "http://127.0.0.1:3128"}
 _ROUTE = re.compile(r"(/chat)?/completions$")
 _OWN_FIELDS = ("model", "messages", "prompt", "stream", "n")
 
@@ -29,7 +30,8 @@ def read_endpoint(name: str, keys: Any, entries: Mapping[str, Node], base: Path)
             "OPENAI_API_KEY, and not the key itself"
         )
     endpoint = Endpoint(
-        url=_base_url(keys.endpoint, entries["endpoint"]),
+        url=_base_url("endpoint", keys.endpoint, entries),
+        proxy=keys.proxy and _base_url("proxy", keys.proxy, entries),
         tokenizer=keys.tokenizer and _tokenizer(keys.tokenizer, entries["tokenizer"], base),
         api_key_env=keys.api_key_env,
         extra_body=_extra_body(keys.extra_body, entries["extra_body"]) if keys.extra_body else {},
@@ -37,17 +39,20 @@ def read_endpoint(name: str, keys: Any, entries: Mapping[str, Node], base: Path)
     return ModelSpec(name=name, family="endpoint", source=keys.served_model, endpoint=endpoint)
 
 
-def _base_url(text: str, node: Node) -> str:
+def _base_url(key: str, text: str, entries: Mapping[str, Node]) -> str:
+    node = entries[key]
     try:
         parts = urlsplit(text := text.strip())
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
         valid = False
     if not valid:
-        raise node.error("endpoint must be a URL such as http://127.0.0.1:8000/v1")
+        raise node.error(f"{key} must be a URL such as {_EXAMPLES[key]}")
+    if "api-version=" in parts.query:
+        raise node.error("for Azure, endpoint is https://RESOURCE.openai.azure.com/openai/v1")
     if "@" in parts.netloc or parts.query or parts.fragment:
         raise node.error(
-            "endpoint is saved with the results, so it may hold no password and no query; name "
+            f"{key} is saved with the results, so it may hold no password and no query; name "
             "the variable that holds a key with `api_key_env`"
         )
     if route := _ROUTE.search(text := text.rstrip("/")):
@@ -68,6 +73,11 @@ def _tokenizer(text: str, node: Node, base: Path) -> str:
 def _extra_body(fields: dict[str, Any], node: Node) -> dict[str, Any]:
     if taken := [name for name in _OWN_FIELDS if name in fields]:
         raise node.error(f"extra_body may not set {taken[0]!r}, which benchmill sets itself")
+    if taken := [name for name in LENGTH_FIELDS if name in fields]:
+        raise node.error(
+            f"extra_body may not set {taken[0]!r}: `output_len` gives the length, and benchmill "
+            "finds the field that the server takes"
+        )
     try:
         TypeAdapter(JsonValue).validate_python(fields)
     except ValidationError:
