@@ -70,8 +70,9 @@ def ab(
             text = markdown_of(
                 "ab", vars(comparison) | {"lines": lines, "hidden": hidden, "tally": tally}
             )
-            for path in filter(None, [folder / "ab.md", markdown]):
-                write_text(path, text)
+            write_text(folder / "ab.md", text)
+            if markdown:  # In place, since it may be a link, a pipe or /dev/stdout.
+                markdown.write_text(text, encoding="utf-8")
         except (OSError, TargetError) as error:
             raise ConfigError(str(error)) from None
     _say(f"Summary: {folder / 'ab.md'}")

@@ -21,6 +21,7 @@ from benchmill.pipeline.compat import SlurmExecutor
 from benchmill.pipeline.conda import Environment
 from benchmill.pipeline.devices import require_devices, require_one_node
 from benchmill.pipeline.invocation import Invocation
+from benchmill.pipeline.ownership import require_own_folder
 from benchmill.pipeline.plan import Plan
 from benchmill.pipeline.preflight import require_runtimes
 from benchmill.pipeline.slurm import environment as slurm_environment
@@ -61,7 +62,7 @@ def exit_on_refusal() -> Iterator[None]:
 
 class Session:
     def __init__(self, suite: Suite, invocation: Invocation) -> None:
-        self.state = State(suite.folder.absolute())
+        self._suite, self.state = suite, State(suite.folder.absolute())
         self.environment: Environment | None = None
         self._lock: FileLock | None = None
         self._watcher: Watcher | None = None
@@ -135,6 +136,7 @@ class Session:
 
     def _take_lock(self) -> None:
         if self._lock is None:
+            require_own_folder(self._suite)
             self._lock = self.state.lock()
             lifecycle.cancel_leftovers(self.state)
 
