@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from benchmill.machine import reads
 from benchmill.machine.fingerprint import content_digest, listing_digest, walk_files
 from benchmill.results.status import TargetError
 from benchmill.spec.hashing import digest
@@ -10,14 +11,24 @@ from benchmill.spec.jobs import Source
 
 
 class SourceChanged(TargetError):
-    def __init__(self, source: Source) -> None:
-        files = (file for _, file in walk_files(source.path))
-        written = (file for file in files if file.stat().st_ctime_ns > source.newest_ns)
-        if changed := next(written, None):
-            what = f"{changed} changed"
-        else:
-            what = f"{'a file in ' if source.path.is_dir() else ''}{source.path} was removed"
-        super().__init__(f"{what} during the run; run again to measure it as it is now")
+    def __init__(self, subject: str, how: str = "changed") -> None:
+        self.subject = subject
+        super().__init__(f"{subject} {how} during the run; run again to measure it as it is now")
+
+
+def _change_of(source: Source) -> SourceChanged:
+    files = (file for _, file in walk_files(source.path))
+    written = (file for file in files if file.stat().st_ctime_ns > source.newest_ns)
+    if changed := next(written, None):
+        return SourceChanged(str(changed))
+    inside = "a file in " if source.path.is_dir() else ""
+    return SourceChanged(f"{inside}{source.path}", "was removed")
+
+
+def recorded(model_folder: Path) -> Source:
+    """Return the source that stands for all files that a model's code reads, now or later."""
+    path = reads.record_of(model_folder)
+    return Source(path=path, by_content=True, key="", stamp="", newest_ns=0, is_record=True)
 
 
 def snapshot(path: Path, by_content: bool) -> Source:
@@ -33,7 +44,7 @@ def require_same_content(sources: Iterable[Source]) -> list[Source]:
     for source in sources:
         now = source if _is_untouched(source) else snapshot(source.path, source.by_content)
         if now.key != source.key:
-            raise SourceChanged(source)
+            raise _change_of(source)
         current.append(now)
     return current
 
@@ -42,11 +53,16 @@ def require_untouched(sources: Iterable[Source]) -> None:
     """Raise if a source was written to. A job may have read an edit that has since been undone."""
     for source in sources:
         if not _is_untouched(source):
-            raise SourceChanged(source)
+            raise _change_of(source)
 
 
 def _is_untouched(source: Source) -> bool:
-    return _stamp(source.path)[0] == source.stamp
+    """A record raises by itself, since it knows which of its files has changed."""
+    if not source.is_record:
+        return _stamp(source.path)[0] == source.stamp
+    for read in reads.changed(x for x in reads.load_record(source.path) if x.kind == "file"):
+        raise SourceChanged(read.name)
+    return True
 
 
 def _key(path: Path, by_content: bool) -> str:

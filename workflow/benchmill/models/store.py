@@ -17,6 +17,7 @@ from benchmill.models.facts import Facts, measure_facts
 from benchmill.models.inputs import input_names, with_given_values
 from benchmill.models.tensors import Tensors
 from benchmill.models.tokens import save_tokens
+from benchmill.models.tracing import recording
 from benchmill.results.files import atomic, write_text
 from benchmill.results.status import TargetError
 from benchmill.spec.jobs import FACTS_FILE, StoredModel
@@ -109,9 +110,10 @@ def _new_module(stored: StoredModel, batch: int | None = None) -> torch.nn.Modul
 def _build(stored: StoredModel) -> None:
     model, family = stored.instance, FAMILIES[stored.instance.spec.family]
     other_batch = (stored.folder / _WEIGHTS).exists() and any(stored.folder.glob("facts-b*.json"))
-    module = load_module(stored) if other_batch else _new_module(stored)
     batch = 2 if family.independent_samples else stored.batch
-    inputs = draw(model, module, batch, 0)
+    with recording(stored):
+        module = load_module(stored) if other_batch else _new_module(stored)
+        inputs = draw(model, module, batch, 0)
     for tensor in (*module.parameters(), *inputs):
         if tensor.dtype in (torch.float16, torch.bfloat16):
             raise TargetError(
@@ -121,7 +123,8 @@ def _build(stored: StoredModel) -> None:
     # The weights are saved as they are before the first call, which may change buffers.
     with atomic(stored.folder / _WEIGHTS) as partial, partial.open("wb") as file:
         torch.save(_to_save(model, module), file)
-        facts = measure_facts(model, module, inputs, batch)
+        with recording(stored):
+            facts = measure_facts(model, module, inputs, batch)
         if model.texts:
             save_tokens(model, facts.input_names, facts.input_shapes, stored.folder)
         require_same_content(stored.sources)

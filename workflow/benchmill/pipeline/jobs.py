@@ -1,9 +1,11 @@
 """Turn targets into jobs. A job's folder is named by a hash of all that decides its output.
 
-So a file that exists is up to date, and any change that matters leads to a new folder.
+So a file that exists is up to date, and any change that matters leads to a new folder. What a
+model's own code reads enters the hash through `machine.reads`.
 """
 
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -12,9 +14,11 @@ from uuid import uuid4
 
 from benchmill.machine.fingerprint import Machine, code_digest, content_digest
 from benchmill.machine.gpus import Gpu
-from benchmill.machine.sources import snapshot
+from benchmill.machine.reads import current_folder
+from benchmill.machine.sources import recorded, snapshot
+from benchmill.machine.variables import speed_variables
 from benchmill.models.catalog import FAMILIES
-from benchmill.models.tokenizer_source import tokenizer_files
+from benchmill.models.tokenizer_source import tokenizer_files, tokenizer_source
 from benchmill.pipeline.devices import device_of, memory_shortage, resolved_on
 from benchmill.spec.hashing import digest, slug
 from benchmill.spec.jobs import (
@@ -25,6 +29,7 @@ from benchmill.spec.jobs import (
     EngineJob,
     ExportJob,
     FetchJob,
+    Job,
     MeasureJob,
     QuantizeJob,
     Recipe,
@@ -61,7 +66,9 @@ class JobMaker:
         self._results = suite.results.absolute()
         self._targets = suite.folder.absolute() / "targets"
         self._snapshot = cache(snapshot)
-        self._stored: dict[tuple[str, str, int], StoredModel] = {}
+        self._current_folder = cache(current_folder)
+        self._inherited = speed_variables()
+        self._stored: dict[tuple[str, str, int, str], StoredModel] = {}
         self.builds: dict[Path, BuildJob] = {}
         """By folder."""
         self.builders: dict[Path, set[str]] = {}
@@ -99,6 +106,7 @@ class JobMaker:
             target.placement.model_dump(
                 exclude={"device", "gpus"} if device == "cpu" else {"device"}
             ),
+            self._inherited | target.placement.env,
             self._suite.monitor_interval,
             [model and model.folder.name, dataset and dataset.key],
             [path.parent.name for path in (graph, *engines.values()) if path],
@@ -109,7 +117,7 @@ class JobMaker:
         ]
         if settings.remote:  # A server can change at any time, so each run measures it anew.
             key.append(uuid4().hex)
-        return MeasureJob(
+        job = MeasureJob(
             folder=self._targets.joinpath(target.name, digest(key)),
             timeout=target.effort.timeout,
             target=target,
@@ -128,6 +136,12 @@ class JobMaker:
             nodes=tuple(machine.node for machine in machines),
             gpu_models=tuple({g.name: 0 for g in gpus}) if self._placing == "any node" else (),
         )
+        builds = {build.folder: build for build in self._builds_for(job)}
+        return job.model_copy(update={"builds": tuple(builds.values())})
+
+    def _builds_for(self, job: Job) -> Iterator[BuildJob]:
+        for build in (self.builds[path.parent] for path in needs(job)):
+            yield from (*self._builds_for(build), build)
 
     def _versions(self, packages: Iterable[str]) -> dict[str, str]:
         return self._machine.versions(packages)
@@ -138,7 +152,7 @@ class JobMaker:
             return None
         spec = model.instance.spec
         from_hub = not spec.path and (spec.weights == "pretrained" or spec.family == "hf")
-        if not (from_hub or (model.instance.texts and spec.tokenizer)):
+        if not (from_hub or spec.tokenizer):
             return None
         return self._add(FetchJob(folder=model.folder, model=model), target).folder / FACTS_FILE
 
@@ -147,25 +161,35 @@ class JobMaker:
         return list(self._machine.gpus.usable[: None if count == "all" else count])
 
     def _model(self, target: Target) -> StoredModel:
-        return self._store(target.instance, target.settings.columns().get("batch_size", 1))
+        batch = target.settings.columns().get("batch_size", 1)
+        return self._store(target.instance, batch, target.placement.env)
 
-    def _store(self, instance: ModelInstance, batch: int) -> StoredModel:
+    def _store(self, instance: ModelInstance, batch: int, env: dict[str, str]) -> StoredModel:
         spec = instance.spec
-        known = self._machine.node, instance.model_dump_json(), batch
+        known = self._machine.node, instance.model_dump_json(), batch, digest(env)
         if known not in self._stored:
-            texts = [instance.texts, *tokenizer_files(spec)] if instance.texts else []
-            sources = tuple(self._snapshot(path, True) for path in (*spec.paths, *texts))
+            # All of a tokenizer's folder counts, unless it is the project's and holds the results.
+            given = spec.tokenizer_folder
+            whole = given and not self._results.resolve().is_relative_to(given.resolve())
+            tokenizer = [given] if whole else tokenizer_files(spec)
+            paths = filter(None, (*spec.paths, instance.texts, *tokenizer))
+            sources = tuple(self._snapshot(path, True) for path in paths)
+            packages = ["torch", "pillow", "scikit-image", *FAMILIES[spec.family].packages]
             key = [
                 portable(spec) | {"files": None},
                 instance.model_dump(exclude={"spec", "texts"}),
                 [source.key for source in sources],
-                self._versions(["torch", *FAMILIES[spec.family].packages]),
+                self._versions([*packages, *(["transformers"] if tokenizer_source(spec) else [])]),
                 code_digest("data", "models"),
                 spec.static_shapes and batch,
+                env,
+                # The same file imports other modules when it, or the search path, is elsewhere.
+                spec.family == "factory" and [str(spec.path), _search_path(env)],
             ]
-            folder = self._folder("models", spec.name, key)
+            folder = self._current_folder(self._folder("models", spec.name, key))
+            sources += (recorded(folder),)
             self._stored[known] = StoredModel(
-                instance=instance, folder=folder, sources=sources, batch=batch
+                instance=instance, folder=folder, sources=sources, batch=batch, env=env
             )
         return self._stored[known]
 
@@ -173,7 +197,8 @@ class JobMaker:
         """Name what an export depends on, which is not the length if its graph takes any."""
         if not _takes_any_length(model):
             return model.folder.name
-        return self._store(model.instance.model_copy(update={"seq_len": None}), 1).folder.name
+        any_length = model.instance.model_copy(update={"seq_len": None})
+        return self._store(any_length, 1, model.env).folder.name
 
     def _listing(self, folder: Path) -> str:
         return self._snapshot(folder, False).key
@@ -209,7 +234,7 @@ class JobMaker:
         precision: Any = asked if asked in ("fp16", "bf16") else "fp32"
         tools = [self._versions(["onnx", "onnx-ir", "onnxscript"]), code_digest("graphs")]
         exported = [self._export_key(model), precision, tools]
-        folder = self._folder("onnx", f"{name}-{precision}", exported)
+        folder = self._current_folder(self._folder("onnx", f"{name}-{precision}", exported))
         download = self._download(model, target)
         export = ExportJob(folder=folder, model=model, precision=precision, download=download)
         self._add(export, target)
@@ -296,6 +321,11 @@ class _Builder:
 def _takes_any_length(model: StoredModel) -> bool:
     spec = model.instance.spec
     return FAMILIES[spec.family].any_length and not spec.static_shapes
+
+
+def _search_path(env: dict[str, str]) -> list[str]:
+    path = env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
+    return list(map(os.path.abspath, path.split(os.pathsep))) if path else []
 
 
 def _batch_of(job: BuildJob) -> int:

@@ -5,6 +5,8 @@ import sys
 import traceback
 from pathlib import Path
 
+from benchmill.machine import reads
+from benchmill.models.tracing import record_imports
 from benchmill.results.csvfile import write_rows
 from benchmill.results.outcome import RESULT_FILE, Outcome, read_outcome
 from benchmill.results.status import Status, TargetError
@@ -38,6 +40,8 @@ def work(job: Job) -> None:
             from benchmill.graphs.export import export
 
             export(job)
+            for folder in (job.model.folder, job.folder):  # Several lengths may share the graph.
+                record_imports(folder)
         case QuantizeJob():
             from benchmill.graphs.int8 import quantize
 
@@ -48,6 +52,8 @@ def work(job: Job) -> None:
             from benchmill.runner.measure import measure
 
             measure(job).save(job.folder)
+            if job.stored:
+                reads.copy_record(reads.record_of(job.stored.folder), job.folder)
 
 
 def _build_engine(job: EngineJob) -> None:
