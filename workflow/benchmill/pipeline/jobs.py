@@ -281,12 +281,14 @@ class JobMaker:
         """A build that several targets share gets the most patient one's timeout, and the
         smallest of their batch sizes."""
         timeouts = [target.effort.timeout, _MIN_BUILD_TIMEOUT]
+        patience = [target.effort.hang_timeout]
         kept: BuildJob = job
         if earlier := self.builds.get(job.folder):
             timeouts.append(earlier.timeout)
+            patience.append(earlier.hang_timeout)
             kept = min(earlier, kept, key=_batch_of)
-        longest = None if None in timeouts else max(filter(None, timeouts))
-        self.builds[job.folder] = kept.model_copy(update={"timeout": longest})
+        limits = {"timeout": _longest(timeouts), "hang_timeout": _longest(patience)}
+        self.builds[job.folder] = kept.model_copy(update=limits)
         return job
 
 
@@ -326,6 +328,10 @@ def _takes_any_length(model: StoredModel) -> bool:
 def _search_path(env: dict[str, str]) -> list[str]:
     path = env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
     return list(map(os.path.abspath, path.split(os.pathsep))) if path else []
+
+
+def _longest(limits: Sequence[float | None]) -> float | None:
+    return None if None in limits else max(filter(None, limits))
 
 
 def _batch_of(job: BuildJob) -> int:

@@ -7,16 +7,16 @@ from pathlib import Path
 from benchmill.machine.fingerprint import Machine, code_digest
 from benchmill.models.catalog import FAMILIES, built_in
 from benchmill.pipeline.devices import gpu_shortage, resolved_on
-from benchmill.pipeline.groups import grouped
+from benchmill.pipeline.groups import form_groups
 from benchmill.pipeline.jobs import JobMaker, Placing
+from benchmill.pipeline.sizes import mib_on_disk
 from benchmill.pipeline.slurm.fleet import Group, rounds_of
 from benchmill.pipeline.slurm.survey import Survey
 from benchmill.pipeline.slurm.suspects import read_partners
 from benchmill.pipeline.state import State
 from benchmill.results.csvfile import RESULTS_FILE
 from benchmill.spec.hashing import digest
-from benchmill.spec.jobs import ExportJob, Job, MeasureJob, QuantizeJob, units
-from benchmill.spec.model import ModelSpec
+from benchmill.spec.jobs import ExportJob, Job, MeasureJob, QuantizeJob
 from benchmill.spec.target import Suite, Target
 from benchmill.summary.saved import SUMMARY_CODE
 
@@ -60,19 +60,15 @@ class Plan:
                 self._place_on_fleet(maker, survey, target)
             else:
                 self.measures.append(maker.measure(target))
-        if suite.interleave:
-            self.measures = grouped(self.measures, self.wanted)
-        self._groups = {unit[0].group: unit for unit in units(self._of_groups())}
-        self.shares_jobs = self.fleet or bool(self._groups)
+        self.measures = form_groups(self.measures, suite, machine.memory_mib)
+        grouped = any(job.group for job in self.measures if job.target.name in self.wanted)
+        self.shares_jobs = self.fleet or grouped
         """Whether several targets may run in one of Snakemake's jobs."""
         wanted = (job for job in self.measures if job.target.name in self.wanted)
         self.selected = [job for job in wanted if self._measures_on(job.nodes)]
         self.jobs: dict[Path, Job] = {job.folder: job for job in self.measures}
         self.jobs |= maker.builds
         self.builders = maker.builders
-
-    def _of_groups(self) -> list[MeasureJob]:
-        return [job for job in self.measures if job.group and job.target.name in self.wanted]
 
     def _measures_on(self, nodes: tuple[str, ...]) -> bool:
         """Check whether this run measures any of these nodes."""
@@ -141,11 +137,7 @@ class Plan:
         return self.state.gathered(self.stamp)
 
     def is_due(self, job: Job) -> bool:
-        """Check whether a job's output is missing or is to be made again. A group is due whole."""
-        group = self._groups.get(job.group) if isinstance(job, MeasureJob) else None
-        return any(map(self._is_due, group)) if group else self._is_due(job)
-
-    def _is_due(self, job: Job) -> bool:
+        """Check whether a job's output is missing or is to be made again."""
         product, mark = job.folder / job.products[0], self.state.fresh
         if not product.exists():
             return True
@@ -175,9 +167,3 @@ class Plan:
                 mib_on_disk(spec), 0 if FAMILIES[spec.family].one_file else _HUB_MODEL_MIB
             )
         return _BASE_MIB + _COPIES[job.kind] * weights
-
-
-def mib_on_disk(spec: ModelSpec) -> int:
-    """Return the size of a user's model files."""
-    files = [file for path in spec.paths for file in (path, *path.glob("*"))]
-    return sum(file.stat().st_size for file in files if file.is_file()) // 2**20

@@ -30,6 +30,7 @@ from benchmill.pipeline.state import State
 from benchmill.report import REPORT_FILES, write_reports
 from benchmill.results.outcome import RESULT_FILE
 from benchmill.runner.lifetime import PARENT
+from benchmill.runner.members import with_baselines
 from benchmill.spec.hashing import digest
 from benchmill.spec.jobs import JOB_FILE, KEEP_GOING, ExportJob, Job, QuantizeJob, needs
 from benchmill.spec.target import Suite
@@ -221,7 +222,8 @@ class Pipeline(Rules):
         def files(wildcards: Any) -> list[Any]:
             self._begin_dag()
             plan, folder = self.plan, self.folder(rule, wildcards)
-            jobs: Sequence[Job] = self._session.allocations.get(folder) or [plan.jobs[folder]]
+            jobs: Sequence[Job] = with_baselines(self._session.allocations.get(folder, ()))
+            jobs = jobs or [plan.jobs[folder]]
             paths = dict.fromkeys(path for job in jobs for path in needs(job))
             needed = [path for path in paths if plan.jobs[path.parent].kind in made_by]
             if plan.shares_jobs:

@@ -26,6 +26,8 @@ from benchmill.runner import failures
 from benchmill.runner.guard import run_job
 from benchmill.runner.hangs import is_hang
 from benchmill.runner.lifetime import adopt_orphans, die_with_starter, kill_descendants
+from benchmill.runner.members import with_baselines
+from benchmill.runner.peer import link_descriptors
 from benchmill.spec.jobs import JOB_FILE, KEEP_GOING, Job, MeasureJob, read_job, units
 
 # After this many hangs in a row, a node's other targets would only wait out their deadlines too.
@@ -57,7 +59,7 @@ def _run(work: Iterable[Sequence[Job]]) -> int:
         for jobs in work:
             if hangs >= _MAX_HANGS:
                 _leave_out(jobs)
-            elif len(jobs) > 1:
+            elif len(jobs) > 1 or (getattr(jobs[0], "baseline", None) and not link_descriptors()):
                 failed |= _group_fails(jobs)
             else:
                 failed |= (outcome := _attempt(jobs[0])).status.fails
@@ -77,7 +79,7 @@ def _group_fails(jobs: Sequence[Job]) -> bool:
     from benchmill.runner.turns import Member, take_turns
 
     try:
-        take_turns([Member(cast(MeasureJob, job)) for job in jobs])
+        take_turns([Member(job) for job in with_baselines(cast(Sequence[MeasureJob], jobs))])
     except (OSError, TargetError) as error:
         print(f"error: {failures.from_exception(error).reason}", file=sys.stderr)
     finally:
