@@ -75,13 +75,18 @@ def _spin(_):
         pass
 
 
+def _signal_file(variable):
+    """A file by which a test steers a model. Under /proc, it is not taken for one of its inputs."""
+    return Path("/proc/self/root" + os.environ.get(variable, "/nonexistent"))
+
+
 def _log_call(_):
     with Path(os.environ["CALL_LOG"]).open("a") as log:
         log.write(f"{os.getpid()} {torch.get_num_threads()}\n")
 
 
 def _fail_if_marked(_):
-    if Path(os.environ["BROKEN"]).exists():
+    if _signal_file("BROKEN").exists():
         raise RuntimeError("=broken <b>on purpose</b> | twice")
 
 
@@ -92,8 +97,8 @@ def _hang(_):
 
 def _wait_at_gate(_):
     """GATE's file, if it is there, names a run's folder."""
-    gate = Path(os.environ["GATE"])
-    if gate.exists() and any(Path(gate.read_text()).rglob("result.csv")):
+    gate = _signal_file("GATE")
+    if gate.exists() and any(Path("/proc/self/root" + gate.read_text()).rglob("result.csv")):
         gate.with_suffix(".reached").touch()
         time.sleep(600)
 
@@ -188,7 +193,7 @@ class Dropping(nn.Sequential):
 
     def forward(self, x):
         self.calls += 1
-        mark = Path(os.environ.get("DIE_AT", "/nonexistent"))
+        mark = _signal_file("DIE_AT")
         if mark.exists() and self.calls == int(mark.read_text()):
             mark.unlink()
             os.kill(os.getpid(), signal.SIGKILL)
@@ -201,7 +206,7 @@ def dropping(batch):
 
 
 def _kill_worker_after_two_rounds(_):
-    saved = next(Path(os.environ["MARKS"]).rglob("samples.json"), None)
+    saved = next(_signal_file("MARKS").rglob("samples.json"), None)
     if saved and saved.read_text().count('"pid"') == 2:
         os.kill(os.getppid(), signal.SIGKILL)
 

@@ -92,3 +92,30 @@ def test_a100_yaml_shares_its_graphs_on_any_number_of_gpus(count):
     assert [kinds.count(kind) for kind in ("export", "quantize", "engine")] == [28, 14, 56]
     skipped = {job.target.benchmark for job in plan.selected if job.skip}
     assert skipped == ({"collective", "sharded-matmul", "overlap"} if count == 1 else set())
+
+
+@pytest.mark.parametrize(
+    ("name", "counts"),
+    [
+        *((name, True) for name in ("OMP_PROC_BIND", "NCCL_ALGO", "ONEDNN_MAX_CPU_ISA")),
+        *((name, True) for name in ("TORCHINDUCTOR_FREEZING", "LD_PRELOAD", "MALLOC_ARENA_MAX")),
+        *((name, False) for name in ("OMP_NUM_THREADS", "SLURM_JOB_ID", "TMPDIR", "EDITOR")),
+    ],
+)
+def test_an_inherited_variable_measures_again_if_it_changes_speed(
+    tmp_path, monkeypatch, name, counts
+):
+    before = job_for(tmp_path, model="lstm", runtime="onnxruntime")[1]
+    monkeypatch.setenv(name, "3")
+    after = job_for(tmp_path, model="lstm", runtime="onnxruntime")[1]
+    assert (after.folder != before.folder, after.graph) == (counts, before.graph)
+
+
+@pytest.mark.parametrize("name", ["merges.txt", "spiece.model", "any-other.bin"])
+def test_every_file_of_a_tokenizers_folder_counts(tmp_path, name):
+    (tmp_path / "tok").mkdir()
+    (tmp_path / "tok/tokenizer.json").write_text("{}")
+    models = {"m": {"factory": f"{NETS}:mlp", "tokenizer": "tok"}}
+    before = job_for(tmp_path, models=models, model="m")[1]
+    (tmp_path / "tok" / name).write_text("new")
+    assert job_for(tmp_path, models=models, model="m")[1].model.folder != before.model.folder

@@ -121,6 +121,7 @@ def add_to_record(record: Path, reads: Iterable[Read]) -> None:
 
 def copy_record(record: Path, target_folder: Path) -> None:
     """Keep a record with a result, which may be copied elsewhere or outlive the whole cache."""
+    (target_folder / READS_FILE).unlink(missing_ok=True)
     if record.exists():
         write_text(target_folder / READS_FILE, record.read_text(encoding="utf-8"))
 

@@ -174,7 +174,9 @@ class _Watch:
                 yield from (file for site in sites for file in site.glob("*.pth"))
                 yield from (file for site in sites for file in site.glob("__editable__*.py"))
             elif _file_of(sys.modules[name]) and (distribution := distribution_of(name)):
-                yield from (Path(f.locate()) for f in distribution.files or () if f.name == "RECORD")
+                yield from (
+                    Path(f.locate()) for f in distribution.files or () if f.name == "RECORD"
+                )
 
     def _import(self, name: str) -> None:
         """Note each place where a new file would take a module's place."""

@@ -1,12 +1,13 @@
-"""Find the files that were cut short after they were made, so that they are made again."""
+"""Find the files that were cut short or outdated after they were made, to make them again."""
 
 import json
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from benchmill.machine import reads
 from benchmill.pipeline.plan import Plan
-from benchmill.results.outcome import have_sizes, is_whole
+from benchmill.results.outcome import RESULT_FILE, have_sizes, is_whole
 from benchmill.spec.jobs import FACTS_FILE, FetchJob, MeasureJob
 
 
@@ -21,6 +22,14 @@ def damaged(plan: Plan) -> Iterator[tuple[Path, list[Path]]]:
         for path in (*folder.glob("*.pt"), *folder.glob(FACTS_FILE)):
             if not _opens(path):
                 yield path, [path, folder / FACTS_FILE]
+
+
+def remove_outdated(plan: Plan) -> None:
+    """Remove results whose model has changed, which the keys miss if the cache's record is lost."""
+    for job in plan.measures:
+        if job.stored and reads.changed(reads.load_record(job.folder / reads.READS_FILE)):
+            for name in (RESULT_FILE, reads.READS_FILE):
+                (job.folder / name).unlink(missing_ok=True)
 
 
 def gathered_is_whole(plan: Plan) -> bool:

@@ -141,9 +141,17 @@ class Plan:
         product, mark = job.folder / job.products[0], self.state.fresh
         if not product.exists():
             return True
-        if not (self.remeasures and isinstance(job, MeasureJob)):
+        if not isinstance(job, MeasureJob):
+            return self.distrusts(product)
+        if not self.remeasures:
             return False
         return not mark.exists() or product.stat().st_mtime < mark.stat().st_mtime
+
+    def distrusts(self, cached: Path) -> bool:
+        """Check whether `fresh` discards a file of the cache. A run that resumes discards none."""
+        if not self.suite.fresh or self.state.fresh.exists():
+            return False
+        return self.suite.fresh_since is None or cached.stat().st_mtime < self.suite.fresh_since
 
     def outdated_states(self) -> list[MeasureJob]:
         """Return the targets that report a node's state, where the run measures anything else.

@@ -29,7 +29,9 @@ def restored_job(folder: Path) -> MeasureJob:
     except (OSError, ValueError):
         raise ConfigError(f"{folder / JOB_FILE} cannot be read; {_AGAIN}") from None
     # The folder of all results may have been moved since.
-    job = _moved(job, job.folder.parents[3], folder.parents[3]).model_copy(update={"folder": folder})
+    job = _moved(job, job.folder.parents[3], folder.parents[3]).model_copy(
+        update={"folder": folder}
+    )
     assert isinstance(job, MeasureJob)
     if job.skip or job.stored is None:
         return job

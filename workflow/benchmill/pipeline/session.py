@@ -14,7 +14,7 @@ from filelock import FileLock
 from benchmill.config import ConfigError, exit_on_bad_input
 from benchmill.machine import slurm
 from benchmill.machine.fingerprint import this_machine
-from benchmill.pipeline import lifecycle
+from benchmill.pipeline import cache, integrity, lifecycle
 from benchmill.pipeline.aggregate import manifest_of
 from benchmill.pipeline.commits import with_commits
 from benchmill.pipeline.compat import SlurmExecutor
@@ -126,7 +126,9 @@ class Session:
             require_devices(targets, plan.machine.gpus, f"the node {plan.machine.node}")
         self._take_lock()
         lifecycle.repair(plan)
+        integrity.remove_outdated(plan)
         require_runtimes(plan, self.python)
+        cache.discard_distrusted(plan)
 
     def retire_results(self) -> None:
         """Keep results.csv in history/, before `--delete-all-output` would delete it."""

@@ -227,7 +227,8 @@ class Pipeline(Rules):
             paths = dict.fromkeys(path for job in jobs for path in needs(job))
             needed = [path for path in paths if plan.jobs[path.parent].kind in made_by]
             if plan.shares_jobs:
-                return [self._tried(*path.parts[-3:-1]) for path in needed if not path.exists()]
+                due = (path for path in needed if plan.is_due(plan.jobs[path.parent]))
+                return [self._tried(*path.parts[-3:-1]) for path in due]
             if needed and not (plan.is_due(jobs[0]) or self._snakemake.forces_jobs()):
                 return []  # Omit the inputs, so that a rebuilt graph does not trigger a rerun.
             # Paths change with content, so a file that was only rebuilt changes nothing.
