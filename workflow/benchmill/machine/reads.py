@@ -78,12 +78,12 @@ def variable_read(name: str, value: str | None) -> Read:
 
 
 def working_folder_read() -> Read:
-    return Read(kind="working folder", name="", value=os.getcwd())
+    return Read(kind="working folder", name="", value=str(Path.cwd()))
 
 
 def names_in(folder: Path) -> list[str]:
     try:
-        return os.listdir(folder)
+        return [path.name for path in folder.iterdir()]
     except OSError:
         return []
 

@@ -4,6 +4,9 @@ Python reports its opens and imports to an audit hook. Native code reports nothi
 that hand it a path are wrapped. Only a build is watched, never a process that is timed.
 """
 
+# This runs inside the user's calls and must not raise, which `os.path` ensures and `Path` does not.
+# ruff: noqa: PTH100, PTH109, PTH110, PTH113, PTH117, PTH202
+
 import os
 import sys
 import sysconfig
@@ -189,8 +192,11 @@ class _Watch:
         """Return the full path, if it is the user's and the user's code has led to its use."""
         if not isinstance(given, str | bytes | os.PathLike):
             return None
-        file = os.path.abspath(name := os.fsdecode(given))
-        if "\0" in file or file.endswith(".lock") or not (is_users(file) and _users_doing(frame)):
+        if "\0" in (name := os.fsdecode(given)) or name.endswith(".lock"):
+            return None
+        # A link stays one, since it may be pointed elsewhere. Only `..` needs it resolved.
+        file = os.path.realpath(name) if ".." in name.split("/") else os.path.abspath(name)
+        if not (is_users(file) and _users_doing(frame)):
             return None
         if not os.path.isabs(name) and os.getcwd() == self._start.value:
             self._others.add(self._start)
