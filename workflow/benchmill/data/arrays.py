@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
+from benchmill.data.labels import UNLABELLED, Classes, outputs_of
 from benchmill.results.status import TargetError
 
 MAX_BYTES = 2**32
@@ -45,7 +46,7 @@ def read_shapes(path: Path) -> Shapes:
     if len(set(counts.values())) > 1:
         listed = ", ".join(f"{name} has {count}" for name, count in counts.items())
         raise TargetError(f"{path}: the first axis of each array counts the samples, but {listed}")
-    if LABEL in shapes and shapes[LABEL][1:] not in ((), (1,)):
+    if LABEL in shapes and (not shapes[LABEL] or shapes[LABEL][1:] not in ((), (1,))):
         raise TargetError(
             f"{path}: `label` must hold one class for each sample, not {shapes[LABEL]}"
         )
@@ -77,6 +78,17 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
         if array.dtype.kind == "f" and not np.isfinite(array).all():
             raise TargetError(f"{path}: the array {name!r} holds NaN or infinity")
     return arrays
+
+
+def read_labels(path: Path, classes: Classes) -> list[int] | None:
+    """Return the output that is right for each sample, or None if every label is -1."""
+    with _reading(path), np.load(path, allow_pickle=False) as archive:
+        labels = archive[LABEL].ravel()
+    values, firsts, inverse = np.unique(labels, return_index=True, return_inverse=True)
+    places = {str(x): f"{path}, sample {n}" for x, n in zip(values.tolist(), firsts, strict=True)}
+    outputs = outputs_of(places, classes)
+    table = np.array([outputs[label] for label in places], int)
+    return None if (table == UNLABELLED).all() else table[inverse].tolist()
 
 
 @contextmanager

@@ -8,17 +8,22 @@ import numpy as np
 import torch
 
 from benchmill.data.batching import Batch, Draw
+from benchmill.data.labels import Classes, outputs_of
 from benchmill.results.status import TargetError
 
 _UNSIGNED_BYTES = 8
 _STAND_IN_IMAGES = 64
+_NAMES = (
+    "T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag",
+    "Ankle boot",
+)  # fmt: skip
 
 
 class FashionMnist:
     classes = 10
     shape = (1, 28, 28)
 
-    def __init__(self, folder: Path | None, training: bool) -> None:
+    def __init__(self, folder: Path | None, training: bool, order: Classes) -> None:
         """Without a folder it holds noise of the same shape, which only a smoke run may ask for."""
         if folder is None:
             random = np.random.default_rng(0)
@@ -28,10 +33,12 @@ class FashionMnist:
             part = "train" if training else "t10k"
             images = _read(folder, f"{part}-images-idx3-ubyte")
             labels = _read(folder, f"{part}-labels-idx1-ubyte")
-            if images.shape != (len(labels), *self.shape[1:]):
+            if images.shape != (len(labels), *self.shape[1:]) or (labels >= self.classes).any():
                 raise TargetError(f"the images and labels in {folder} are not FashionMNIST's")
         self._images = torch.from_numpy(images.copy()).unsqueeze(1)
-        self._labels = torch.from_numpy(labels.astype(np.int64))
+        places = dict.fromkeys(map(str, range(self.classes)), "FashionMNIST")
+        outputs = outputs_of(places, order, _NAMES)
+        self._labels = torch.tensor([outputs[x] for x in places])[labels.astype(np.int64)]
 
     def __len__(self) -> int:
         return len(self._labels)

@@ -9,18 +9,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmill.data.arrays import LABEL, match_names, read_arrays
+from benchmill.data.arrays import LABEL, match_names, read_arrays, read_labels
 from benchmill.data.images import load_batch
-from benchmill.data.listing import Labelled, draw_apart, list_images, split
-from benchmill.data.texts import Sample, label_indices
+from benchmill.data.labels import UNLABELLED
+from benchmill.data.listing import draw_apart, label_images, list_images, number_classes
+from benchmill.models.batch_axes import batch_axes
+from benchmill.models.classes import classes_of
 from benchmill.models.hf_images import require_recipe
 from benchmill.models.store import read_facts
 from benchmill.models.tensors import Tensors
-from benchmill.models.tokenizer_source import local_classes
 from benchmill.models.tokens import read_tokens, texts_of
 from benchmill.results.status import TargetError
 from benchmill.spec.jobs import StoredModel
-from benchmill.spec.model import Dataset, FileData, ImageData
+from benchmill.spec.model import Dataset, FileData, ImageData, Preprocess
 
 Item = tuple[Any, int | None]
 """Where a sample is, and its label if it has one."""
@@ -30,13 +31,17 @@ class RealData(ABC):
     calibration: Sequence[Item]
     held_out: Sequence[Item]
     """The samples that are checked and scored. None of them calibrates."""
-    classes: Sequence[str] = ()
-    """The names of all classes, where the data must have every one."""
+    class_count: int | None = None
+    """How many classes the model must have, if its labels were numbered for so many."""
     lengths: Sequence[int] = ()
     """The tokens in each text, before it was padded or cut."""
     padded_to = 0
     cut_at = 0
     """The most tokens that a text kept."""
+    full_length = 0
+    """So many of the first held-out samples have no padding, and only those are timed."""
+    random_weights = False
+    """The user's labels were left unread, since the model cannot know them."""
 
     def raw(self, items: Sequence[Item]) -> list[Any] | None:
         """Return the texts, pairs of texts or images of these samples. Arrays have none."""
@@ -63,33 +68,26 @@ class LabelledImages(RealData):
             raise TargetError(
                 f"data_dir needs a model of one image input, and {model.spec.name} is not"
             )
-        self._shape, self._preprocess = facts.input_shapes[0][1:], facts.preprocess
-        listing = list_images(data.folder, model.spec.classes)
-        self.classes = listing.classes
-        self.calibration, held_out = split(listing, data.calibration_samples, model.seed)
+        self._preprocess, self.random_weights = facts.preprocess, model.spec.random_weights
+        items: Sequence[Item] = []
+        if not self.random_weights:
+            numbering = number_classes(data.folder, classes_of(model.spec, facts.classes))
+            self.class_count = numbering.count
+            items = label_images(data.folder, numbering) if numbering.outputs else []
+        items = items or [(path, None) for path in list_images(data.folder)]
+        if len(items) <= data.calibration_samples:
+            raise TargetError(
+                f"data_dir has {len(items)} images, so calibration_samples: "
+                f"{data.calibration_samples} leaves none to score"
+            )
+        self.calibration, held_out = draw_apart(items, data.calibration_samples, model.seed)
         self.held_out = held_out[: data.limit]
 
     def inputs(self, items: Sequence[Item], example: Tensors) -> Tensors:
-        pixels = load_batch([path for path, _ in items], self._shape, self._preprocess)
-        if example[0].dtype == torch.uint8:  # The model scales and normalises by itself.
-            pixels = (pixels * 255).round()
-        return (pixels.to(example[0].dtype),)
+        return (image_batch(self.raw(items), example[0], self._preprocess),)
 
     def raw(self, items: Sequence[Item]) -> list[Any]:
         return [path for path, _ in items]
-
-    def batch(self, images: Sequence[Labelled], size: int, start: int = 0) -> torch.Tensor:
-        """`size` images from `start` on, going round again if they run out."""
-        paths = [path for path, _ in _window(images, size, start)]
-        return load_batch(paths, self._shape, self._preprocess)
-
-    def batches(
-        self, images: Sequence[Labelled], size: int
-    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Whole batches and their labels. The last batch may have fewer labels than images."""
-        for start in range(0, len(images), size):
-            labels = torch.tensor([label for _, label in images[start : start + size]])
-            yield self.batch(images, size, start), labels
 
 
 class LabelledArrays(RealData):
@@ -98,9 +96,14 @@ class LabelledArrays(RealData):
     def __init__(self, stored: StoredModel, data: FileData) -> None:
         facts, model = read_facts(stored), stored.instance
         self._model, self._texts = model, list[Any]()
+        self._axes: dict[str, int | None] | None = None
+        labels, self.random_weights = None, model.spec.random_weights
         if model.texts:
             tokens = read_tokens(stored.folder)
-            arrays = tokens.arrays | ({} if tokens.labels is None else {LABEL: tokens.labels})
+            arrays = tokens.arrays
+            labels = (
+                None if tokens.labels is None or self.random_weights else tokens.labels.tolist()
+            )
             self.lengths, self.cut_at = tokens.lengths.tolist(), tokens.cut_at
             self.padded_to = tokens.how["length"]
         else:
@@ -110,16 +113,18 @@ class LabelledArrays(RealData):
         sources = match_names(data.path, list(arrays), self._names)
         self._arrays = {name: arrays[source] for name, source in sources.items()}
         first = next(array for array in self._arrays.values() if array.ndim)
-        labelled = LABEL in arrays and LABEL not in sources.values()
-        labels = self._labels(arrays[LABEL]) if labelled else [None] * len(first)
-        items = list(enumerate(labels))
+        if LABEL in arrays and LABEL not in sources.values() and not self.random_weights:
+            labels = read_labels(data.path, classes_of(model.spec, facts.classes))
+        self.class_count = len(model.spec.classes or ()) or None
+        outputs = labels or [UNLABELLED] * len(first)
+        items = [(row, None if x == UNLABELLED else x) for row, x in enumerate(outputs)]
         self.calibration, held_out = draw_apart(items, data.calibration_samples, model.seed)
         self.held_out = held_out[: data.limit]
 
     def inputs(self, items: Sequence[Item], example: Tensors) -> Tensors:
         rows = [row for row, _ in items]
         pairs = zip(self._names, example, strict=True)
-        return tuple(self._input(name, rows, like) for name, like in pairs)
+        return tuple(self._input(name, rows, like, example) for name, like in pairs)
 
     def raw(self, items: Sequence[Item]) -> list[Any] | None:
         if not self._model.texts:
@@ -127,7 +132,9 @@ class LabelledArrays(RealData):
         self._texts = self._texts or texts_of(self._model)
         return [self._texts[row] for row, _ in items]
 
-    def _input(self, name: str, rows: list[int], like: torch.Tensor) -> torch.Tensor:
+    def _input(
+        self, name: str, rows: list[int], like: torch.Tensor, example: Tensors
+    ) -> torch.Tensor:
         if (array := self._arrays.get(name)) is None:
             usual = any(word in name.lower() for word in ("mask", "position"))
             if usual or name in self._settings or like.ndim == 0 or like.numel() == 0:
@@ -143,7 +150,11 @@ class LabelledArrays(RealData):
             raise TargetError(f"{self._path}: {name!r} has values that its type {like.dtype} lacks")
         if array.ndim == 0:
             return converted.expand(like.shape).contiguous()
-        for axis in range(converted.ndim):  # The batch need not be the model's first axis.
+        axes = [axis for axis, size in enumerate(like.shape) if size == len(rows)]
+        if len(axes) > 1 and len(rows) > 1:  # The shape alone does not show which is the batch.
+            self._axes = self._axes or batch_axes(self._model, self._names, example, len(rows))
+            axes = [axis for axis in axes if axis == self._axes[name]]
+        for axis in axes if converted.ndim == like.ndim else ():
             if (moved := converted.movedim(0, axis)).shape == like.shape:
                 return moved.contiguous()
         raise TargetError(
@@ -151,12 +162,6 @@ class LabelledArrays(RealData):
             f"{self._spec.name} takes {tuple(like.shape)}; `seq_len`, `image_size` or the model's "
             "`dims` can change that"
         )
-
-    def _labels(self, array: np.ndarray) -> Sequence[int | None]:
-        values = array.astype(int) if array.dtype == bool else array
-        samples = [Sample(row, "", "", str(x)) for row, x in enumerate(values.ravel().tolist(), 1)]
-        named = array.dtype.kind == "U"
-        return label_indices(self._path, samples, (named and local_classes(self._spec)) or [])
 
 
 def open_dataset(stored: StoredModel, data: Dataset) -> RealData:
@@ -172,6 +177,14 @@ def open_dataset(stored: StoredModel, data: Dataset) -> RealData:
         wanted = data.half == "first"
         real.held_out = [item for n, item in enumerate(real.held_out) if (n in first) == wanted]
     return real
+
+
+def image_batch(images: Sequence[Any], like: torch.Tensor, how: Preprocess) -> torch.Tensor:
+    """Prepare images in the shape and the type of `like`."""
+    pixels = load_batch(images, like.shape[1:], how)
+    if like.dtype == torch.uint8:  # The model scales and normalises by itself.
+        pixels = (pixels * 255).round()
+    return pixels.to(like.dtype)
 
 
 def _window(items: Sequence[Item], size: int, start: int) -> list[Item]:

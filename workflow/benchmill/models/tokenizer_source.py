@@ -1,14 +1,17 @@
-"""Find a model's own tokenizer and the names of its classes. Needs no transformers."""
+"""Find a model's own tokenizer. Needs no transformers."""
 
-import json
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from benchmill.models.catalog import FAMILIES
+from benchmill.models.classes import class_names  # noqa: F401
 from benchmill.spec.model import ModelSpec
 
 _FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json")
+# The folder of a model's file may be a whole project, so not all of its files count.
+_PATTERNS = (
+    "tokenizer*", "vocab*", "merges.txt", "dict.txt", "*.model", "*.spm", "*.codes", "*.tiktoken",
+    "added_tokens.json", "special_tokens_map.json", "chat_template*", "*config.json",
+)  # fmt: skip
 
 
 def tokenizer_source(spec: ModelSpec) -> str | None:
@@ -24,36 +27,7 @@ def tokenizer_source(spec: ModelSpec) -> str | None:
 def tokenizer_files(spec: ModelSpec) -> list[Path]:
     """Return the files on disk that decide the tokens and the labels of a text."""
     folder = Path(tokenizer_source(spec) or "")
-    names = (*_FILES, "config.json") if folder.is_absolute() else ()
-    return [folder / name for name in names if (folder / name).is_file()]
-
-
-def local_classes(spec: ModelSpec) -> list[str] | None:
-    """Return the name of each output, or None if only the hub can tell."""
-    if spec.classes:
-        return list(spec.classes)
-    source = _config_source(spec)
-    if source and not Path(source).is_dir():
-        return None
-    try:
-        return _names(json.loads(Path(str(source), "config.json").read_bytes()))
-    except (OSError, ValueError):
-        return []
-
-
-def class_names(spec: ModelSpec) -> list[str]:
-    """Return the name of each output, or nothing if they have none."""
-    if (classes := local_classes(spec)) is not None:
-        return classes
-    from transformers import PretrainedConfig
-
-    return _names(PretrainedConfig.get_config_dict(str(_config_source(spec)))[0])
-
-
-def _config_source(spec: ModelSpec) -> str | None:
-    return str(spec.path or spec.source) if spec.family == "hf" else tokenizer_source(spec)
-
-
-def _names(config: Mapping[str, Any]) -> list[str]:
-    names = {int(index): str(name) for index, name in (config.get("id2label") or {}).items()}
-    return [names.get(index, "") for index in range(len(names))]
+    found = (
+        {x for pattern in _PATTERNS for x in folder.glob(pattern)} if folder.is_absolute() else ()
+    )
+    return sorted(file for file in found if file.is_file())

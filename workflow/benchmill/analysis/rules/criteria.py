@@ -4,6 +4,8 @@ A result is 1 for true, 0 for false, and NaN where it is undefined, as after a d
 """
 
 import ast
+import re
+import unicodedata
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import reduce
@@ -115,9 +117,14 @@ def parse_criterion(text: str) -> Criterion:
     """Raise `CriterionError` unless the text is a test of one argument in the safe subset."""
     if len(text) > _MAX_CHARACTERS:
         raise CriterionError(f"it is longer than {_MAX_CHARACTERS:,} characters")
+    text = _as_typed(text)
     try:
         tree = ast.parse(f"(\n{text}\n)", mode="eval").body
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        if odd := re.search(r"character .*U\+(\w+)", str(error)):
+            character = chr(int(odd[1], 16))
+            name = unicodedata.name(character, ascii(character)).lower()
+            raise CriterionError(f"it has a {name} (U+{odd[1]}); retype that in ASCII") from None
         raise CriterionError("it is not valid Python; write it like `lambda x: x > 0.05`") from None
     if _depth(tree) > _MAX_DEPTH:
         raise CriterionError(f"it is nested more than {_MAX_DEPTH} deep")
@@ -131,6 +138,11 @@ def parse_criterion(text: str) -> Criterion:
     if not _is_test(body):
         raise CriterionError("it must give true or false, like `lambda x: x > 0.05`")
     return Criterion(text, body)
+
+
+def _as_typed(text: str) -> str:
+    """A web page or a chat turns spaces into no-break spaces. Those in a quoted name stay."""
+    return re.sub(r"""("[^"]*"|'[^']*')|[^\S\n]""", lambda match: match[1] or " ", text)
 
 
 def _depth(tree: ast.AST) -> int:

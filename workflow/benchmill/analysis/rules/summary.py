@@ -42,9 +42,13 @@ def pools(
 ) -> Iterator[tuple[SummaryRule, str, list[str]]]:
     """Yield each rule with the name of a pool of its metrics, and the metrics in that pool."""
     metrics = Metrics(table.columns, warnings)
+    # A site's file has rules for benchmarks that a run leaves out, but one rule at least must fit.
+    patterns = [pattern for rule in rules for pattern in rule.patterns]
+    if patterns and not any(map(metrics.matching, patterns)):
+        metrics.select(rules[0])
     for rule in rules:
         if rule.patterns:
-            names = metrics.select(rule)
+            names = metrics.select(rule, required=False)
         else:
             names = [name for name in table.columns if name.startswith(f"{rule.name}/")]
         pooled = group_by(names, lambda name: _pooled_name(name, rule.aggregate))  # noqa: B023

@@ -3,17 +3,21 @@
 from pathlib import Path
 
 from benchmill.data import texts
+from benchmill.data.columns import USUAL_COLUMNS
 from benchmill.models.catalog import FAMILIES
+from benchmill.models.classes import planned_classes
 from benchmill.models.model_files import layout_of
-from benchmill.models.tokenizer_source import local_classes, tokenizer_source
+from benchmill.models.tokenizer_source import tokenizer_source
 from benchmill.results.status import TargetError
-from benchmill.spec.model import ModelSpec
+from benchmill.spec.model import Columns, ModelSpec
 from benchmill.spec.task import Contradiction
 
 
-def check_data_file(path: Path, model: ModelSpec, calibration_samples: int) -> None:
+def check_data_file(
+    path: Path, model: ModelSpec, calibration_samples: int, columns: Columns = USUAL_COLUMNS
+) -> None:
     try:
-        count = _sample_count(path, model)
+        count = _sample_count(path, model, columns)
     except TargetError as error:
         raise Contradiction("data_file", f"data_file: {error}") from None
     if count <= calibration_samples:
@@ -24,13 +28,13 @@ def check_data_file(path: Path, model: ModelSpec, calibration_samples: int) -> N
         )
 
 
-def _sample_count(path: Path, model: ModelSpec) -> int:
+def _sample_count(path: Path, model: ModelSpec, columns: Columns) -> int:
     if path.is_dir():
         raise TargetError(f"{path} is a folder; `data_dir` takes a folder of images")
     if not path.is_file():
         raise TargetError(f"there is no file {path}")
     if texts.holds_text(path):
-        return _check_texts(path, model)
+        return _check_texts(path, model, columns)
     if path.suffix.lower() == ".npz":
         return _check_arrays(path, model)
     raise TargetError(
@@ -39,8 +43,8 @@ def _sample_count(path: Path, model: ModelSpec) -> int:
     )
 
 
-def _check_texts(path: Path, model: ModelSpec) -> int:
-    samples = texts.read_texts(path)
+def _check_texts(path: Path, model: ModelSpec, columns: Columns) -> int:
+    samples = texts.read_texts(path, columns)
     if FAMILIES[model.family].sizes == ("image_size",):
         raise TargetError(f"{path} holds text, but {model.name} takes images; use `data_dir`")
     if tokenizer_source(model) is None:
@@ -48,8 +52,8 @@ def _check_texts(path: Path, model: ModelSpec) -> int:
             f"{path} holds text, but {model.name} has no tokenizer; a model under `models` takes "
             "a hub id or a folder as its `tokenizer`"
         )
-    if samples[0].label and (classes := local_classes(model)) is not None:
-        texts.label_indices(path, samples, classes)
+    if samples[0].label and (classes := planned_classes(model)):
+        texts.read_labels(path, columns, classes)
     return len(samples)
 
 
@@ -57,8 +61,8 @@ def _check_arrays(path: Path, model: ModelSpec) -> int:
     from benchmill.data import arrays  # NumPy is slow to import.
 
     shapes = arrays.read_shapes(path)
-    if FAMILIES[model.family].one_file:
-        layout = layout_of(model)
+    layout = layout_of(model) if FAMILIES[model.family].one_file else None
+    if layout:
         for name, source in arrays.match_names(path, list(shapes), list(layout.axes)).items():
             sample = tuple(axis.size for axis in layout.axes[name] if not axis.is_batch)
             batched = len(sample) < len(layout.axes[name])
@@ -67,4 +71,7 @@ def _check_arrays(path: Path, model: ModelSpec) -> int:
                     f"{path}: a sample of {source!r} has the shape {shapes[source][1:]}, but "
                     f"{model.name} takes {sample}; the model's `dims` sets its dynamic axes"
                 )
+    is_input = (layout and arrays.LABEL in layout.axes) or arrays.LABEL in model.inputs
+    if arrays.LABEL in shapes and not is_input and (classes := planned_classes(model)):
+        arrays.read_labels(path, classes)
     return arrays.sample_count(shapes)

@@ -15,6 +15,7 @@ from benchmill.spec.model import Dataset, ImageData
 
 # An output with such a name is a vector of features, whose largest value predicts nothing.
 _FEATURES = ("hidden", "embed", "pool", "feature")
+_SCORES = ("logit", "score", "prob")
 
 
 def predictions(scores: torch.Tensor) -> torch.Tensor:
@@ -27,8 +28,10 @@ def predictions(scores: torch.Tensor) -> torch.Tensor:
 class Scores:
     """Collects the predictions of the calls that the check makes."""
 
-    def __init__(self, stored: StoredModel, data: Dataset, facts: Facts, reference: Reference):
-        self._data, self._real, self._reference = data, open_dataset(stored, data), reference
+    def __init__(self, real: RealData, data: Dataset | None, facts: Facts, reference: Reference):
+        """`data` is the user's, where `real` is from. The built-in samples have no labels."""
+        real = open_dataset(real, data) if isinstance(real, StoredModel) else real
+        self._data, self._real, self._reference = data, real, reference
         self._facts, self._batch = facts, len(reference.rows(0))
         first = [outputs[0] for outputs in reference.distinct_outputs()]
         self._shape = tuple(reference.outputs(0)[0].shape)
@@ -36,9 +39,14 @@ class Scores:
         self._binary = first[0].is_floating_point() and self._shape[1:] in ((), (1,))
         self._threshold = 0.5 if all(((x >= 0) & (x <= 1)).all() for x in first) else 0.0
         self._by_sample = self._shape[:1] == (self._batch,) and len({x.shape for x in first}) == 1
-        self._labels = [label for _, label in self._real.held_out if label is not None]
-        if self._labels:
-            self._require_fitting_labels(first[0].is_floating_point())
+        name = "".join(facts.output_names[:1]).lower()
+        self._features = any(x in name for x in _FEATURES) and not any(x in name for x in _SCORES)
+        self._labels = [label for _, label in self._real.held_out]
+        self._why_no_top1 = ""
+        if real.random_weights:
+            self._why_no_top1 = "random weights predict nothing"
+        elif any(label is not None for label in self._labels):
+            self._check_labels(first[0].is_floating_point())
         self._guesses: dict[int, torch.Tensor] = {}
         self._equal: dict[int, torch.Tensor] = {}
 
@@ -57,47 +65,47 @@ class Scores:
     def finish(self, call: Callable[[Tensors], Tensors]) -> Findings:
         """Score the samples beyond the reference too, by `call`, and return the metrics."""
         findings = _about_texts(self._real)
-        name = "".join(self._facts.output_names[:1]).lower()
-        features = any(word in name for word in _FEATURES) or self._binary
-        if self._equal and (self._labels or not features):
+        scored = not self._why_no_top1 and any(label is not None for label in self._labels)
+        if self._equal and (scored or not (self._features or self._binary)):
             agreement = torch.cat(list(self._equal.values())).double().mean()
             findings.metrics["agreement"] = 100 * float(agreement)
             findings.evidence["agreement_samples"] = len(self._equal)
-        else:
+        elif self._data:
             findings.notes.append("no `agreement`, since the first output holds no class scores")
-        if not self._labels:
+        if self._why_no_top1:
+            findings.notes.append(f"no `top1`, since {self._why_no_top1}")
+        if not scored:
             return findings
         guesses = [int(self._guesses[row]) for row in range(self._reference.samples)]
         rest, example = self._real.held_out[len(guesses) :], self._reference.inputs(0)
         for inputs, items in self._real.input_batches(rest, self._batch, example):
             guesses += self._predict(call(inputs)[0]).flatten()[: len(items)].tolist()
-        correct = sum(guess == label for guess, label in zip(guesses, self._labels, strict=True))
-        findings.metrics["top1"] = 100 * correct / len(guesses)
+        pairs = zip(guesses, self._labels, strict=True)
+        hits = [guess == label for guess, label in pairs if label is not None]
+        findings.metrics["top1"] = 100 * sum(hits) / len(hits)
         kind = "images" if isinstance(self._data, ImageData) else "samples"
-        findings.evidence[f"top1_{kind}"] = len(guesses)
+        findings.evidence[f"top1_{kind}"] = len(hits)
         return findings
 
     def _predict(self, scores: torch.Tensor) -> torch.Tensor:
         scores = scores.cpu()
         return (scores > self._threshold).long().flatten() if self._binary else predictions(scores)
 
-    def _require_fitting_labels(self, of_floats: bool) -> None:
-        path, classes = self._data.path, self._real.classes
+    def _check_labels(self, of_floats: bool) -> None:
+        assert self._data
+        path, classes = self._data.path, self._real.class_count
         count = 2 if self._binary else self._shape[-1] if of_floats else None
         one_class = len(self._shape) <= 2 if of_floats else self._shape[1:] in ((), (1,))
-        if classes and not (self._by_sample and one_class and count in (None, len(classes))):
+        if not (self._by_sample and one_class) or (self._features and classes != count):
+            self._why_no_top1 = "the first output holds no score for each sample and class"
+        elif count and classes and max(classes, 2) != count:
             raise TargetError(
-                f"{path} has {len(classes)} classes, but the model's first output has the shape "
-                f"{self._shape}; its `classes` can name each output"
+                f"{path} is numbered for {classes} classes, but the model's first output has the "
+                f"shape {self._shape}; its `classes` can name each output"
             )
-        if not (self._by_sample and one_class):
+        elif count and (highest := max(label or 0 for label in self._labels)) >= count:
             raise TargetError(
-                f"{path} has a label for each sample, but the model's first output has the shape "
-                f"{self._shape}, which is no score for each class; remove the labels"
-            )
-        if count and max(self._labels) >= count:
-            raise TargetError(
-                f"{path} has the label {max(self._labels)}, but the model's {count} classes count "
+                f"{path} has the label {highest}, but the model's {count} classes count "
                 f"from 0 to {count - 1}; its `classes` can list the label of each output"
             )
 

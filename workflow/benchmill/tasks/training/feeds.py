@@ -7,9 +7,12 @@ from typing import Any, Protocol
 import torch
 
 from benchmill.data.batching import Batching, Dataset
+from benchmill.data.labels import Classes
+from benchmill.data.listing import folder_of_classes, number_classes
 from benchmill.machine import ranks
 from benchmill.machine.device import Device
 from benchmill.models import store
+from benchmill.models.classes import classes_of
 from benchmill.models.tensors import Tensors
 from benchmill.results.status import TargetError
 from benchmill.runtimes.torch_modes import place_inputs
@@ -31,12 +34,14 @@ class Feed(Protocol):
     """Those of them in which every rank has a whole batch."""
     queued: int
     """Batches that workers can have ready in advance."""
+    scored: bool
+    """Whether accuracy means anything. It does not for random labels, or weights left random."""
 
     def epoch(self, number: int, endless: bool = False) -> Iterator[Labelled]: ...
 
 
 class Synthetic:
-    queued = 0
+    queued, scored = 0, False
 
     def __init__(
         self,
@@ -77,6 +82,7 @@ class Loaded:
         self, job: MeasureJob, settings: TrainingSettings, device: Device, training: bool
     ) -> None:
         self._settings, self._device = settings, device
+        self.scored = settings.mode != "evaluate" or not job.model.instance.spec.random_weights
         facts = store.read_facts(job.model)
         dataset = _dataset(job, settings, facts, training)
         _require_fit(dataset, facts, settings)
@@ -138,15 +144,27 @@ def open_feed(
 def _dataset(
     job: MeasureJob, settings: TrainingSettings, facts: store.Facts, training: bool
 ) -> Dataset:
+    spec = job.model.instance.spec
+    classes = classes_of(spec, facts.classes)
+    any_order = not spec.classes and (settings.mode != "evaluate" or spec.random_weights)
     if settings.data == "fashion-mnist" or job.data is None:
         from benchmill.data.fashion_mnist import FashionMnist
 
-        return FashionMnist(job.data, training)
+        return FashionMnist(job.data, training, Classes() if any_order else classes)
     from benchmill.data.image_folder import ImageFolder  # torchvision is slow to import.
 
-    shape = facts.input_shapes[0][1:]
-    augment, classes = settings.augmentation == "autoaugment", job.model.instance.spec.classes
-    return ImageFolder(job.data, training, shape, settings.interpolation, augment, classes)
+    if not training and not (job.data / "val").is_dir():
+        raise TargetError(f"validation needs the folder {job.data / 'val'}; `mode: train` does not")
+    complete = folder_of_classes(job.data, training)
+    return ImageFolder(
+        complete if training else job.data / "val",
+        number_classes(complete, classes, any_order),
+        training,
+        facts.input_shapes[0][1:],
+        settings.interpolation,
+        settings.augmentation == "autoaugment",
+        facts.preprocess if spec.preprocess or spec.weights == "pretrained" else None,
+    )
 
 
 def _require_fit(dataset: Dataset, facts: store.Facts, settings: TrainingSettings) -> None:
@@ -155,8 +173,8 @@ def _require_fit(dataset: Dataset, facts: store.Facts, settings: TrainingSetting
             f"{settings.data} has samples of the shape {dataset.shape}, which {settings.model} "
             f"does not take: its inputs are {facts.input_shapes}"
         )
-    if dataset.classes != facts.classes:
+    if dataset.classes not in (None, facts.classes):
         raise TargetError(
             f"the data has {dataset.classes} classes, but {settings.model} has {facts.classes}; "
-            f"set num_classes: {dataset.classes}"
+            f"set num_classes: {dataset.classes}, or list each output's folder in its `classes`"
         )

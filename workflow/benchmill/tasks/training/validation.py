@@ -63,6 +63,6 @@ class Validation:
         if not math.isfinite(loss):
             raise Invalid(f"the {self._settings.precision} validation loss is NaN or infinite")
         metrics = {"val_loss": float(loss / images)}
-        if self._settings.data != "synthetic":  # Random labels have no accuracy to speak of.
+        if self._feed.scored:
             metrics |= {"top1": float(100 * top1 / images), "top5": float(100 * top5 / images)}
         return metrics
