@@ -19,6 +19,7 @@ def target(users, rate, ttft, tpot, prompt_len=512, **columns):
     sizes = {"concurrency": users, "prompt_len": prompt_len, "output_len": 128}
     values = {"token_throughput": rate, "ttft_mean": ttft, "tpot_mean": tpot}
     values |= {"ttft_p50": ttft, "ttft_p90": 2 * ttft, "tpot_p50": tpot, "latency_mean": 1e3}
+    values |= {"ttft_max": 3 * ttft, "tpot_max": 1.2 * tpot}
     shared = SERVER | {"params": json.dumps(sizes)} | columns
     return [
         figure(f"c{users}-in{prompt_len}", value, **shared).model_copy(
@@ -41,12 +42,16 @@ def test_recommend_takes_the_most_tokens_within_the_bounds(tmp_path, bounds, bes
     assert (record["target"].partition("-")[0], result.exit_code) == (best, int(not best))
 
 
-def test_recommend_says_which_percentile_it_had(tmp_path):
+def test_a_bound_on_p99_falls_back_on_the_slowest_request_and_never_on_less(tmp_path):
     text = command("recommend", saved(tmp_path, SWEEP), "--max-ttft", 400).stdout
-    assert "8 users" in text
-    assert "tokens/s, p90 TTFT 300 ms, p50 TPOT 20 ms" in text
-    assert "too few requests for a p99, so the bound is on ttft_p90" in text
-    assert "export" not in text
+    assert "1 user" in text and "slowest TTFT 150 ms, slowest TPOT 12 ms" in text
+    medians = [row for row in SWEEP if not row.metric.endswith("_max")]
+    for bound in ("--max-ttft", "--max-tpot"):
+        result = command("recommend", saved(tmp_path, medians), bound, 400)
+        assert result.exit_code == 1 and "it was not measured" in result.stdout
+    tails = [x.model_copy(update={"metric": "ttft_p99"}) for x in SWEEP if x.metric == "ttft_p90"]
+    text = command("recommend", saved(tmp_path, SWEEP + tails), "--max-ttft", 400).stdout
+    assert "8 users" in text and "p99 TTFT 300 ms" in text
 
 
 def test_compare_finds_a_slower_first_token_behind_an_equal_throughput(tmp_path):

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from benchmill.analysis import ceilings
+from benchmill.analysis.baselines import rebased
 from benchmill.analysis.measurements import Measurement, group
 from benchmill.analysis.speedups import NO_SPEEDUP, missing_speedups
 from benchmill.results.rows import UNITS, Row
@@ -15,6 +16,7 @@ _LAUNCH = {"launcher": "torchrun", "nodes": 1, "gpu_affinity": "none"}
 
 
 def with_derived(rows: Sequence[Row]) -> list[Row]:
+    rows = rebased(rows)
     measurements = group(rows)
     trained = [
         m for m in measurements if m.display.section == "training" and m.ok and not m.row.case

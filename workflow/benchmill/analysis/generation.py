@@ -18,13 +18,12 @@ from benchmill.analysis.recommend import (
     Option,
     advise,
     fastest_first,
-    workload_of,
+    tail_metric,
 )
+from benchmill.analysis.workloads import notable_settings, workload_of
 
 # These only decide which requests count, and are no way to run a model.
 _UNNAMED = ("seed", "concurrency", "request_rate", "stall_timeout", "max_error_rate")
-# With too few requests for a percentile, the next lower one counts.
-_TAILS = ("p99", "p90", "p50")
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +53,7 @@ def way_of(m: Measurement) -> str:
         load = f"{rate:g} requests/s"
     else:
         load = users_text(load_of(m)) + " by search" * (m.row.scenario == "search")
-    keys = [key for key in m.settings if key in m.task.deployment_keys and key not in _UNNAMED]
+    keys = [k for k in notable_settings(m) if k in m.task.deployment_keys and k not in _UNNAMED]
     return ", ".join([load, *(f"{key}={m.settings[key]}" for key in keys)])
 
 
@@ -62,9 +61,9 @@ def metrics_text(m: Measurement) -> str:
     """Give the metrics that a choice rests on."""
     parts = [f"{m.shown('token_throughput')} tokens/s"]
     for time in ("ttft", "tpot"):
-        if metric := _tail(m, time):
-            percent = metric.rpartition("_")[2]
-            parts.append(f"{percent} {time.upper()} {number_text(m.positive(metric))} ms")
+        if metric := tail_metric(m, time):
+            statistic = "p99" if metric.endswith("p99") else "slowest"
+            parts.append(f"{statistic} {time.upper()} {number_text(m.positive(metric))} ms")
     texts = {
         "output_error": "output error {}",
         "agreement": "{}% agreement",
@@ -91,7 +90,6 @@ def recommend_generation(measurements: Sequence[Measurement], bounds: Bounds) ->
         for device, alternatives in group_by(usable, lambda m: m.row.device_name).items():
             options = fastest_first(list(map(_option, alternatives)))
             advice = advise(Advice(model, workload, device, source, options), bounds)
-            advice.notes += _thin_tails(advice, bounds)
             if failed:
                 names = (f"({way_of(m)}: {m.row.status})" for m in failed.values())
                 advice.notes.append(f"left out: {list_text(names)}")
@@ -103,12 +101,8 @@ def recommend_generation(measurements: Sequence[Measurement], bounds: Bounds) ->
     return found
 
 
-def _tail(m: Measurement, time: str) -> str:
-    return next((f"{time}_{tail}" for tail in _TAILS if m.positive(f"{time}_{tail}")), "")
-
-
 def _option(m: Measurement) -> Option:
-    whole = "latency_p99" if m.positive("latency_p99") else "latency_max"
+    whole = tail_metric(m, "latency")
     return GenerationOption(
         m,
         throughput=m.positive("token_throughput"),
@@ -118,14 +112,6 @@ def _option(m: Measurement) -> Option:
         error=m.value("output_error"),
         top1_loss=None,
         memory=m.value("peak_memory"),
-        ttft=m.positive(_tail(m, "ttft")) or None,
-        tpot=m.positive(_tail(m, "tpot")) or None,
+        ttft=m.positive(tail_metric(m, "ttft")) or None,
+        tpot=m.positive(tail_metric(m, "tpot")) or None,
     )
-
-
-def _thin_tails(advice: Advice, bounds: Bounds) -> list[str]:
-    bounded = [time for time in ("ttft", "tpot") if getattr(bounds, time) is not None]
-    held = [_tail(advice.best.measurement, time) for time in bounded if advice.best]
-    if thin := [metric for metric in held if not metric.endswith(_TAILS[0])]:
-        return [f"it has too few requests for a p99, so the bound is on {' and '.join(thin)}"]
-    return []

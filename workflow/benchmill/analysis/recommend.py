@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
+from benchmill.analysis.baselines import can_replace, plain
 from benchmill.analysis.measurements import (
     Measurement,
     group_by,
@@ -16,11 +17,8 @@ from benchmill.analysis.measurements import (
 )
 from benchmill.analysis.ratios import Ratio, group_of, paired_ratio
 from benchmill.analysis.speedups import missing_speedups
+from benchmill.analysis.workloads import name_of, samples_of, workload_of
 from benchmill.results.status import Status
-
-# These are set for every target, so they lead the description of a workload.
-_FIRST_KEYS = ("image_size", "seq_len", "boundary")
-_DATA_KEYS = ("data_dir", "data_file", "scored_half", "seed")
 
 
 @dataclass(frozen=True)
@@ -86,42 +84,51 @@ class Advice:
     best: Option | None = None
     tied: list[Option] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    bounds: Bounds = Bounds()
+    unchecked: list[Option] = field(default_factory=list)
+    """Those that were timed, but cannot be chosen without real inputs."""
 
     @property
     def baseline(self) -> Option | None:
-        """Plain fp32 at the best option's batch size and scenario."""
-        if self.best is None:
-            return None
-        return plain_fp32(self.options).get(shape_of(self.best.measurement))
+        return self.baseline_for(self.best) if self.best else None
+
+    def baseline_for(self, option: Option) -> Option | None:
+        """Return the fastest plain fp32 that does an option's job, within the bounds if any is."""
+        rivals = {o.measurement: o for o in self.options}
+        able = (m for m in rivals if can_replace(m, option.measurement))
+        found = [rivals[m] for m in plain(able)]
+        return min(found, key=lambda o: bool(o.breaks(self.bounds)), default=None)
 
 
-def name_of(m: Measurement) -> str:
-    """Describe how a target is run, such as "onnxruntime int8, batch 1, threads=2"."""
-    row = m.row
-    keys = (k for k in m.settings if not _is_workload(m, k) and k not in _DATA_KEYS)
-    extra = [f"{key}={m.settings[key]}" for key in keys]
-    words = [f"{row.runtime} {row.precision}", f"batch {row.batch_size or 1}", *extra]
-    return ", ".join(words + ["server"] * (row.scenario == "server"))
+def has_random_weights(m: Measurement) -> bool:
+    return m.settings.get("weights") == "random"
 
 
-def shape_of(m: Measurement) -> tuple[str, int | None]:
-    return m.row.scenario, m.row.batch_size
+def needs_data(m: Measurement) -> bool:
+    """Tell whether a trained model was calibrated and checked on made-up inputs.
+
+    Its error on real inputs is then unknown, and can be a hundred times that of its row.
+    """
+    return "random-calibration" in m.flags and not has_random_weights(m)
 
 
-def plain_fp32(options: Sequence[Option]) -> dict[tuple[str, int | None], Option]:
-    """What speed-ups are measured against, for each scenario and batch size: PyTorch's if any."""
-    found = [o for o in options if o.measurement.row.precision == "fp32"]
-    found.sort(key=lambda o: (o.measurement.row.runtime == "pytorch", -len(o.measurement.settings)))
-    return {shape_of(option.measurement): option for option in found}
+def data_note(unchecked: Sequence[Option]) -> str:
+    names = list_text(_boxed(option.name) for option in unchecked)
+    return f"timed, but not chosen, since the inputs for calibration were made up: {names}"
 
 
-def workload_keys(m: Measurement) -> list[str]:
-    keys = dict.fromkeys(key for key in (*_FIRST_KEYS, *m.settings) if key in m.settings)
-    return [key for key in keys if _is_workload(m, key)]
-
-
-def workload_of(m: Measurement) -> str:
-    return ", ".join(f"{key}={m.settings[key]}" for key in workload_keys(m))
+def speedup_over_plain(
+    m: Measurement, measurements: Sequence[Measurement], bounds: Bounds = Bounds()
+) -> tuple[str, Ratio] | None:
+    """Return the name of a target's baseline in its run, and its speed over that one's."""
+    for advice in recommend(measurements, bounds):
+        for option in advice.options:
+            row = option.measurement.row
+            if (row.target, row.device_name) == (m.row.target, m.row.device_name):
+                baseline = advice.baseline_for(option)
+                if baseline and baseline is not option:
+                    return baseline.name, option.over(baseline)
+    return None
 
 
 def recommend(measurements: Sequence[Measurement], bounds: Bounds) -> list[Advice]:
@@ -138,10 +145,17 @@ def recommend(measurements: Sequence[Measurement], bounds: Bounds) -> list[Advic
             usable, lambda m: (workload_of(m), m.row.device_name)
         ).items():
             references = _top1_references(alternatives)
-            options = fastest_first([_option(m, references) for m in alternatives])
-            found.append(advise(Advice(model, workload, device, source, options), bounds))
+            ranked = fastest_first([_option(m, references) for m in alternatives])
+            options = [option for option in ranked if not needs_data(option.measurement)]
+            advice = advise(Advice(model, workload, device, source, options), bounds)
+            advice.unchecked = [option for option in ranked if option not in options]
+            if advice.unchecked:
+                advice.notes.append(
+                    f"{data_note(advice.unchecked)}. Give real ones, with `benchmill run --data`"
+                )
+            found.append(advice)
             if left_out := [name_of(m) for m in invalid if workload_of(m) == workload]:
-                found[-1].notes.append(f"left out as invalid: {list_text(map(_boxed, left_out))}")
+                advice.notes.append(f"left out as invalid: {list_text(map(_boxed, left_out))}")
         answered = set(map(workload_of, usable))
         for workload, rows in (group_by(own, workload_of) if usable else {"": own}).items():
             if not usable or (workload not in answered and any(m.row.fails for m in rows)):
@@ -167,38 +181,33 @@ def fastest_first(options: list[Option]) -> list[Option]:
     return sorted(options, key=lambda option: -rates[option])
 
 
-def _is_workload(m: Measurement, key: str) -> bool:
-    """Tell whether a key changes the work, or what is timed of it, and not only how it is run."""
-    return key in m.task.model_fields and key not in m.task.deployment_keys
-
-
 def _rate(m: Measurement) -> float:
     if m.positive("throughput") or m.row.scenario == "server" or not m.positive("latency_mean"):
         return m.positive("throughput")
     return 1e3 * (m.row.batch_size or 1) / m.positive("latency_mean")
 
 
-def _images(m: Measurement) -> str:
-    """Calibration takes its images out of those that `top1` is counted on."""
-    return str([m.settings.get(key) for key in ("data_dir", "calibration_samples", "seed")])
-
-
 def _top1_references(alternatives: Sequence[Measurement]) -> dict[str, float | None]:
     exact = [m for m in alternatives if m.row.precision == "fp32" and m.value("top1") is not None]
     exact.sort(key=lambda m: m.row.runtime == "pytorch")
-    return {_images(m): m.value("top1") for m in exact}
+    return {samples_of(m): m.value("top1") for m in exact}
+
+
+def tail_metric(m: Measurement, time: str) -> str:
+    """Name the metric that a bound on p99 is tested on: with too few calls, the maximum."""
+    return next((name for name in (f"{time}_p99", f"{time}_max") if m.positive(name)), "")
 
 
 def _option(m: Measurement, references: dict[str, float | None]) -> Option:
-    tail = "latency_p99" if m.positive("latency_p99") else "latency_max"
+    tail = tail_metric(m, "latency")
     top1 = m.value("top1")
-    reference = None if top1 is None else references.get(_images(m))
+    reference = None if top1 is None else references.get(samples_of(m))
     return Option(
         m,
         throughput=_rate(m),
         width=relative_width(m.metrics.get("throughput") or m.metrics["latency_mean"]),
         latency=m.positive(tail) or None,
-        latency_metric=tail if m.positive(tail) else "",
+        latency_metric=tail,
         error=m.value("output_error"),
         top1_loss=None if top1 is None or reference is None else round(reference - top1, 9),
         memory=m.value("peak_memory"),
@@ -207,6 +216,7 @@ def _option(m: Measurement, references: dict[str, float | None]) -> Option:
 
 def advise(advice: Advice, bounds: Bounds) -> Advice:
     """Choose the first of its options that is within the bounds, or say why none is."""
+    advice.bounds = bounds
     fitting = [option for option in advice.options if not option.breaks(bounds)]
     if not fitting:
         advice.notes += _why_not(advice.options, bounds)
@@ -234,9 +244,13 @@ def _cautions(best: Option, bounds: Bounds) -> Iterator[str]:
     if boundary != "host" and "boundary" in m.task.model_fields:
         which = "copies to and" if boundary == "device" else "copies"
         yield f"{which} from the device were not timed; `boundary: host` includes them"
-    tail = m.metrics.get(best.latency_metric)
-    if bounds.latency is not None and tail and (tail.ci_high or 0) > bounds.latency:
-        yield f"the interval of its p99 reaches {number_text(tail.ci_high or 0)} ms, past the bound"
+    for time in ("latency", "ttft", "tpot"):
+        tail, most = m.metrics.get(tail_metric(m, time)), getattr(bounds, time)
+        if most is not None and tail and (high := tail.ci_high or 0) > most:
+            words = f"p99 {BOUND_WORDS[time][0]}"
+            yield f"the interval of its {words} reaches {number_text(high)} ms, past the bound"
+    if has_random_weights(m):
+        yield "its weights are random, so a trained model has its speed, but not its error"
     if best.width is None:
         yield "it was measured in one process, so it has no interval"
     if m.peers > 1:

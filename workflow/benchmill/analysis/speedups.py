@@ -6,11 +6,15 @@ from typing import NamedTuple
 
 from benchmill.analysis.measurements import Measurement, group_by
 from benchmill.analysis.ratios import speed_ratio
+from benchmill.analysis.workloads import notable_settings
 
 NO_SPEEDUP = "no-speedup"
 _BITS = {"fp32": 32, "tf32": 19, "fp16": 16, "bf16": 16, "int8": 8, "int4": 4}
 # These keys come and go with the precision. PyTorch's int8 is always compiled.
-_OF_PRECISION = ("compile", "loss_scale", "tf32_optional")
+_OF_PRECISION = (
+    "compile", "loss_scale", "tf32_optional", "quantization", "calibrator", "float_layers",
+    "memory_format",
+)  # fmt: skip
 # A gain that lies within the noise does not count, unless it is larger than this.
 _MAX_TIE = 0.05
 
@@ -35,6 +39,8 @@ def missing_speedups(measurements: Iterable[Measurement]) -> Iterator[NoSpeedup]
         # A precision that the device only imitates is not expected to gain anything.
         for narrow in (m for m in alike if "emulated" not in m.flags):
             wider = [m for m in alike if _bits(m) > _bits(narrow) and _compiled_alike(narrow, m)]
+            # `auto` may give each precision another layout.
+            wider = [m for m in wider if _layout(m) == _layout(narrow)] or wider
             if not (ratios := {m: speed_ratio(narrow, m) for m in wider}):
                 continue
             wide, ratio = min(ratios.items(), key=lambda item: item[1].value)
@@ -46,13 +52,17 @@ def _bits(m: Measurement) -> int:
     return _BITS.get(m.row.precision.removeprefix("amp-"), 0)
 
 
+def _layout(m: Measurement) -> object:
+    return notable_settings(m).get("memory_format")
+
+
 def _compiled_alike(narrow: Measurement, wide: Measurement) -> bool:
-    same = narrow.settings.get("compile") == wide.settings.get("compile")
+    same = bool(narrow.settings.get("compile")) == bool(wide.settings.get("compile"))
     return same or narrow.row.precision == "int8"
 
 
 def _all_but_precision(m: Measurement) -> Hashable:
     row = m.row
-    params = {key: value for key, value in m.settings.items() if key not in _OF_PRECISION}
+    params = {key: value for key, value in notable_settings(m).items() if key not in _OF_PRECISION}
     what = row.task, row.model, row.runtime, row.scenario, row.batch_size, row.ranks, row.case
     return m.source, row.node, row.device, what, json.dumps(params, sort_keys=True)

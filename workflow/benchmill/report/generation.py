@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from benchmill.analysis.generation import generated, metrics_text, recommend_generation, users_text
 from benchmill.analysis.measurements import Measurement, pluralize
-from benchmill.analysis.recommend import Bounds, workload_of
+from benchmill.analysis.recommend import Bounds
+from benchmill.analysis.workloads import workload_of
 from benchmill.report.charts.drawing import Machines
 from benchmill.report.summary import Sentence
 

@@ -19,7 +19,7 @@ from benchmill.analysis.measurements import (
     relative_width,
 )
 from benchmill.analysis.ratios import Ratio, speed_ratio
-from benchmill.analysis.recommend import Advice, Option, plain_fp32, shape_of, tied
+from benchmill.analysis.recommend import Advice, Option, data_note, has_random_weights, tied
 from benchmill.analysis.speedups import missing_speedups
 from benchmill.analysis.verdicts import host_list
 from benchmill.report.answers import sensitivity_text
@@ -126,13 +126,12 @@ def about_models(advice: Sequence[Advice], machines: Machines) -> Iterator[Sente
         clauses = []
         if single and single[0].measurement.positive("latency_mean"):
             time = amount_text(single[0].measurement.metrics["latency_mean"])
-            clause = f"has the lowest latency with {single[0].name}: {time}{_against(single)}"
+            clause = f"has the lowest latency with {single[0].name}: {time}{_against(one, single)}"
             clauses.append(clause.replace(", batch 1", ""))
         if not clauses or single[0] is not options[0]:
             rate = f"{number_text(options[0].throughput)} samples/s"
-            clauses.append(
-                f"has its highest throughput with {options[0].name}: {rate}{_against(options)}"
-            )
+            against = _against(one, options)
+            clauses.append(f"has its highest throughput with {options[0].name}: {rate}{against}")
         lead = one.model + (f" ({one.workload})" if one.workload else "")
         lead += f" on {machines.name(options[0].measurement)}" * machines.several
         if "forward-pass" in options[0].measurement.flags:
@@ -143,14 +142,17 @@ def about_models(advice: Sequence[Advice], machines: Machines) -> Iterator[Sente
         yield Sentence("result", pluralize(rest, "more model"), text, "inference")
 
 
-def _against(options: Sequence[Option]) -> str:
+def _against(advice: Advice, options: Sequence[Option]) -> str:
     """How the first stands to plain fp32, and to the next best."""
     best, parts = options[0], [""]
-    plain = plain_fp32(options).get(shape_of(best.measurement))
+    plain = advice.baseline_for(best)
     if plain and plain is not best:
-        parts.append(best.over(plain).against(f"{plain.measurement.row.runtime} fp32"))
+        batch = f"batch {best.measurement.row.batch_size or 1}"
+        name = ", ".join(part for part in plain.name.split(", ") if part != batch)
+        parts.append(best.over(plain).against(name))
     if best.error and best.measurement.row.precision != "fp32":
-        parts.append(f"with an output error of {best.error:.2g}")
+        weights = " on random weights" * has_random_weights(best.measurement)
+        parts.append(f"with an output error of {best.error:.2g}{weights}")
     if len(options) > 1 and options[1] is not plain and tied(best, options[1]):
         parts.append(f"though it is tied with {options[1].name}")
     return ", ".join(parts)
@@ -207,6 +209,9 @@ def cautions(measurements: Sequence[Measurement], advice: Sequence[Advice]) -> I
     if any(m.row.device != "cpu" and m.settings.get("boundary") != "host" for m in chosen):
         text = "Set “boundary: host” to include the time to and from the GPU."
         yield Sentence("caution", "Copies were not timed.", text)
+    for one in [one for one in advice if one.unchecked][:_MAX_MODELS]:
+        text = f"Some targets were {data_note(one.unchecked)}. Run it with --data."
+        yield Sentence("caution", f"{one.model} needs real inputs.", text, "inference")
     if slow := [f"{x.narrow.row.model} on {x.sentence}" for x in missing_speedups(measurements)]:
         yield Sentence(
             "caution", "A narrower precision gained nothing:", f"{list_text(slow)}.", "flags"

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from benchmill.analysis.generation import generated, load_of, users_text
 from benchmill.analysis.measurements import Measurement, group_by, relative_width
-from benchmill.analysis.recommend import workload_of
+from benchmill.analysis.workloads import workload_of
 from benchmill.report.charts import drawing
 from benchmill.report.charts.bars import bars
 from benchmill.report.charts.drawing import Chart, Machines, Section

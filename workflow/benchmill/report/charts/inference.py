@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from benchmill.analysis.measurements import Measurement, group_by
 from benchmill.analysis.ratios import Ratio
-from benchmill.analysis.recommend import Advice, plain_fp32, shape_of, workload_keys, workload_of
+from benchmill.analysis.recommend import Advice
+from benchmill.analysis.workloads import workload_keys, workload_of
 from benchmill.report.charts import drawing
 from benchmill.report.charts.bars import bars
 from benchmill.report.charts.drawing import GREY, SHAPES, Chart, Machines, Section, Trace, short
@@ -63,7 +64,7 @@ def sections(
     yield Section(
         "speed-up",
         "Speed-up against output error",
-        "Each point is set against fp32 at the same batch size. Up and to the left is better. The "
+        "Each point is set against the fastest plain fp32. Up and to the left is better. The "
         "error is relative L2 against PyTorch fp32, and anything under 1e-7 is drawn there. "
         "Whiskers are 95% intervals, and a point's label says whether its ratio is paired.",
         [chart for one in advice if (chart := _speed_up(one, machines))],
@@ -122,7 +123,7 @@ def frontier(measurements: Sequence[Measurement]) -> list[Measurement]:
 
 def _trade_off(title: str, measurements: Sequence[Measurement], machines: Machines) -> Chart | None:
     ms = [m for m in measurements if m.positive("latency_mean") and m.positive("throughput")]
-    if len({shape_of(m) for m in ms}) < 2:
+    if len({(m.row.scenario, m.row.batch_size) for m in ms}) < 2:
         return None  # At one batch size, throughput is only latency upside down.
     x, y = ({m: m.positive(metric) for m in ms} for metric in ("latency_mean", "throughput"))
     named = dict(zip(ms, drawing.names(ms, without=workload_keys(ms[0])), strict=True))
@@ -151,17 +152,16 @@ def _trade_off(title: str, measurements: Sequence[Measurement], machines: Machin
 
 
 def _speed_up(advice: Advice, machines: Machines) -> Chart | None:
-    plain = plain_fp32(advice.options)
-    options = [
-        o for o in advice.options if shape_of(o.measurement) in plain and o.error is not None
-    ]
+    measured = (option for option in advice.options if option.error is not None)
+    plain = {option: found for option in measured if (found := advice.baseline_for(option))}
+    options = list(plain)
     if all(option in plain.values() for option in options):
         return None
     ms = [option.measurement for option in options]
     x = [max(option.error or 0, _MIN_ERROR) for option in options]
     y, ends, hovers = [], [], []
     for option in options:
-        baseline = plain[shape_of(option.measurement)]
+        baseline = plain[option]
         ratio = Ratio(1.0, None) if option is baseline else option.over(baseline)
         words = "the baseline" if option is baseline else ratio.words("as fast")
         y.append(ratio.value)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from benchmill.analysis.measurements import Measurement, group_by
-from benchmill.analysis.recommend import workload_keys, workload_of
+from benchmill.analysis.workloads import workload_keys, workload_of
 from benchmill.report.charts import drawing
 from benchmill.report.charts.drawing import Chart, Machines, Section, short
 from benchmill.report.evidence import Evidence

@@ -3,7 +3,7 @@
 from benchmill.spec.metrics import METRICS, Metric, standard
 
 _TIME = METRICS["latency_mean"]
-_STATISTICS = ("mean", "p50", "p90", "p99")
+_STATISTICS = ("mean", "p50", "p90", "p99", "max")
 
 GENERATION_METRICS = {
     "users": Metric("users", "higher"),
