@@ -1,7 +1,5 @@
 """The search, on a made-up machine whose speeds and errors follow a formula."""
 
-import time
-
 import pytest
 
 from benchmill.analysis.measurements import group
@@ -9,16 +7,20 @@ from benchmill.analysis.recommend import Bounds
 from benchmill.analysis.sources import Source
 from benchmill.config import ConfigError, load_mapping
 from benchmill.machine.fingerprint import this_machine
+from benchmill.machine.gpus import Gpus
+from benchmill.pipeline.pauses import active_time
 from benchmill.results.rows import plan_columns
 from benchmill.tasks.inference.fidelity import LIMITS
 from benchmill.tuning import answer, tuner
-from benchmill.tuning.space import goal_of
+from benchmill.tuning.space import Space, goal_of
 from tests.analysis.made import command, ended, figure
+from tests.doubles.tensorrt_target import GPU
 
-PACKAGES = dict.fromkeys(("torch", "onnxruntime", "openvino"), "1")
+PACKAGES = dict.fromkeys(("torch", "onnxruntime", "openvino", "tensorrt"), "1")
 MACHINE = this_machine(False).model_copy(update={"cpus": 8, "packages": PACKAGES})
-FAMILIES = {"pytorch": 1, "onnxruntime": 3, "openvino": 3.2}
+FAMILIES = {"pytorch": 1, "onnxruntime": 3, "openvino": 3.2, "tensorrt": 5}
 THREADS = {None: 1, 8: 1, 4: 1.08, 2: 0.7, 1: 0.4}
+FACTS = {"flops": 10, "convolution_flops": 9, "input_shapes": [[3, 8, 8]], "channels_last": True}
 
 
 def speed(settings):
@@ -26,6 +28,7 @@ def speed(settings):
     gain = 0.06 if settings.runtime == "onnxruntime" else 0.01
     batch = 1 + gain * min(settings.batch_size.bit_length() - 1, 5)
     narrow = 2 * 0.9 ** len(settings.float_layers) if settings.precision == "int8" else 1
+    narrow *= 0.8 if settings.quantization == "dynamic" else 1
     return 100 * FAMILIES[settings.runtime] * narrow * THREADS[settings.threads] * batch
 
 
@@ -34,15 +37,22 @@ class Rounds:
 
     pace = 0.0
 
-    def __init__(self, error=lambda settings: 0.01, top1=None, drift=0.5, stop_at=None):
+    def __init__(self, error=lambda settings: 0.01, top1=None, drift=0.5, stop_at=None, **rules):
+        """Each of the `rules` is a test of a target's settings: `made_up`, `oom` or `unbuilt`."""
         self.runs, self._error, self._top1 = {}, error, top1
-        self._drift, self._stop_at = drift, stop_at
+        self._drift, self._stop_at, self._rules = drift, stop_at, rules
+
+    def _is(self, rule, target):
+        return rule in self._rules and self._rules[rule](target.settings)
 
     def seconds(self, label, targets):
         return len(targets)
 
-    def run(self, label, targets, deadline):
-        if label == self._stop_at:
+    def built(self, targets):
+        return {target.name for target in targets if not self._is("unbuilt", target)}
+
+    def run(self, label, targets, deadline, planned_end=None):
+        if label == self._stop_at or len(self.built(targets)) < len(targets):
             return None
         self.runs[label] = targets
         rows, first = [], None
@@ -50,8 +60,10 @@ class Rounds:
             settings, columns = target.settings, plan_columns(target) | {"device": "cpu"}
             del columns["target"]
             error = self._error(settings) if settings.precision == "int8" else 1e-6
-            if settings.batch_size > 32 or error > (target.effort.max_error or LIMITS["int8"]):
-                status = "oom" if settings.batch_size > 32 else "invalid"
+            columns["flags"] = "random-calibration" if self._is("made_up", target) else ""
+            oom = settings.batch_size > 32 or self._is("oom", target)
+            if oom or error > (target.effort.max_error or LIMITS["int8"]):
+                status = "oom" if oom else "invalid"
                 rows.append(ended(target.name, status, reason="so it goes", **columns))
                 continue
             first, rate = first or target, speed(settings) * self._drift ** len(self.runs)
@@ -69,14 +81,18 @@ class Rounds:
 def tune(tmp_path, monkeypatch):
     monkeypatch.setattr("benchmill.machine.host.cpu_computes_in", lambda precision: False)
 
-    def tune(rounds, bounds=None, budget=1000, blame=(), **keys):
-        benchmark = {"task": "inference", "model": "resnet18", **keys}
-        suite = load_mapping({"device": "cpu", "benchmarks": {"b": benchmark}}, tmp_path, {})
-        space = tuner.space_of(suite, goal_of(suite), MACHINE, has_convolutions=True)
-        layers = iter(blame)
-        monkeypatch.setattr(tuner.Tuner, "_blame", lambda self, trial: next(layers, []))
+    def tune(rounds, bounds=None, budget=1000, blame=(), gpu=None, weights="pretrained", **keys):
+        config = {
+            "device": "cuda" if gpu else "cpu",
+            "models": {"m": {"torchvision": "resnet18", "weights": weights}},
+            "benchmarks": {"b": {"task": "inference", "model": "m", **keys}},
+        }
+        suite = load_mapping(config, tmp_path, {})
+        machine = MACHINE.model_copy(update={"gpus": Gpus(usable=(gpu,))}) if gpu else MACHINE
+        space, layers = Space(suite, goal_of(suite), machine, FACTS), iter(blame)
+        monkeypatch.setattr(tuner.Tuner, "_find_layers", lambda self, _: next(layers, []))
         searcher = tuner.Tuner(space, rounds, bounds or Bounds(), lambda line: None)
-        return searcher.tune(time.monotonic() + budget)
+        return searcher.tune(active_time() + budget)
 
     return tune
 
@@ -85,17 +101,17 @@ def test_it_finds_the_lowest_latency_though_the_host_drifts_and_spares_clear_los
     rounds = Rounds()
     result = tune(rounds)
     assert result.winner.name == "openvino int8, batch 1, threads=4"
-    assert result.winner.option.over(result.baseline.option).value == pytest.approx(3.2 * 2 * 1.08)
-    assert [t.family for t in result.trials].count(("pytorch", "fp32")) == 1
+    assert result.speedup[0] == "pytorch fp32, batch 1, threads=4"
+    assert result.speedup[1].value == pytest.approx(3.2 * 2)
     assert result.winner.source.name == "final"
     assert rounds.runs["final"][0].settings.runtime == "pytorch"
-    assert len(rounds.runs["final"]) <= 4
+    assert len(rounds.runs["final"]) <= 5
 
 
 def test_it_climbs_to_the_best_batch_and_takes_running_out_of_memory_for_an_answer(tune):
     result = tune(Rounds(), scenario="offline")
     assert result.winner.name == "onnxruntime int8, batch 32, threads=4"
-    assert "oom" in {trial.verdict for trial in result.trials}
+    assert "oom" in {trial.verdict for trial in result.screened}
 
 
 def test_a_bound_on_latency_limits_the_batch(tune):
@@ -108,7 +124,94 @@ def test_keys_that_the_config_names_keep_to_its_values_and_exclusions(tune):
     keys = {"runtime": ["ort", "openvino"], "precision": ["fp32", "int8"], "threads": [1, 2]}
     result = tune(Rounds(), **keys, exclude=[{"runtime": "openvino", "threads": 2}])
     assert result.winner.name == "onnxruntime int8, batch 1, threads=2"
-    assert result.baseline.name == "pytorch fp32, batch 1"
+    assert result.speedup[0] == "pytorch fp32, batch 1, threads=2"
+
+
+def test_the_baseline_keeps_to_the_users_keys(tune):
+    rounds = Rounds()
+    result = tune(rounds, threads=1, memory_format="contiguous", deterministic=True)
+    assert result.winner.family == ("openvino", "int8")
+    assert result.speedup[1].value == pytest.approx(3.2 * 2)
+    measured = [target.settings for targets in rounds.runs.values() for target in targets]
+    assert {settings.threads for settings in measured} == {1}
+    eager = {(x.memory_format, x.deterministic) for x in measured if x.runtime == "pytorch"}
+    assert eager == {("contiguous", True)}
+
+
+def test_speedups_are_against_an_fp32_that_ran_or_there_are_none(tune):
+    result = tune(Rounds(oom=lambda settings: settings.runtime == "pytorch"), threads=1)
+    assert result.speedup[0] == "openvino fp32, batch 1, threads=1"
+    assert result.speedup[1].value == pytest.approx(2)
+    result = tune(Rounds(oom=lambda settings: settings.precision == "fp32"))
+    assert result.winner.family == ("openvino", "int8") and result.speedup is None
+    assert {record["speedup"] for record in answer.tried(result)} == {None}
+    assert not any("as fast" in line for line in answer.sentences(result, Bounds()))
+
+
+def calibrated(settings):
+    return (settings.precision, settings.quantization) == ("int8", "static")
+
+
+def test_int8_that_was_calibrated_on_noise_wins_only_with_random_weights(tune):
+    result = tune(Rounds(made_up=calibrated), Bounds(error=0.05))
+    assert result.winner.name == "onnxruntime int8, batch 1, quantization=dynamic, threads=4"
+    timed = [record for record in answer.tried(result) if record["verdict"] == "needs --data"]
+    assert [record["speedup"] for record in timed] == [6.4, 6.0]
+    assert "--data" in answer.sentences(result, Bounds())[-1]
+    result = tune(Rounds(made_up=calibrated), runtime="openvino", precision="int8")
+    assert result.winner is None and "--data" in answer.sentences(result, Bounds())[-1]
+    assert tune(Rounds(made_up=calibrated), weights="random").winner.family == ("openvino", "int8")
+
+
+def test_only_the_layout_that_auto_does_not_give_is_tried(tune):
+    rounds = Rounds()
+    tune(rounds, runtime="pytorch", precision="fp32", threads=1)
+    tried = {(t.settings.memory_format, t.settings.cuda_graph) for t in rounds.runs["2"]}
+    assert tried == {("auto", "auto"), ("contiguous", "auto")}
+
+
+def test_a_gpu_measures_what_needs_no_build_first_and_wide_engines_last(tune):
+    rounds = Rounds()
+    tune(rounds, gpu=GPU.model_copy(update={"capability": (8, 0)}))
+    seen, new = set(), []
+    for targets in rounds.runs.values():
+        families = {(t.settings.runtime, t.settings.precision) for t in targets}
+        new += filter(None, [families - seen])
+        seen |= families
+    floats = ("fp32", "tf32", "fp16", "bf16")
+    assert new == [
+        {("pytorch", precision) for precision in floats},
+        {("onnxruntime", precision) for precision in floats},
+        {("tensorrt", "fp16"), ("tensorrt", "int8")},
+        {("tensorrt", "fp32"), ("tensorrt", "tf32"), ("tensorrt", "bf16")},
+    ]
+
+
+def test_a_build_that_overruns_costs_only_its_own_candidates(tune):
+    result = tune(Rounds(unbuilt=lambda settings: settings.precision == "int8"))
+    assert result.winner.family == ("openvino", "fp32") and result.confirmed
+    assert "the budget left 2 candidates untried" in result.notes
+
+
+def test_the_first_round_is_an_answer_however_short_the_budget(tune):
+    rounds = Rounds(stop_at="final")
+    rounds.seconds = lambda label, targets: 1e6
+    assert tune(rounds).winner.family == ("pytorch", "fp32")
+
+
+def test_a_screening_never_passes_a_bound_on_p99_by_its_mean(tune):
+    # openvino int8 has a mean of 1.45 ms at best, and its slowest call takes 1.74.
+    result = tune(Rounds(drift=1, stop_at="final"), Bounds(latency=1.7))
+    assert result.winner is None
+    assert "fits" not in {record["verdict"] for record in answer.tried(result)}
+
+
+def test_the_final_round_checks_unseen_samples_without_data_too(tune):
+    def error(settings):
+        return 0.12 if settings.scored_half == "second" else 0.01
+
+    result = tune(Rounds(error=error), Bounds(error=0.1))
+    assert result.winner.family == ("openvino", "fp32") and result.confirmed
 
 
 def test_blamed_layers_stay_in_float_until_int8_is_within_the_bound(tune):
@@ -130,7 +233,7 @@ def test_accuracy_that_only_the_searchs_samples_show_does_not_win(tune, tmp_path
         return 80 if (settings.precision, settings.scored_half) == ("int8", "second") else 90
 
     result = tune(Rounds(top1=top1), Bounds(top1_loss=1), data_dir=str(tmp_path))
-    assert {trial.verdict for trial in result.trials} == {"fits"}
+    assert {trial.verdict for trial in result.screened} == {"fits"}
     assert result.winner.family == ("openvino", "fp32")
 
 
@@ -144,12 +247,13 @@ def test_when_nothing_fits_the_nearest_miss_is_named(tune):
 def test_a_round_takes_only_what_fits_in_the_time(tune):
     rounds = Rounds()
     tune(rounds, budget=6)
-    assert len(rounds.runs["1"]) == 3
+    assert len(rounds.runs["2"]) == 4  # Of 6 s, 1.2 are kept for the final round.
 
 
 def test_without_a_final_round_the_best_so_far_wins_and_says_so(tune):
     result = tune(Rounds(stop_at="final"))
     assert result.winner.family == ("openvino", "int8") and not result.finalists
+    assert result.speedup[1].value == pytest.approx(3.2 * 2 * 1.08)
     assert "were not confirmed" in answer.sentences(result, Bounds())[-1]
     assert "&lt;b&gt;" in answer.chart("<b>", result, Bounds())
 
@@ -162,7 +266,8 @@ def test_several_workloads_are_refused(tune):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["resnet18", "--max-top1-loss", "1"], "needs labelled samples"),
+        (["timm:resnet18", "--max-top1-loss", "1"], "needs labelled samples"),
+        (["resnet18", "--max-top1-loss", "1"], "needs trained weights"),
         (["resnet18", "--data", "absent.csv"], "there is no file or folder"),
         (["resnet18", "--budget", "0"], "above 0"),
         (["resnet18", "resnet50"], "is a second"),

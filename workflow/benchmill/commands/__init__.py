@@ -1,5 +1,6 @@
 """The subcommands of `benchmill`, grouped by what they work on."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -16,6 +17,10 @@ ConfigOrModel = Annotated[
 Pairs = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Set a top-level key. May be repeated."),
+]
+Data = Annotated[
+    Path | None,
+    typer.Option(metavar="PATH", help="Real inputs: a `data_file`, or a folder of images."),
 ]
 HostList = Annotated[
     bool, typer.Option("--hostlist", help="Print only the nodes that fail, as a list for Slurm.")

@@ -1,7 +1,6 @@
 """The command that searches for the fastest deployment, and ships it."""
 
 import math
-import time
 from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
@@ -9,10 +8,11 @@ from typing import Annotated
 
 import typer
 
-from benchmill.commands import ConfigOrModel, Pairs
+from benchmill.commands import ConfigOrModel, Data, Pairs
 from benchmill.commands.results import MaxError, MaxLatency, MaxMemory, MaxTop1Loss
-from benchmill.commands.shipping import Output, exit_on_failure
+from benchmill.commands.shipping import exit_on_failure
 from benchmill.config import parse_overrides
+from benchmill.pipeline.pauses import active_time, pausing
 
 commands = typer.Typer()
 
@@ -32,7 +32,10 @@ def _seconds(value: float) -> float:
 def tune(
     context: typer.Context,
     config: ConfigOrModel,
-    output: Output,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="DIR", help="A new or empty folder for a package."),
+    ] = None,
     goal: Annotated[
         Goal | None,
         typer.Option(
@@ -40,10 +43,7 @@ def tune(
             "latency, unless the config has `scenario: offline`."
         ),
     ] = None,
-    data: Annotated[
-        Path | None,
-        typer.Option(metavar="PATH", help="Real inputs: a `data_file`, or a folder of images."),
-    ] = None,
+    data: Data = None,
     budget: Annotated[
         float,
         typer.Option(metavar="SECONDS", callback=_seconds, help="Time for the whole command."),
@@ -56,7 +56,8 @@ def tune(
 ) -> None:
     """Search for the fastest deployment within your bounds, and write it as a package.
 
-    Exits 1 if nothing is within the bounds. Further flags go to Snakemake.
+    A model with random weights gets the answer and no package. Exits 1 if nothing is within the
+    bounds. Further flags go to Snakemake.
 
     \b
     Examples:
@@ -64,16 +65,18 @@ def tune(
       benchmill tune timm:resnet50 --goal throughput --max-latency 100 --output shipped
       benchmill tune hf:ID --data sentences.csv --max-top1-loss 1 --output shipped
     """
-    deadline = time.monotonic() + budget
-    from benchmill.analysis.recommend import Bounds
+    deadline = active_time() + budget
+    from benchmill.analysis.recommend import Bounds, has_random_weights
+    from benchmill.commands.advice import export_offer
     from benchmill.shipping import package
     from benchmill.shipping.terminal import show_package
     from benchmill.tuning import answer, space
     from benchmill.tuning.start import start
 
     bounds = Bounds(max_latency, max_error, max_top1_loss, max_memory)
-    with exit_on_failure():
-        package.require_empty(output)
+    with exit_on_failure(), pausing():
+        if output:
+            package.require_empty(output)
         overrides = parse_overrides(pairs or [])
         wanted: space.Goal | None = goal.value if goal else None
         tuner, chosen = start(config, overrides, data, wanted, bounds, context.args, deadline)
@@ -81,8 +84,15 @@ def tune(
         answer.show(result, bounds)
         if (winner := result.winner) is None:
             raise typer.Exit(1)
+        if has_random_weights(winner.measurement):
+            print("No package was written, since the weights are random. Tune a trained model,")
+            print("such as hf:ID, timm:NAME or file.py:function, or set `weights` to a file.")
+            return
+        if output is None:
+            print(export_offer(winner.source, winner.measurement) or "No package was written.")
+            return
         record: dict[str, object] = {"goal": chosen, "bounds": asdict(bounds), "budget": budget}
-        record |= {"confirmed": bool(result.finalists), "tried": answer.tried(result)}
+        record |= {"confirmed": result.confirmed, "tried": answer.tried(result)}
         files = {answer.CHART_FILE: answer.chart(winner.measurement.row.model, result, bounds)}
         manifest = package.export(winner.source, winner.measurement, output, record, files)
     show_package(manifest, output)

@@ -1,9 +1,10 @@
 """Write the config of a quick comparison of one model, for the machine at hand."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from benchmill.config.document import Node
+from benchmill.config.document import ConfigError, Node
 from benchmill.config.matrix import BENCHMARK_KEYS
 from benchmill.config.model_argument import ModelArgument
 from benchmill.config.models import ModelKeys
@@ -11,8 +12,9 @@ from benchmill.config.native import TOP_KEYS, Native
 from benchmill.config.spelling import respelled, spelled
 from benchmill.machine import host
 from benchmill.machine.fingerprint import Machine
-from benchmill.runtimes.registry import RUNTIMES
+from benchmill.runtimes.registry import RUNTIMES, lacks_precision
 from benchmill.spec.hashing import slug
+from benchmill.spec.target import Suite
 
 BENCHMARK = "quick"
 _REPEATS = 5
@@ -34,11 +36,13 @@ def suited_precisions(machine: Machine, device: str, is_onnx: bool) -> dict[str,
     elif any(gpu.capability is None for gpu in gpus.usable):
         table = {"pytorch": ["fp32", "fp16"]}
     else:
-        table = {
-            "pytorch": ["fp32", "fp16"],
-            "onnxruntime": ["fp32", "fp16"],
-            "tensorrt": ["fp32", "fp16", "int8"],
-        }
+        floats = [
+            precision
+            for precision in ("fp32", "tf32", "fp16", "bf16")
+            if not any(lacks_precision(precision, "cuda", gpu) for gpu in gpus.usable)
+            if not (is_onnx and precision == "bf16")  # An ONNX file has no conversion to it.
+        ]
+        table = {"pytorch": floats, "onnxruntime": floats, "tensorrt": [*floats, "int8"]}
     return {
         name: precisions
         for name, precisions in table.items()
@@ -51,6 +55,37 @@ def sets_any(overrides: Mapping[str, Node], *keys: str) -> bool:
     """Tell whether the command line sets one of these keys of a benchmark."""
     defaults = overrides["defaults"].entries("defaults") if "defaults" in overrides else {}
     return any(spelled(key, keys) for key in (*overrides, *defaults))
+
+
+def with_data(overrides: Mapping[str, Node], data: Path | None) -> dict[str, Node]:
+    """Add the real inputs of `--data` to the overrides, as a default of each benchmark."""
+    if data is None:
+        return dict(overrides)
+    if not data.exists():
+        raise ConfigError(f"--data: there is no file or folder {data}")
+    return with_defaults(overrides, {_data_key(data): data.absolute()})
+
+
+def with_defaults(overrides: Mapping[str, Node], defaults: Mapping[str, Any]) -> dict[str, Node]:
+    """Add defaults to the overrides, whose own values win."""
+    given = Node(dict(overrides), "command line")
+    return Node.of({"defaults": dict(defaults)}, "command line").merged(given).value
+
+
+def require_data_used(suite: Suite, data: Path | None) -> None:
+    """Refuse `--data` where a benchmark's own data would win over it, or nothing would read it."""
+    if data is None:
+        return
+    settings = [dict(target.settings) for target in suite.selected]
+    used = {each.get(key) for each in settings for key in ("data_dir", "data_file")} - {None}
+    if others := sorted(map(str, used - {data.absolute()})):
+        raise ConfigError(f"--data is {data}, but a benchmark has {others[0]}; keep one")
+    if not used:
+        raise ConfigError(f"--data is {data}, but no benchmark takes a `{_data_key(data)}`")
+
+
+def _data_key(data: Path) -> str:
+    return "data_dir" if data.is_dir() else "data_file"
 
 
 def model_config(

@@ -6,15 +6,19 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from benchmill.config import ConfigError, exit_on_bad_input
+from benchmill.pipeline.pauses import pausing
 from benchmill.pipeline.resources import default_profile, workflow_folder
 from benchmill.runner.lifetime import PARENT, die_with_starter
 from benchmill.runner.startup import importing
 from benchmill.spec.target import Suite
+
+_POLL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -73,11 +77,11 @@ def launch_apart(
     flags: Sequence[str],
     verbose: bool = False,
     summary: bool = True,
-    seconds: float | None = None,
+    should_stop: Callable[[], bool] = lambda: False,
 ) -> Ending:
     """Like `launch`, in a new process, which leaves a notebook's signals and event loop alone.
 
-    After `seconds`, the run is stopped as by Ctrl-C.
+    Once `should_stop` returns true, the run is stopped as by Ctrl-C.
     """
     with tempfile.TemporaryDirectory(prefix="benchmill-") as folder:
         request, answer = Path(folder, "request"), Path(folder, "answer")
@@ -86,22 +90,25 @@ def launch_apart(
         environment = os.environ | {PARENT: str(os.getpid())}
         sys.stdout.flush()
         command = [sys.executable, "-P", "-c", code, str(request), str(answer)]
-        # In its own session, so that Ctrl-C reaches it only once, from us.
-        with subprocess.Popen(command, env=environment, start_new_session=True) as process:
+        # In its own process group, so that Ctrl-C reaches it only once, from us. In its own
+        # session it could not be paused, and the kernel would not wake it if we were killed.
+        process = subprocess.Popen(
+            command, env=environment, stdin=subprocess.DEVNULL, process_group=0
+        )
+        with process, pausing(process.pid):
             try:
-                process.wait(seconds)
-            except subprocess.TimeoutExpired:
+                while process.poll() is None and not should_stop():
+                    with suppress(subprocess.TimeoutExpired):
+                        process.wait(_POLL_SECONDS)
+            finally:
                 process.terminate()
                 process.wait()
-            except KeyboardInterrupt:
-                process.terminate()
-                process.wait()
-                raise
         return pickle.loads(answer.read_bytes()) if answer.exists() else Ending(process.returncode)
 
 
 def _serve() -> None:
     die_with_starter(signal.SIGTERM)
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # It prints from the terminal's background.
     request, answer = map(Path, sys.argv[1:])
     answer.write_bytes(pickle.dumps(launch(*pickle.loads(request.read_bytes()))))
 

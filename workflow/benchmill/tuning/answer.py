@@ -9,15 +9,15 @@ from benchmill.analysis.recommend import Bounds
 from benchmill.report.answers import evidence_of
 from benchmill.report.pages import html_of
 from benchmill.report.terminal import console, print_table
-from benchmill.tuning.trials import Trial
-from benchmill.tuning.tuner import Result
+from benchmill.tuning.candidates import Candidate, baseline_among
+from benchmill.tuning.tuner import TuneResult
 
 CHART_FILE = "search.html"
 _BAR_LENGTH = 20
 
 
-def sentences(result: Result, bounds: Bounds) -> list[str]:
-    """The first one is the verdict."""
+def sentences(result: TuneResult, bounds: Bounds) -> list[str]:
+    """Return the answer in words. The first sentence is the verdict."""
     if (winner := result.winner) is None or winner.option is None:
         return [
             "Nothing fits.",
@@ -25,23 +25,21 @@ def sentences(result: Result, bounds: Bounds) -> list[str]:
             *result.advice.notes,
             *result.notes,
         ]
-    m, plain = winner.measurement, result.baseline
+    m = winner.measurement
     lines = [f"Winner: {winner.name}", f"{value_text(m.time)} ms, {evidence_of(winner.option)}"]
-    if plain and plain.option and plain is not winner:
-        lines.append(winner.option.over(plain.option).against(plain.name))
+    if speedup := result.speedup:
+        lines.append(speedup[1].against(speedup[0]))
     if (agreement := m.value("agreement")) is not None:
         scores = f"{number_text(agreement)}% of its predictions are those of fp32"
         if (top1 := m.value("top1")) is not None:
             scores += f", and {number_text(top1)}% are right"
-        unseen = ", on samples that the search did not use" if result.finalists else ""
+        unseen = ", on samples that the search did not use" if result.confirmed else ""
         lines.append(scores + unseen)
     lines += [f"tied with {option.name}" for option in result.advice.tied]
-    # The package's own lines give each flag in words.
-    notes = [note for note in result.advice.notes if not note.startswith("it is flagged")]
-    return [*lines, *notes, *result.notes]
+    return [*lines, *result.advice.notes, *result.notes]
 
 
-def _nearest_miss(result: Result, bounds: Bounds) -> Iterator[str]:
+def _nearest_miss(result: TuneResult, bounds: Bounds) -> Iterator[str]:
     def excess(option: Any) -> list[float]:
         values = ((getattr(option, name), getattr(bounds, name)) for name in option.breaks(bounds))
         shares = [float("inf") if x is None else x / (most or 1e-9) for x, most in values]
@@ -49,46 +47,47 @@ def _nearest_miss(result: Result, bounds: Bounds) -> Iterator[str]:
 
     if nearest := min(result.advice.options, key=excess, default=None):
         yield f"the nearest miss is {nearest.name}: {evidence_of(nearest)}"
-    elif not result.trials:
-        yield "nothing was measured in time; raise --budget"
-    for trial in () if nearest else result.trials:
-        yield f"{trial.name} is {trial.verdict}: {trial.measurement.row.reason}"
+    elif not result.screened:
+        yield "no measurement ended in time; raise --budget"
+    for candidate in () if nearest else (*result.finalists, *result.screened):
+        if candidate.option is None:
+            yield f"{candidate.name} is {candidate.verdict}: {candidate.measurement.row.reason}"
 
 
-def tried(result: Result) -> list[dict[str, Any]]:
+def tried(result: TuneResult) -> list[dict[str, Any]]:
     """Return a record of each measurement, the fastest of each stage first."""
-    stages = (("final", result.finalists), ("screening", result.trials))
-    return [
-        _record(trial, stage, trial is result.winner)
-        for stage, trials in stages
-        for trial in sorted(trials, key=lambda trial: -trial.speed)
-    ]
+    records = []
+    for stage, candidates in (("final", result.finalists), ("screening", result.screened)):
+        baseline = baseline_among(candidates)
+        for candidate in sorted(candidates, key=lambda candidate: -candidate.speed):
+            records.append(_record(candidate, stage, baseline, candidate is result.winner))
+    return records
 
 
-def _record(trial: Trial, stage: str, won: bool) -> dict[str, Any]:
-    m = trial.measurement
+def _record(each: Candidate, stage: str, baseline: Candidate | None, won: bool) -> dict[str, Any]:
+    m = each.measurement
     return {
         "stage": stage,
-        "candidate": trial.name,
-        "verdict": "winner" if won else trial.verdict,
-        "speedup": round(trial.speed, 3) or None,
+        "candidate": each.name,
+        "verdict": "winner" if won else each.verdict,
+        "speedup": round(each.speed / baseline.speed, 3) if baseline and each.option else None,
         "latency_mean": m.value("latency_mean"),
         "output_error": m.value("output_error"),
         "top1": m.value("top1"),
-        "reason": m.row.reason if trial.option is None else "",
-        "run": trial.source.name,
+        "reason": m.row.reason if each.option is None else "",
+        "run": each.source.name,
         "target": m.row.target,
     }
 
 
-def chart(model: str, result: Result, bounds: Bounds) -> str:
+def chart(model: str, result: TuneResult, bounds: Bounds) -> str:
     records = tried(result)
     fastest = max((record["speedup"] or 0 for record in records), default=0)
     content = {"model": model, "records": records, "fastest": fastest or 1}
     return html_of("search", content | {"sentences": sentences(result, bounds)})
 
 
-def show(result: Result, bounds: Bounds) -> None:
+def show(result: TuneResult, bounds: Bounds) -> None:
     out, records = console(), tried(result)
     fastest = max((record["speedup"] or 0 for record in records), default=0) or 1
     lines = [

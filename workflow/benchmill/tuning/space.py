@@ -1,22 +1,29 @@
 """The deployments that may be tried: where a search starts, and each one's neighbours."""
 
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
+from enum import IntEnum
 from typing import Any, Literal
 
 from benchmill.analysis.measurements import list_text
 from benchmill.config import ConfigError
 from benchmill.config.matrix import BENCHMARK_KEYS
+from benchmill.config.quick import suited_precisions
 from benchmill.config.spelling import spelled
+from benchmill.machine.fingerprint import Machine
+from benchmill.pipeline.devices import device_of
+from benchmill.runtimes.defaults import best_memory_format
+from benchmill.runtimes.registry import RUNTIMES
 from benchmill.spec.hashing import digest
 from benchmill.spec.target import Suite, Target
-from benchmill.spec.task import Contradiction
-from benchmill.spec.values import DeviceKind, Gpu, portable
+from benchmill.spec.task import Contradiction, Task
+from benchmill.spec.values import portable
 
 Goal = Literal["latency", "throughput"]
 
 BENCHMARK = "tune"
 # The most that changing each key is expected to gain. It decides what is a clear loser.
-HEADROOM = {
+MAX_GAIN = {
     "cuda_graph": 4.0,
     "batch_size": 1.3,
     "threads": 1.1,
@@ -24,10 +31,27 @@ HEADROOM = {
     "compile": 1.5,
     "quantization": 1.1,
 }
-_SEARCHED = (*HEADROOM, "runtime", "precision", "calibrator", "float_layers", "optimization")
+_SEARCHED = (*MAX_GAIN, "runtime", "precision", "calibrator", "float_layers", "optimization")
 _RECIPES = ({"quantization": "dynamic"}, {"calibrator": "percentile"})
 _FIRST_BATCH = {"cpu": 4, "cuda": 32}
 _LARGEST_BATCH = {"cpu": 128, "cuda": 2048}
+
+
+class Build(IntEnum):
+    """What has to be built before a target can be measured, in the order in which it is tried."""
+
+    NOTHING = 0
+    GRAPH = 1
+    ENGINE = 2
+    WIDE_ENGINE = 3
+
+
+def build_of(target: Target) -> Build:
+    takes = RUNTIMES[value_of(target, "runtime")].takes
+    if takes == "engine":
+        wide = value_of(target, "precision") in ("fp32", "tf32", "bf16")
+        return Build.WIDE_ENGINE if wide else Build.ENGINE
+    return Build.GRAPH if takes == "graph" or value_of(target, "compile") else Build.NOTHING
 
 
 def goal_of(suite: Suite) -> Goal:
@@ -55,7 +79,7 @@ def inference_targets(suite: Suite) -> list[Target]:
 
 def _workload(target: Target) -> list[object]:
     settings = target.settings
-    how = set(settings.deployment_keys) - {"data_dir", "data_file", "seed"}
+    how = set(settings.deployment_keys) - {"data_dir", "seed"}
     return [{k: v for k, v in portable(settings).items() if k not in how}, target.placement.device]
 
 
@@ -67,23 +91,32 @@ class Space:
     """A key that the config names keeps to the config's values. All others are searched."""
 
     def __init__(
-        self,
-        suite: Suite,
-        goal: Goal,
-        device: DeviceKind,
-        gpu: Gpu | None,
-        suited: Mapping[str, Sequence[str]],
-        open_values: Mapping[str, Sequence[Any]],
+        self, suite: Suite, goal: Goal, machine: Machine, facts: Mapping[str, Any]
     ) -> None:
-        """`open_values` has the values that suit this model and machine, the first one first."""
-        self._device, self._gpu, self._suited = device, gpu, suited
-        self._scenario = "offline" if goal == "throughput" else "online"
+        """`facts` are those of the built model."""
         self._given = inference_targets(suite)
+        first = self._given[0]
+        self._device = device = device_of(first, machine.gpus)
+        self._gpu = next(iter(machine.gpus.usable), None)
+        is_onnx = bool(first.model and first.model.family == "onnx")
+        self._suited = suited_precisions(machine, device, is_onnx)
+        self._has_layouts = bool(facts.get("channels_last"))
+        self._scenario = "offline" if goal == "throughput" else "online"
         self._named = _named_keys(suite.config).intersection(_SEARCHED)
         if goal == "latency" or goal_of(suite) == "latency":
             self._named.discard("batch_size")
         batches = [2**n for n in range(_LARGEST_BATCH[device].bit_length())]
-        self._values = {"batch_size": batches, **open_values}
+        fewer_threads = [machine.cpus >> n for n in range(1, machine.cpus.bit_length())]
+        has_convolutions = facts["convolution_flops"] > facts["flops"] / 2 or any(
+            len(shape) > 3 for shape in facts["input_shapes"]
+        )
+        # `cuda_graph` is left at `auto`, which captures whatever can be captured.
+        self._values: dict[str, Sequence[Any]] = {
+            "batch_size": batches,
+            "threads": [None, *(fewer_threads if device == "cpu" else [])],
+            "compile": [False, True] if shutil.which("g++") or shutil.which("clang++") else [],
+            "quantization": [] if has_convolutions else ["static", "dynamic"],
+        }
         for key in self._named:
             self._values[key] = list(dict.fromkeys(value_of(t, key) for t in self._given))
         self._values["batch_size"] = sorted(self._values["batch_size"])
@@ -107,17 +140,23 @@ class Space:
         return list(starts.values())
 
     def baseline(self, like: Target) -> Target:
-        """Return plain fp32 at a candidate's batch size: eager PyTorch, if that can run it."""
-        fields = type(like.settings).model_fields
-        plain = {key: fields[key].default for key in _SEARCHED if key != "batch_size"}
-        plain |= {"deterministic": False}
-        tries = (self._make(like, plain | {"runtime": x}) for x in ("pytorch", "onnxruntime"))
-        return next(filter(None, tries))
+        """Return plain fp32 with a candidate's batch size and threads, and the user's other keys.
+
+        It is on PyTorch, if that can run the model.
+        """
+        plain = {key: value_of(like, key) for key in ("batch_size", "threads")}
+        plain |= {"precision": "fp32", "compile": False}
+        for runtime in ("pytorch", "onnxruntime"):
+            # Only a target of that runtime has kept the user's values of the runtime's own keys.
+            given = next((t for t in self._given if value_of(t, "runtime") == runtime), like)
+            if found := self._make(given, plain | {"runtime": runtime}):
+                return found
+        raise ConfigError("the model cannot run in fp32 on this device")
 
     def neighbours(self, target: Target) -> Iterator[tuple[str, Target]]:
         """Yield the candidates that differ in one key, with that key. A count moves by steps."""
-        for key in (*HEADROOM, "optimization"):
-            values, own = self._values.get(key, []), value_of(target, key)
+        for key in (*MAX_GAIN, "optimization"):
+            values, own = self._values_for(target, key), value_of(target, key)
             if key in ("batch_size", "threads") and own in values:
                 place, reach = values.index(own), 2 if key == "batch_size" else 1
                 values = [*values[place + 1 : place + 1 + reach], *values[:place][-1:]]
@@ -143,10 +182,20 @@ class Space:
         return other if other and self.holds(other) else None
 
     def holds(self, target: Target) -> bool:
-        return any(
-            all(value_of(target, key) == value_of(given, key) for key in self._named)
-            for given in self._given
-        )
+        """Tell whether it has the named values of some given target, as far as they apply to it."""
+        named = ({key: value_of(given, key) for key in self._named} for given in self._given)
+        own = self._settings(target, {})
+        return any(self._settings(target, values) == own for values in named)
+
+    def _values_for(self, target: Target, key: str) -> Sequence[Any]:
+        """A search starts at `auto`, so only the layout that this does not give is left to try."""
+        if key != "memory_format" or key in self._named:
+            return self._values.get(key, [])
+        runtime, precision = value_of(target, "runtime"), value_of(target, "precision")
+        if not self._has_layouts or (self._device == "cpu" and RUNTIMES[runtime].takes != "module"):
+            return []
+        usual = best_memory_format(runtime, precision, self._device, convnet=True)
+        return ["contiguous" if usual == "channels_last" else "channels_last"]
 
     def _pairs(self, given: Target) -> Iterator[tuple[str, str]]:
         for runtime in [value_of(given, "runtime")] if "runtime" in self._named else self._suited:
@@ -154,10 +203,13 @@ class Space:
             for precision in own if "precision" in self._named else self._suited.get(runtime, own):
                 yield runtime, precision
 
-    def _make(self, target: Target, changes: Mapping[str, Any]) -> Target | None:
-        kind, model = type(target.settings), target.model
+    def _settings(self, target: Target, changes: Mapping[str, Any]) -> Task:
+        kind = type(target.settings)
         values = dict(target.settings) | {"scenario": self._scenario} | dict(changes)
-        settings = kind(**kind.applicable(values, model))
+        return kind(**kind.applicable(values, target.model))
+
+    def _make(self, target: Target, changes: Mapping[str, Any]) -> Target | None:
+        settings, model = self._settings(target, changes), target.model
         try:
             settings.check(model)
         except Contradiction:  # Such as a batch size that a graph does not allow.

@@ -8,11 +8,14 @@ from pathlib import Path
 from benchmill.analysis.recommend import Bounds
 from benchmill.config import ConfigError
 from benchmill.config.document import Node
+from benchmill.config.quick import require_data_used, with_data, with_defaults
 from benchmill.machine.fingerprint import this_machine
+from benchmill.pipeline.commits import with_commits
+from benchmill.pipeline.pauses import active_time
 from benchmill.pipeline.quick import load_argument, read_any_facts, require_loadable
-from benchmill.tuning.rounds import Rounds
-from benchmill.tuning.space import Goal, goal_of, inference_targets, value_of
-from benchmill.tuning.tuner import Tuner, space_of
+from benchmill.tuning.rounds import RoundRunner
+from benchmill.tuning.space import Goal, Space, goal_of, inference_targets, value_of
+from benchmill.tuning.tuner import Tuner
 
 
 def start(
@@ -26,29 +29,26 @@ def start(
 ) -> tuple[Tuner, Goal]:
     if flags and not flags[0].startswith("-"):
         raise ConfigError(f"`tune` takes one model or config, and {flags[0]} is a second")
-    defaults: dict[str, object] = {"scenario": "offline"} if goal == "throughput" else {}
-    if data:
-        if not data.exists():
-            raise ConfigError(f"--data: there is no file or folder {data}")
-        defaults["data_dir" if data.is_dir() else "data_file"] = data.absolute()
-    given = Node(dict(overrides), "command line")
-    given = Node.of({"defaults": defaults} if defaults else {}, "command line").merged(given)
-    suite, model, _ = load_argument(text, given.value, matrix=False)
+    if goal == "throughput":
+        overrides = with_defaults(overrides, {"scenario": "offline"})
+    suite, model, _ = load_argument(text, with_data(overrides, data), matrix=False)
     targets = inference_targets(suite)
-    used = value_of(targets[0], "data_dir") or value_of(targets[0], "data_file")
-    if data and used != data.absolute():
-        raise ConfigError(f"--data is {data}, but the config's benchmark has {used}; keep one")
-    if bounds.top1_loss is not None and not used:
-        raise ConfigError("--max-top1-loss needs labelled samples; give them with --data")
+    # With `fresh`, a later round keeps what an earlier one has built.
+    suite = suite.model_copy(update={"targets": tuple(targets), "fresh_since": time.time()})
+    require_data_used(suite, data)
+    spec, say = targets[0].instance.spec, partial(print, flush=True)
+    if bounds.top1_loss is not None:
+        if spec.random_weights:
+            raise ConfigError(f"--max-top1-loss needs trained weights, and {spec.name} has none")
+        if not (value_of(targets[0], "data_dir") or value_of(targets[0], "data_file")):
+            raise ConfigError("--max-top1-loss needs labelled samples; give them with --data")
 
-    suite = suite.model_copy(update={"targets": tuple(targets)})
-    stored = require_loadable(suite, model, seconds=deadline - time.monotonic())
-    facts = read_any_facts(stored)
+    suite = with_commits(suite)
+    facts = read_any_facts(require_loadable(suite, model, seconds=deadline - active_time()))
     assert facts
-    has_convolutions = facts["convolution_flops"] > facts["flops"] / 2 or any(
-        len(shape) > 3 for shape in facts["input_shapes"]
-    )
+    if spec.random_weights:
+        say(f"{spec.name} has random weights, so the search will end with no package.")
     machine = this_machine(look_for_gpus=targets[0].placement.device != "cpu")
     goal = goal or goal_of(suite)
-    space, rounds = space_of(suite, goal, machine, has_convolutions), Rounds(suite, machine, flags)
-    return Tuner(space, rounds, bounds, partial(print, flush=True)), goal
+    space, rounds = Space(suite, goal, machine, facts), RoundRunner(suite, machine, flags)
+    return Tuner(space, rounds, bounds, say), goal

@@ -1,0 +1,39 @@
+"""Print `recommend`'s advice, with the command that ships each choice that `export` would take."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmill.analysis.measurements import Measurement
+from benchmill.analysis.recommend import Advice, Bounds, recommend
+from benchmill.analysis.sources import Source, load_source
+from benchmill.config import ConfigError
+from benchmill.report.answers import show_advice
+from benchmill.shipping.package import find_exportable
+from benchmill.spec.hashing import slug
+
+
+def show_with_exports(advice: Sequence[Advice], source: Source, csv: bool = False) -> None:
+    for one in advice:
+        if one.best and not csv and (offer := export_offer(source, one.best.measurement)):
+            one.notes.append(offer)
+    show_advice(advice, csv)
+
+
+def show_fastest(results: Path) -> None:
+    """Print what `recommend` would say of a run without bounds, where anything is valid."""
+    source = load_source(Path(os.path.relpath(results)))
+    advice = recommend(source.measurements, Bounds())
+    show_with_exports([one for one in advice if one.best or one.unchecked], source)
+
+
+def export_offer(source: Source, m: Measurement) -> str | None:
+    if source.folder is None:
+        return None
+    try:
+        find_exportable(source, m.row.target)
+    except ConfigError:
+        return None
+    words = [str(source.folder), m.row.target, "--output", f"{slug(m.row.model)}-package"]
+    return f"to ship it: benchmill export {shlex.join(words)}"
