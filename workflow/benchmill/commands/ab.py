@@ -46,18 +46,24 @@ def ab(
       benchmill ab my.yaml my.yaml --new-python upgraded/bin/python
     """
     from benchmill.pipeline.ab import Side, require_common_targets, run_ab
+    from benchmill.pipeline.checkouts import checkouts_of
     from benchmill.report.answers import comparison_table, show_comparison
     from benchmill.report.pages import markdown_of
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with exit_on_bad_input():
         overrides = parse_overrides(pairs or [])
-        base, new = (load_suite(find_config(x), overrides) for x in (base_config, new_config))
+        configs = find_config(base_config), find_config(new_config)
+        base, new = (load_suite(config, overrides) for config in configs)
         require_common_targets(base, new)
         folder = new.results / f"ab-{datetime.now():%Y%m%d-%H%M%S-%f}"
+        pythons = _found(base_python), _found(new_python)
+        checkouts = checkouts_of(base, new, configs, one_python=pythons[0] == pythons[1])
         sides = [
-            Side(name, suite, _found(python), folder)
-            for name, suite, python in (("base", base, base_python), ("new", new, new_python))
+            Side(name, suite, python, folder, checkout)
+            for name, suite, python, checkout in zip(
+                ("base", "new"), (base, new), pythons, checkouts, strict=True
+            )
         ]
         try:
             for path in filter(None, [folder, markdown and markdown.parent]):

@@ -1,6 +1,5 @@
 """Measure the matching targets of two configs in turns, each side in its own interpreter."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -17,18 +16,18 @@ from benchmill.analysis.sources import Source
 from benchmill.config import ConfigError
 from benchmill.machine.fingerprint import Machine, code_digest
 from benchmill.pipeline.aggregate import aggregate, manifest_of, rows_of
+from benchmill.pipeline.checkouts import Checkout
 from benchmill.pipeline.commits import with_commits
 from benchmill.pipeline.devices import require_devices, require_one_node
 from benchmill.pipeline.plan import Plan
 from benchmill.pipeline.preflight import require_runtimes
-from benchmill.results.files import write_text
+from benchmill.pipeline.restore import run_build
 from benchmill.results.rows import status_row
 from benchmill.results.samples import SAMPLES_FILE, read_samples
 from benchmill.results.status import Status
-from benchmill.runner.lifetime import PARENT
 from benchmill.runner.turns import Member, take_turns
 from benchmill.spec.hashing import digest
-from benchmill.spec.jobs import JOB_FILE, Job, MeasureJob, needs
+from benchmill.spec.jobs import MeasureJob
 from benchmill.spec.target import Suite, Target
 from benchmill.spec.values import portable
 from benchmill.timing.stopping import MIN_REPEATS
@@ -38,34 +37,39 @@ _PRINT_CODE = f"from benchmill.machine.fingerprint import code_digest as d; prin
 
 
 class Side:
-    """One config under one interpreter. It has a cache of its own, since two checkouts can differ
-    in files that no cache key covers."""
+    """One config under one interpreter. It has a cache of its own, so that nothing is reused."""
 
-    def __init__(self, name: str, suite: Suite, python: str, folder: Path) -> None:
-        self.name, self.python = name, python
+    def __init__(
+        self, name: str, suite: Suite, python: str, folder: Path, checkout: Checkout | None
+    ) -> None:
+        self.name, self.python, self.checkout = name, python, checkout
         targets = tuple(suite.selected)
         look = any(target.placement.device != "cpu" for target in targets)
         machine = _machine(f"--{name}-python", python, look)
         update = {"results": folder / name, "name": "run", "targets": targets, "interleave": False}
-        self.plan = Plan(with_commits(suite.model_copy(update=update)), machine)
+        suite = with_commits(suite.model_copy(update=update))
+        self.plan = Plan(suite, machine)
         require_one_node(targets)
         require_devices([job.target for job in self.plan.selected], machine.gpus)
-        require_runtimes(self.plan, [python])
+        require_runtimes(self.plan, [python])  # It passes over a target that has a PYTHONPATH.
+        if checkout:
+            targets = tuple(map(checkout.importing_own, suite.targets))
+            self.plan = Plan(suite.model_copy(update={"targets": targets}), machine)
         self.jobs = {_identity(job.target): job for job in self.plan.selected}
         self._manifest = manifest_of(self.plan)
         self._tried: set[Path] = set()
 
-    def build_for(self, job: Job, say: Callable[[str], None]) -> None:
+    def build_for(self, job: MeasureJob, say: Callable[[str], None]) -> None:
         """A build that fails is reported by the targets that need it."""
-        for build in (self.plan.jobs[path.parent] for path in needs(job)):
+        for build in job.builds:
             if build.folder not in self._tried:
                 self._tried.add(build.folder)
-                self.build_for(build, say)
                 say(f"{self.name}: {build.kind} {build.folder.name}")
-                write_text(build.folder / JOB_FILE, build.model_dump_json(indent=1))
-                command = ["-P", "-m", "benchmill.runner.entry", str(build.folder / JOB_FILE)]
-                environment = os.environ | {PARENT: str(os.getpid())}
-                subprocess.run([self.python, *command], env=environment, capture_output=True)
+                run_build(self.plan.jobs[build.folder], self.python)
+
+    def require_own_files(self, job: MeasureJob) -> None:
+        if self.checkout:
+            self.checkout.require_own_files(job)
 
     def measurements(self, job: MeasureJob) -> list[Measurement]:
         (entry,) = (entry for entry in self._manifest.entries if entry.folder == job.folder)
@@ -113,6 +117,8 @@ def run_ab(base: Side, new: Side, margin: float, say: Callable[[str], None]) -> 
                     side.build_for(side.jobs[key], say)
             say(f"[{number}/{len(shared)}] {new.jobs[key].target.name}")
             take_turns(members, partial(_rule, members, margin, tests), quiet=True)
+            for side in (base, new):
+                side.require_own_files(side.jobs[key])
             old, fresh = (side.measurements(side.jobs[key]) for side in (base, new))
             for m in old:  # Its name can differ, with its model's definition.
                 m.row.target = new.jobs[key].target.name

@@ -12,7 +12,7 @@ from benchmill.machine.sources import SourceChanged, require_same_content
 from benchmill.results.files import write_text
 from benchmill.results.outcome import LOG_FILE, read_outcome
 from benchmill.runner.lifetime import PARENT
-from benchmill.spec.jobs import JOB_FILE, BuildJob, FetchJob, MeasureJob, needs, read_job
+from benchmill.spec.jobs import JOB_FILE, BuildJob, FetchJob, Job, MeasureJob, needs, read_job
 from benchmill.spec.secrets import missing_secret
 
 _AGAIN = "run the config again"
@@ -54,7 +54,7 @@ def restored_job(folder: Path) -> MeasureJob:
     return job
 
 
-def run_build(job: BuildJob, python: str = sys.executable) -> bool:
+def run_build(job: Job, python: str = sys.executable) -> bool:
     """Run a build under the guard, outside Snakemake. Return whether it succeeded."""
     write_text(job.folder / JOB_FILE, job.model_dump_json(indent=1))
     command = [python, "-P", "-m", "benchmill.runner.entry", str(job.folder / JOB_FILE)]
