@@ -182,11 +182,14 @@ class _Watch:
                 )
 
     def _import(self, name: str) -> None:
-        """Note each place where a new file would take a module's place."""
+        """Note the places that are searched before a module is found, which a new file may fill."""
         self._imported.add(name)
-        for entry in filter(is_users, map(os.path.abspath, sys.path)):
-            self._read(Path(entry, f"{name}.py"))
-            self._read(Path(entry, name, "__init__.py"))
+        for entry in filter(os.path.isdir, map(os.path.abspath, sys.path)):
+            files = [Path(entry, f"{name}.py"), Path(entry, name, "__init__.py")]
+            for file in files if is_users(entry) else ():
+                self._read(file)
+            if any(map(os.path.exists, files)):
+                break
 
     def _path(self, given: object, frame: FrameType) -> Path | None:
         """Return the full path, if it is the user's and the user's code has led to its use."""
