@@ -161,6 +161,13 @@ def test_other_criteria_are_refused(text):
         parse_criterion(text)
 
 
+def test_a_criterion_pasted_from_a_page():
+    pasted = parse_criterion("lambda\u00a0x:\u202fx['a\u00a0b']\u00a0>\u00a01")
+    assert pasted({"a\u00a0b": np.array([0.0, 2.0])}).tolist() == [0, 1]
+    with pytest.raises(CriterionError, match=r"minus sign \(U\+2212\)"):
+        parse_criterion("lambda x: x < \u22120.05")
+
+
 def test_a_criterion_is_never_run(diagnose, tmp_path):
     text = f"lambda x: __import__('os').mkdir('{tmp_path}/ran') == 0"
     result = diagnose({"a": copies(20)}, {"mem": SLOW | {"criteria": text}})
@@ -252,6 +259,18 @@ def test_one_wild_value_does_not_empty_a_baseline(files):
     assert json.loads(command("baseline", arguments[0]).stdout)["mem-bw/h2d_bw"] == 240
     arguments = files({"a": copies(20, 20), "b": copies(20, 900)}, both)
     assert json.loads(command("baseline", *arguments).stdout)["mem-bw/h2d_bw"] == 20
+
+
+def test_a_summary_rule_may_be_for_a_benchmark_that_did_not_run(files):
+    disks = {"disks": {"statistics": "mean", "metrics": "disk-benchmark/.*_iops"}}
+    nodes = {"a": copies(10), "b": copies(20)}
+    arguments = files(nodes, disks | {"mem": {"statistics": "mean", "metrics": "mem-bw/h2d"}})
+    result = command("summarize", *arguments, "--csv")
+    assert [float(row["value"]) for row in records(result)] == [15]
+    assert (result.exit_code, "rule 'disks'" in result.stderr) == (0, True)
+    made = command("baseline", arguments[0], "--summary-rules", arguments[2]).stdout
+    assert json.loads(made) == {"mem-bw/h2d_bw:0": 15}
+    assert command("summarize", *files(nodes, disks)).exit_code == 2
 
 
 def test_summary_rules_pool_ranks_and_groups(files):

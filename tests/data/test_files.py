@@ -3,13 +3,14 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 
 from benchmill.config import ConfigError
-from benchmill.data import arrays, texts
+from benchmill.data import arrays, tables, texts
 from benchmill.data.images import load_batch, open_image
-from benchmill.spec.model import Preprocess
+from benchmill.spec.model import Columns, Preprocess
 from tests.support import NETS, job_for
 
 CLEAN = 'text,label\n"Fine, really",good\nNo café; sad,bad\n"Say ""hi""",good\n'
@@ -25,6 +26,10 @@ SAVED = {
     "empty rows.csv": CLEAN.replace("good\n", "good\n,\n\n"),
     "joined.csv": CLEAN.replace("bad\n", "bad\ntext,label\n"),
     "index.csv": ',label,text\n0,good,"Fine, really"\n1,bad,No café; sad\n2,good,"Say ""hi"""\n',
+    "unicode.csv": CLEAN.encode("utf-16"),
+    "fenced.csv": f"```csv\n{CLEAN}```\n",
+    "pandas.tsv": pd.DataFrame(SAMPLES, columns=["text", "labels"]).to_csv(sep="\t"),
+    "table.parquet": pd.DataFrame(SAMPLES, columns=["Text", "label"]).to_parquet(),
     "lines.jsonl": "\n\n".join(json.dumps({"id": [1], "Text": x, "label": y}) for x, y in SAMPLES),
 }
 
@@ -54,17 +59,47 @@ def test_one_column_needs_no_quotes_and_pairs_are_kept(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("labels", "classes", "expected"),
+    "sentences",
     [
-        (["Good", "BAD"], ["bad", "good"], [1, 0]),
-        (["1", "0.0", "2,00"], ["a", "b", "c"], [1, 0, 2]),
-        (["1", "2"], ["1", "2"], [0, 1]),
-        (["a", "A"], ["A", "a"], [1, 0]),
+        ['"The start .', "The middle .", 'The end . "'],
+        ['"Jaws" is great', "A 5'3\" actor", '"Wholly quoted"', '""'],
+        ["word " * 30_000 + "end"],
     ],
+    ids=["quotation over rows", "stray quotes", "150 KB"],
 )
-def test_labels_as_names_or_numbers(tmp_path, labels, classes, expected):
-    samples = [texts.Sample(1, "x", "", label) for label in labels]
-    assert texts.label_indices(tmp_path, samples, classes) == expected
+def test_a_plain_tsv_has_a_sample_on_each_line(tmp_path, sentences):
+    for number, row in enumerate(["{}\t{}\n", "{1}\t{0}\n"]):
+        content = row.format("text", "label") + "".join(row.format(x, 1) for x in sentences)
+        samples = texts.read_texts(written(tmp_path, f"{number}.tsv", content))
+        assert [sample.text for sample in samples] == sentences
+
+
+@pytest.mark.parametrize(("name", "delimiter"), [("a.csv", ","), ("a.tsv", "\t")])
+def test_what_pandas_quotes_is_read_back(tmp_path, name, delimiter):
+    sentences = ['"Jaws" is great', "two\nlines", "a\ttab, a comma", "word " * 30_000 + "end"]
+    pd.DataFrame({"text": sentences, "label": 1}).to_csv(tmp_path / name, sep=delimiter)
+    assert [sample.text for sample in texts.read_texts(tmp_path / name)] == sentences
+
+
+def test_a_fence_is_no_sample_where_no_label_would_show_it(tmp_path):
+    for name, content in [("a.csv", "text\nFine"), ("a.jsonl", '{"text": "Fine"}')]:
+        samples = texts.read_texts(written(tmp_path, name, f"```\n{content}\n```"))
+        assert [sample.text for sample in samples] == ["Fine"]
+
+
+def test_keys_name_the_columns(tmp_path):
+    written(tmp_path, "a.csv", "Review Title,text,body,stars\na,x,b,good\nc,y,d,bad\n")
+    keys = {"text_column": "review title", "pair_column": "body", "label_column": "stars"}
+    job = plan(tmp_path, "a.csv", **keys)[1]
+    samples = texts.read_texts(tmp_path / "a.csv", job.model.instance.columns)
+    assert [sample[1:] for sample in samples] == [("a", "b", "good"), ("c", "d", "bad")]
+    other = plan(tmp_path, "a.csv", **keys | {"label_column": "none"})[1]
+    assert job.model.folder != other.model.folder
+    assert texts.read_texts(tmp_path / "a.csv", Columns(label="none"))[0] == (2, "x", "", "")
+    with pytest.raises(ConfigError, match=r"`label_column` is 'star', but it has only .*stars"):
+        plan(tmp_path, "a.csv", label_column="star")
+    with pytest.raises(ConfigError, match="`body` is taken"):
+        plan(tmp_path, "a.csv", text_column="body", pair_column="body")
 
 
 @pytest.mark.parametrize(
@@ -72,18 +107,23 @@ def test_labels_as_names_or_numbers(tmp_path, labels, classes, expected):
     [
         ("a.csv", "", "it is empty"),
         ("a.csv", "text,label\n", "holds no texts"),
-        ("a.csv", "sentence,label\na,0\n", "column `text`.*'sentence,label'"),
-        ("a.csv", "text,labels\na,0\n", "rename the column `labels`"),
+        ("a.csv", "review,label\na,0\ntext,1\nb,0\n", "`text_column` to one of review, label"),
+        ("a.tsv", "review\tmood\nArt, text, song\tgood\n", "`text_column` to one of review, mood"),
+        ("a.csv", "sentence,prompt\na,b\n", "several columns could hold the text"),
+        ("a.csv", "premise,hypothesis,label,gold_label\na,b,0,1\n", "set `label_column` to"),
+        ("a.csv", "text\nFine\nPoor\nTotal\n", "a.csv:4: the last row looks like a total"),
+        ("a.tsv", 'text\n"Start\nend"\n', "one text or one for each line"),
+        ("a.parquet", "PAR1", "not a readable Parquet file"),
+        ("a.parquet", pd.DataFrame({"text": [[1]]}).to_parquet(), "must be one string"),
         ("a.csv", "text,Text\na,b\n", "two columns"),
-        ("a.csv", CLEAN.encode("cp1252"), "not UTF-8"),
-        ("a.csv", CLEAN.encode("utf-16"), "not UTF-8"),
+        ("a.csv", CLEAN.encode("cp1252"), "a.csv:3: this is not UTF-8"),
         ("a.csv", "text,label\nok,0\nwell, yes,1\n", r"a.csv:3: .*more cells"),
         ("a.csv", 'text,label\nok,0\n"open,1\nmore,1\n', r"a.csv:3: this is not valid CSV"),
-        ("a.csv", "text,label\nok,0\nTotal,\n", r"a.csv:3: this row has no label"),
+        ("a.csv", "text,label\nok,0\nfine,\n", r"a.csv:3: this row has no label"),
         ("a.csv", "text,label\nok,0\nok,meh\n", r"a.csv:3: the label 'meh'.*bad, good"),
         ("a.csv", "text,label\nok,0\nok,0.5\n", "the label '0.5'"),
         ("a.csv", "text\nalone\n", "leaves none to score"),
-        ("a.csv", "text\n" + "a\n" * (texts.MAX_ROWS + 1), "more than 100,000 rows"),
+        ("a.csv", "text\n" + "a\n" * (tables.MAX_ROWS + 1), "more than 100,000 rows"),
         ("a.jsonl", '[{"text": "a"}]', "a.jsonl:1: each line must be one JSON object"),
         ("a.jsonl", '{"text": ["a"]}', "must be one string"),
         ("a.xlsx", "PK", "must end in"),
@@ -99,9 +139,17 @@ def test_planning_names_the_cause(tmp_path, name, content, cause):
 
 def test_files_past_their_limits_are_refused_unread(tmp_path, monkeypatch):
     with (tmp_path / "a.csv").open("wb") as file:
-        file.truncate(texts.MAX_BYTES + 1)
+        file.truncate(tables.MAX_BYTES + 1)
     with pytest.raises(ConfigError, match="larger than 32 MiB"):
         plan(tmp_path, "a.csv")
+    pd.DataFrame({"text": ["a"] * (tables.MAX_ROWS + 1)}).to_parquet(tmp_path / "long.parquet")
+    with pytest.raises(ConfigError, match="more than 100,000 rows"):
+        plan(tmp_path, "long.parquet")
+    monkeypatch.setattr(tables, "MAX_BYTES", 2**16)
+    pd.DataFrame({"text": ["a" * 1000] * 1000}).to_parquet(tmp_path / "packed.parquet")
+    assert (tmp_path / "packed.parquet").stat().st_size < tables.MAX_BYTES
+    with pytest.raises(ConfigError, match="the limit for texts, unpacked"):
+        plan(tmp_path, "packed.parquet")
     monkeypatch.setattr(arrays, "MAX_BYTES", 2**16)
     np.savez_compressed(tmp_path / "a.npz", x=np.zeros(2**16))
     with pytest.raises(ConfigError, match="the limit for arrays"):
@@ -114,6 +162,7 @@ def test_files_past_their_limits_are_refused_unread(tmp_path, monkeypatch):
         ({"x": np.array([[1], [1, 2]], object)}, "holds object"),
         ({"x": np.zeros((3, 2)), "label": np.zeros(4)}, "x has 3, label has 4"),
         ({"x": np.zeros((3, 2)), "label": np.eye(3)}, "one class for each sample"),
+        ({"x": np.zeros((3, 2)), "label": np.array([0, 1, 2])}, "sample 2: the label '2' is past"),
     ],
 )
 def test_bad_arrays(tmp_path, content, cause):

@@ -7,7 +7,7 @@ from torchvision.transforms import v2
 
 from benchmill.config import ConfigError
 from benchmill.data.images import load_batch
-from benchmill.data.listing import list_images, split
+from benchmill.data.listing import draw_apart, list_images
 from benchmill.results.status import TargetError
 from benchmill.spec.model import Preprocess
 from tests import nets
@@ -37,8 +37,8 @@ def trained(tmp_path_factory):
     right = dict(
         zip((path for path, _ in data.samples), model(pixels).argmax(1) == labels, strict=True)
     )
-    _, held_out = split(list_images(folder / "images"), 32, seed=0)
-    return folder, 100 * np.mean([right[str(path)] for path, _ in held_out])
+    _, held_out = draw_apart(list_images(folder / "images"), 32, seed=0)
+    return folder, 100 * np.mean([right[str(path)] for path in held_out])
 
 
 def inspect(folder, model_keys=(), **keys):
@@ -72,8 +72,20 @@ def test_classes_gives_the_order_of_the_outputs(trained):
     assert inspect(trained[0], {"classes": backwards}).metrics["top1"] < 15
 
 
+def test_a_folder_with_some_classes_or_with_none(trained, tmp_path):
+    (tmp_path / "corner2").symlink_to(trained[0] / "images/corner2")
+    classes = {"classes": [f"corner{label}" for label in range(4)]}
+    assert inspect(trained[0], classes, data_dir=str(tmp_path)).metrics["top1"] > 50
+    with pytest.raises(TargetError, match=r"numbered for 1 classes.*`classes`"):
+        inspect(trained[0], data_dir=str(tmp_path))
+    found = inspect(trained[0], data_dir="images/corner2")
+    assert (found.metrics["agreement"], "top1" in found.metrics) == (100, False)
+    with pytest.raises(TargetError, match="leaves none to score"):
+        inspect(trained[0], data_dir="images/corner2", calibration_samples=200)
+
+
 def test_a_class_count_that_does_not_match(trained):
-    with pytest.raises(TargetError, match=r"has 4 classes.*\(50, 16\)"):
+    with pytest.raises(TargetError, match=r"numbered for 4 classes.*\(50, 16\)"):
         inspect(trained[0], {"factory": f"{NETS}:convnet", "weights": "random"})
 
 
@@ -88,13 +100,11 @@ def test_bad_folders(tmp_path):
     draw_images(tmp_path, each=1)
     (tmp_path / "corner0" / "._0.png").write_text("what macOS leaves behind")
     (tmp_path / ".ipynb_checkpoints").mkdir()
-    listing = list_images(tmp_path)
-    assert (len(listing.classes), len(listing.images)) == (4, 4)
-    with pytest.raises(TargetError, match="leaves none for top1"):
-        split(listing, 4, seed=0)
+    images = list_images(tmp_path)
+    assert len(images) == 4
     (tmp_path / "corner0" / "0.png").write_text("not a picture")
     with pytest.raises(TargetError, match=r"corner0/0\.png is not a readable image"):
-        load_batch([path for path, _ in listing.images], (3, 16, 16), Preprocess())
+        load_batch(images, (3, 16, 16), Preprocess())
 
 
 def test_preprocessing_equals_torchvisions(tmp_path):

@@ -3,6 +3,7 @@
 import csv
 
 import numpy as np
+import onnx
 import pytest
 import torch
 import transformers
@@ -42,8 +43,8 @@ def texts(tmp_path_factory):
     return folder, [row[2] == ["no", "yes"][x] for row, x in zip(rows, guesses, strict=True)]
 
 
-def classify(folder, **keys):
-    models = {"m": {"hf": "bert", "weights": "pretrained"}}
+def classify(folder, weights="pretrained", **keys):
+    models = {"m": {"hf": "bert", "weights": weights}}
     keys = {"data_file": "pairs.csv", "calibration_samples": 10} | keys
     return workload(folder, models=models, model="m", **keys)
 
@@ -60,18 +61,24 @@ def test_accuracy_is_that_of_the_texts_that_do_not_calibrate(texts):
     assert found.evidence["input_shapes"][0] == [8, 16]  # The longest pair has 15 tokens.
 
 
+def test_random_weights_are_not_scored_against_labels(texts):
+    found = classify(texts[0], weights="random").inspect()
+    assert (found.metrics["agreement"], "top1" in found.metrics) == (100, False)
+
+
 def test_cut_texts_are_flagged(texts):
     assert "truncated-text" in classify(texts[0], seq_len=8).inspect().flags
 
 
 @pytest.fixture
 def score(tmp_path):
-    def load(**arrays):
+    def load(batch=6, model=None, **arrays):
         np.savez(tmp_path / "a.npz", **arrays)
-        models = {"m": {"factory": f"{HARD_NETS}:time_first"}}
+        models = {"m": {"factory": f"{HARD_NETS}:time_first"} | (model or {})}
+        models["m"] = {key: value for key, value in models["m"].items() if value}
         keys = {"data_file": "a.npz", "calibration_samples": 4, "max_error": 9}
         return workload(
-            tmp_path, models=models, model="m", scenario="offline", batch_size=6, **keys
+            tmp_path, models=models, model="m", scenario="offline", batch_size=batch, **keys
         )
 
     return load
@@ -87,6 +94,32 @@ def test_arrays_are_fed_by_name_and_scored_past_the_reference(score, monkeypatch
     assert (found.metrics["top1"], found.metrics["agreement"]) == (100, 100)
     assert (found.evidence["checked_samples"], found.evidence["top1_samples"]) == (24, 40)
     assert score(label=BEST, scale=-1, steps=STEPS).inspect().metrics["top1"] == 0
+
+
+@pytest.mark.parametrize("batch", [7, 9])
+def test_arrays_follow_the_batch_axis_where_another_is_as_long(score, batch):
+    assert score(batch, steps=STEPS, label=BEST).inspect().metrics["top1"] == 100
+
+
+def test_arrays_follow_the_batch_axis_of_a_file(score, tmp_path):
+    helper, kind = onnx.helper, onnx.TensorProto.FLOAT
+    graph = helper.make_graph(
+        [helper.make_node("Gather", ["steps", "first"], ["scores"])],
+        "first step",
+        [helper.make_tensor_value_info("steps", kind, [7, "batch", 9])],
+        [helper.make_tensor_value_info("scores", kind, ["batch", 9])],
+        [onnx.numpy_helper.from_array(np.array(0), "first")],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10)
+    onnx.save(model, tmp_path / "a.onnx")
+    task = score(7, {"factory": None, "onnx": "a.onnx"}, x=STEPS, label=STEPS[:, 0].argmax(1))
+    assert task.inspect().metrics["top1"] == 100
+
+
+@pytest.mark.parametrize(("classes", "labels"), [([2, 1, 0], 2 - BEST), ([1, 2, 3], BEST + 1.0)])
+def test_classes_numbers_the_labels_of_arrays(score, classes, labels):
+    task = score(model={"classes": classes}, steps=STEPS, label=labels)
+    assert task.inspect().metrics["top1"] == 100
 
 
 def test_agreement_counts_the_predictions_that_changed(score):

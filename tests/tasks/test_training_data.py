@@ -2,9 +2,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import v2
 
 from benchmill import load_results
-from benchmill.data.batching import Batching
+from benchmill.data.batching import Batching, Draw
+from benchmill.data.fashion_mnist import FashionMnist
+from benchmill.data.labels import Classes
 from benchmill.results.samples import read_samples
 from benchmill.results.status import TargetError
 from tests.pictures import draw_colours, write_idx
@@ -92,6 +96,34 @@ def test_bad_data_is_named(folder):
     (folder / "images/train/tint2/3.png").write_bytes(b"\x89PNG broken")
     with pytest.raises(TargetError, match=r"^\S+tint2/3\.png is not a readable image"):
         inspect(batch_size=64)
+
+
+def test_evaluation_follows_the_models_classes_and_recipe(folder):
+    def validation(**model):
+        keys = FOLDER | {"mode": "evaluate", "workers": 0, "batch_size": 20}
+        return workload(folder, **keys, models={"m": model}, model="m").validation
+
+    names = ["tint3", "tint1", "tint2", "tint0"]
+    how = {"resize": 20, "mean": [0.5], "std": [0.25]}
+    found = validation(factory=f"{NETS}:classifier", classes=names, preprocess=how)
+    (pixels,), labels = next(found._feed.epoch(0))
+    steps = [v2.Resize(20), v2.CenterCrop(16), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
+    theirs = ImageFolder(folder / "images/val", v2.Compose([*steps, v2.Normalize([0.5], [0.25])]))
+    for image, number in theirs:
+        same = (pixels - image).abs().amax((1, 2, 3)) < 1e-4
+        assert labels[same].tolist() == [names.index(theirs.classes[number])]
+
+    found = validation(torchvision="squeezenet1_1", weights="random", num_classes=4)
+    found.start()
+    found.call()
+    assert list(found.metrics()) == ["val_loss"]
+
+
+def test_fashion_mnist_is_numbered_by_the_models_classes(tmp_path):
+    folder = Path(write_idx(tmp_path / "idx", 8, 8))
+    draw, backwards = Draw(list(range(8)), 0), Classes(list("9876543210"))
+    own, turned = (FashionMnist(folder, True, x)[draw][1] for x in (Classes(), backwards))
+    assert torch.equal(turned, 9 - own)
 
 
 def test_a_quant_model_calibrates_on_the_real_images(folder):
