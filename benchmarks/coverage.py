@@ -7,12 +7,15 @@ from itertools import product
 import numpy as np
 from scipy.signal import lfilter
 
+from benchmill.results.samples import Headline
 from benchmill.spec.settings import Effort
 from benchmill.timing.intervals import student
-from benchmill.timing.stopping import MAX_REPEATS, StoppingRule
+from benchmill.timing.stopping import Cost, StoppingRule
 
 # A 5 ms model on a CPU: 100 timed calls and under a second in each process.
 _CALLS, _SECONDS = 100, 0.85
+_LOADING = 0.5
+_MOST_PROCESSES = int(Effort().budget / (_SECONDS + _LOADING))
 _NOISE = 0.02
 # One call in a hundred takes twice as long.
 _SPIKE_CHANCE, _SPIKE_SIZE = 0.01, 1.0
@@ -39,7 +42,7 @@ def coverage(setting: Setting, trials: int, calls: int = _CALLS) -> float:
     for means in _process_means(setting, trials, calls):
         rule, used = StoppingRule(effort), 0
         while rule.reason() is None:
-            rule.add(means[used], _SECONDS)
+            rule.add(Headline(means[used], calls), Cost(_SECONDS, _SECONDS + _LOADING))
             used += 1
         estimate = student(means[:used])
         covered += abs(estimate.value - truth) <= (estimate.half_width or 0)
@@ -49,7 +52,7 @@ def coverage(setting: Setting, trials: int, calls: int = _CALLS) -> float:
 def _process_means(setting: Setting, trials: int, calls: int) -> Iterator[list[float]]:
     random, rho = np.random.default_rng(0), setting.correlation
     for done in range(0, trials, 1000):
-        shape = (min(1000, trials - done), MAX_REPEATS, calls)
+        shape = (min(1000, trials - done), _MOST_PROCESSES, calls)
         shocks = random.normal(0, _NOISE, shape)
         shocks[..., 1:] *= np.sqrt(1 - rho**2)
         times = 1 + lfilter([1], [1, -rho], shocks)

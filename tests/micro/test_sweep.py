@@ -7,12 +7,12 @@ import torch
 
 from benchmill import ConfigError, plan
 from benchmill.results.outcome import read_outcome
-from benchmill.results.samples import read_samples
+from benchmill.results.samples import Headline, read_samples
 from benchmill.runner.drivers import sweep
 from benchmill.spec.settings import Effort
 from benchmill.tasks.sweep import Case, Operation, Sweep
 from benchmill.tasks.vector import run as vector
-from benchmill.timing.stopping import CaseRules
+from benchmill.timing.stopping import CaseRules, Cost
 from tests.doubles import cuda
 from tests.doubles.nvml import Card
 from tests.micro.support import rows_of
@@ -106,10 +106,10 @@ def test_processes_are_added_until_every_case_has_its_answer():
     rules = CaseRules(Effort())
     for number in range(9):
         assert rules.reason() is None
-        rules.add({"steady": 1.0, "noisy": 1.0 + number % 2}, 0.1)
-    rules.add({"steady": 1.0}, 0.1)
+        rules.add({"steady": Headline(1.0), "noisy": Headline(1.0 + number % 2)}, Cost(0.1))
+    rules.add({"steady": Headline(1.0)}, Cost(0.1))
     assert rules.reason() == "tolerance"
-    rules.add({}, 0.1)
+    rules.add({}, Cost(0.1))
     assert rules.reason() == "no-case"
 
 

@@ -53,8 +53,9 @@ def test_counts_are_obeyed_in_fresh_processes_and_figures_follow_from_the_sample
 def test_a_noisy_target_stops_with_an_interval_and_a_flag(tmp_path):
     job, rows = measure(tmp_path, model="nets:spins", defaults={"tolerance": 1e-9, "budget": 1})
     (device,) = read_samples(job.folder).devices
-    assert device.stop_reason in ("budget", "most-repeats")
-    assert 3 <= len(device.repeats) <= 10
+    assert device.stop_reason == "budget"
+    assert len(device.repeats) >= 3
+    assert len(device.repeats) == 3 or sum(x.measuring_seconds for x in device.repeats[:-1]) < 1
     assert "noisy" in rows[0].flags
     assert rows[0].ci_high > rows[0].value >= 5
 
@@ -119,6 +120,7 @@ def test_the_server_scenario_counts_the_wait_and_reports_a_rate_that_held(tmp_pa
 
 
 def test_a_bound_below_one_call_has_no_rate(tmp_path):
-    _, (row,) = measure(tmp_path, model="nets:spins", scenario="server", max_latency=1)
-    assert row.status == "skipped"
+    job, (row,) = measure(tmp_path, model="nets:spins", scenario="server", max_latency=1)
+    assert row.status == "failed"
     assert "no rate holds" in row.reason
+    assert not (job.folder / "result.csv").exists()

@@ -82,7 +82,8 @@ def test_a_member_times_out_alone_and_only_its_own_time_counts(tmp_path):
     members = [Member(job) for job in plan.selected]
 
     def nearly_out_of_time(waiting):
-        members[1].time_left = min(members[1].time_left, 4)
+        deadline = members[1].deadline
+        deadline.timeout = min(deadline.timeout, deadline.spent + 4)
         return {m: m.message["reason"] for m in waiting if m.message["reason"]}
 
     take_turns(members, nearly_out_of_time)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from benchmill.machine import fingerprint
+from benchmill.results.csvfile import write_rows
 from benchmill.results.outcome import Outcome, read_outcome
 from benchmill.results.samples import (
     CaseSamples,
@@ -56,6 +57,32 @@ def test_a_burn_in_keeps_its_one_stall(tmp_path):
     assert found["latency_mean"] == pytest.approx(1 + 499 / series["calls"].count)
 
 
+def test_a_mean_is_the_time_over_the_calls_and_the_rates_agree(tmp_path):
+    calls = [[38] * 13] * 9 + [[389, 91, 144, 35]]
+    series = [Series.of([ms * MS for ms in each]) for each in calls]
+    work = {"latency_mean": 1, "throughput": 4, "flops": 8e9}
+    rounds = [timed(series={"calls": each, "device": each}, work=work) for each in series]
+    found, mean = figures(rows_of(tmp_path, rounds)), np.concatenate(calls).mean()
+    assert [found["latency_mean"], found["device_time"]] == pytest.approx([mean, mean])
+    assert [found["throughput"], found["flops"]] == pytest.approx([4000 / mean, 8 / mean])
+
+
+def test_rounds_measured_again_are_counted_and_disturbed_ones_flagged(tmp_path):
+    rows = rows_of(tmp_path, [timed(remeasured=2, disturbance=0.9), timed(remeasured=1)])
+    assert figures(rows)["remeasured"] == 3 and {row.flags for row in rows} == {""}
+    rows = rows_of(tmp_path, [timed(disturbance=5), timed()])
+    assert "remeasured" not in figures(rows) and {row.flags for row in rows} == {"shared-device"}
+
+
+def test_rows_of_an_earlier_format_are_not_computed_again(tmp_path):
+    rows = rows_of(tmp_path, [timed(), timed(series={"calls": Series.of([9 * MS])})])
+    rows[0].value = 5  # The mean of the two processes' means.
+    write_rows(tmp_path / "result.csv", rows)
+    Outcome(status=Status.OK, summarised_by="an earlier release").save(tmp_path)
+    read_samples(tmp_path).model_copy(update={"format": 2}).save(tmp_path)
+    assert figures(saved.current_rows(tmp_path))["latency_mean"] == 5
+
+
 def test_thinning_is_blind_to_a_rhythm_and_fair_to_each_part():
     series = None
     for level in (10, 20, 30, 40):  # As epochs, each of which goes on from a checkpoint.
@@ -83,7 +110,7 @@ def test_one_repeat_in_which_no_rate_held_counts_as_zero(tmp_path):
     assert {(row.status, row.flags) for row in rows} == {("ok", "noisy")}
     assert (figures(rows)["throughput"], figures(rows)["latency_mean"]) == (75, 1)
     (row,) = rows_of(tmp_path, [bad] * 3, **server)
-    assert (row.status, row.reason) == ("skipped", "no rate holds")
+    assert (row.status, row.reason) == ("failed", "no rate holds")
 
 
 @pytest.mark.parametrize("status", [Status.SKIPPED, Status.OOM])

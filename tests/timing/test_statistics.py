@@ -3,11 +3,12 @@ import pytest
 from scipy import stats
 
 from benchmarks.coverage import Setting, coverage
+from benchmill.results.samples import Headline
 from benchmill.spec.settings import Effort
 from benchmill.summary.cases import percentile
 from benchmill.timing import rate_search
-from benchmill.timing.intervals import student
-from benchmill.timing.stopping import StoppingRule
+from benchmill.timing.intervals import pooled, student
+from benchmill.timing.stopping import Cost, StoppingRule
 
 
 def test_student_agrees_with_scipy():
@@ -17,6 +18,23 @@ def test_student_agrees_with_scipy():
     assert estimate.value - estimate.half_width == pytest.approx(low)
     assert estimate.value + estimate.half_width == pytest.approx(high)
     assert student([3.0]).half_width is None
+
+
+def test_the_pooled_mean_has_the_jackknifes_interval():
+    means, calls = np.array([10.2, 9.7, 30.9, 10.1, 9.5]), np.array([13, 14, 4, 13, 15])
+    without = [np.average(np.delete(means, n), weights=np.delete(calls, n)) for n in range(5)]
+    error = np.sqrt(4 * np.var(without))
+    estimate = pooled(means, calls)
+    assert estimate.value == pytest.approx(np.repeat(means, calls).mean())
+    assert estimate.half_width == pytest.approx(stats.t.ppf(0.975, 4) * error)
+    assert pooled(means, [7] * 5).half_width == pytest.approx(student(means).half_width)
+
+
+def test_the_pooled_interval_covers_the_truth_when_slow_processes_make_fewer_calls():
+    means = np.random.default_rng(0).lognormal(0, 0.2, (2000, 7))
+    truth = np.exp(-(0.2**2) / 2)  # With a fixed span each, the harmonic mean.
+    estimates = [pooled(each, np.round(100 / each)) for each in means]
+    assert np.mean([abs(e.value - truth) <= e.half_width for e in estimates]) >= 0.93
 
 
 @pytest.mark.parametrize(("percent", "least"), [(90, 64), (95, 130), (99, 662)])
@@ -39,15 +57,15 @@ def test_a_percentiles_interval_covers_the_truth():
 def stop(values, seconds=1.0, **effort):
     rule = StoppingRule(Effort(**effort))
     for count, value in enumerate(values, 1):
-        rule.add(value, seconds)
+        rule.add(Headline(value), Cost(seconds))
         if reason := rule.reason():
             return count, reason
 
 
 def test_the_stopping_rule():
-    steady, noisy = [100, 100.1] * 10, [80, 120] * 10
+    steady, noisy = [100, 100.1] * 10, [80, 120] * 20
     assert stop(steady) == (7, "tolerance")
-    assert stop(noisy) == (10, "most-repeats")
+    assert stop(noisy) == (30, "budget")
     assert stop(noisy, seconds=7) == (4, "budget")
     assert stop(noisy, seconds=60) == (3, "budget")
     assert stop(steady, seconds=60, repeats=12) == (12, "repeats")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from benchmill.analysis.measurements import Measurement, pluralize, relative_width
 from benchmill.report.evidence import Evidence
 from benchmill.spec.settings import Effort
-from benchmill.timing.stopping import MAX_REPEATS, MAX_REPEATS_IN_BUDGET
+from benchmill.timing.stopping import MAX_REPEATS, USUAL_REPEATS
 
 
 def noise_advice(measurements: Sequence[Measurement], evidence: Evidence) -> str:
@@ -28,11 +28,11 @@ def noise_advice(measurements: Sequence[Measurement], evidence: Evidence) -> str
 def _remedy(effort: Effort | None, width: float, repeats: int) -> str:
     if effort is None:
         return "raise `repeats` if it is a number, and otherwise `budget`"
-    if effort.repeats != "auto" or repeats >= MAX_REPEATS_IN_BUDGET:
+    if effort.repeats != "auto" or repeats >= MAX_REPEATS:
         setting = "raise `repeats`"
     else:
         setting = f"raise `budget` above {effort.budget:g} s"
-        if effort.timeout and repeats >= MAX_REPEATS:
+        if effort.timeout and repeats >= USUAL_REPEATS:
             setting += ", and keep `timeout` over twice the budget"
     needed = max(math.ceil(repeats * (width / effort.tolerance) ** 2), repeats + 1)
     return f"{setting}; ±{effort.tolerance * 100:g}% would take up to about {needed:,} processes"

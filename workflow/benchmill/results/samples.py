@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterable
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
@@ -15,6 +15,7 @@ from benchmill.results.status import Status
 
 SAMPLES_FILE = "samples.json"
 MONITOR_FILE = "monitor.jsonl"
+FORMAT: Literal[3] = 3
 
 
 class Findings(BaseModel):
@@ -149,6 +150,13 @@ class Paired(BaseModel):
     """None for the baseline itself."""
 
 
+class Headline(NamedTuple):
+    """One process's value of the metric whose interval decides when to stop."""
+
+    value: float
+    weight: int = 1
+
+
 class CaseSamples(BaseModel):
     """One case of a target, in one round. Every driver returns these."""
 
@@ -166,6 +174,10 @@ class CaseSamples(BaseModel):
     first_call_ns: int = 0
     warmup_steps: int = 0
     steady: bool = True
+    disturbance: float = 0.0
+    """The CPU time that these calls lost to neighbours, over the most that is tolerated."""
+    remeasured: int = 0
+    """How often calls were dropped and timed again, since a neighbour had disturbed them."""
     energy: Energy | None = None
     rate: float | None = None
     """Under arrivals, the most calls a second that held the bound; `calls` has their latencies."""
@@ -200,9 +212,12 @@ class CaseSamples(BaseModel):
         return self.series["calls"].mean / self.calls_per_step
 
     @property
-    def headline(self) -> float:
-        """The value whose interval decides when to stop."""
-        return self.call_ns if self.rate is None else self.rate
+    def calls(self) -> int:
+        return self.series["calls"].count * self.calls_per_step
+
+    @property
+    def headline(self) -> Headline:
+        return Headline(self.call_ns, self.calls) if self.rate is None else Headline(self.rate)
 
 
 class Repeat(BaseModel):
@@ -224,7 +239,7 @@ class Repeat(BaseModel):
         """The case with no name: a model's only timed one, or what is about a whole sweep."""
         return self.cases.setdefault("", CaseSamples())
 
-    def headlines(self) -> dict[str, float]:
+    def headlines(self) -> dict[str, Headline]:
         timed = (pair for pair in self.cases.items() if pair[1].series or pair[1].rate is not None)
         return {name: case.headline for name, case in timed}
 
@@ -245,7 +260,8 @@ class DeviceSamples(BaseModel):
 
 
 class Samples(BaseModel):
-    format: Literal[2] = 2
+    format: Literal[2, 3] = FORMAT
+    """Beside the samples of format 2, a mean in the rows is that of the processes' means."""
     node: str
     measured_at: str
     start_method: str

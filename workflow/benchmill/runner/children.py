@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any, TypeVar
 
 from benchmill.machine import host
@@ -15,6 +16,7 @@ from benchmill.results.outcome import Outcome
 from benchmill.results.status import TargetError
 from benchmill.runner import failures
 from benchmill.runner.barrier import Barrier
+from benchmill.runner.deadline import MONITOR_NAME
 from benchmill.runner.hangs import HangWatch
 from benchmill.runner.lifetime import die_with_parent, kill_descendants
 
@@ -112,6 +114,8 @@ def _answer(call: Callable[[], object], pipe: Connection, parent: int) -> None:
 
 def _until(call: Callable[[Callable[[float], bool]], None], stop: Connection, parent: int) -> None:
     die_with_parent(parent)
+    with suppress(OSError):
+        Path("/proc/self/comm").write_text(MONITOR_NAME)
     call(stop.poll)
 
 

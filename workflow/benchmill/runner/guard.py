@@ -1,6 +1,5 @@
 """Run one job in a worker process, and record how it ended, whatever happens to the worker."""
 
-import math
 import os
 import re
 import shutil
@@ -24,6 +23,7 @@ from benchmill.results.rows import Row, status_row
 from benchmill.results.samples import MONITOR_FILE, SAMPLES_FILE
 from benchmill.results.status import Status, TargetError
 from benchmill.runner import failures
+from benchmill.runner.deadline import Deadline, activity_below
 from benchmill.runner.environment import worker_environment
 from benchmill.runner.lifetime import die_with_parent, kill_descendants
 from benchmill.runner.peer import TIMED_OUT_FILE, link_descriptors
@@ -38,6 +38,10 @@ _ROOM_FOR_STATUS = 2**16
 _SIGNAL_SECONDS = 1
 # A log that outgrows MAX_LOG_BYTES keeps this much of its start, and of its end.
 MAX_LOG_BYTES, _KEPT_LOG_BYTES = 2**23, 2**20
+
+
+class _Overdue(Exception):
+    """The worker has used up its timeout, or has hung."""
 
 
 def run_job(job: Job) -> Outcome:
@@ -207,9 +211,8 @@ def _supervise(job: Job) -> Outcome:
         if isinstance(job, MeasureJob) and outcome.status == Status.OK:
             outcome.rows = read_rows(job.scratch / RESULT_FILE)
         return outcome
-    except subprocess.TimeoutExpired:
-        reason = f"still running after {job.timeout:g} s; raise `timeout` if it is only slow"
-        return Outcome(status=Status.TIMEOUT, reason=reason)
+    except _Overdue as error:
+        return Outcome(status=Status.TIMEOUT, reason=str(error))
     finally:
         if worker.poll() is None:
             kill_descendants(worker.pid)
@@ -224,24 +227,26 @@ def _supervise(job: Job) -> Outcome:
 
 
 def _wait(worker: subprocess.Popen[bytes], job: Job) -> int:
-    """Wait within the job's timeout, and show a training run's progress lines meanwhile."""
-    # In a group, only the coordinator knows how much of the time was this job's own.
-    deadline = time.monotonic() + (
-        job.timeout if job.timeout and not link_descriptors() else math.inf
-    )
+    """Wait within the job's deadline, and show a training run's progress lines meanwhile."""
+
+    def has_ended(seconds: float) -> bool:
+        with suppress(subprocess.TimeoutExpired):
+            worker.wait(seconds)
+        mask_log(job.folder / LOG_FILE)
+        _shorten(log)
+        for line in _PROGRESS.findall(log.read()):
+            print(f"  {line.decode(errors='replace')}", file=sys.stderr)
+        return worker.returncode is not None
+
     with (job.folder / LOG_FILE).open("a+b", buffering=0) as log:
         log.seek(0)
-        while True:
-            with suppress(subprocess.TimeoutExpired):
-                worker.wait(max(min(deadline - time.monotonic(), _POLL_SECONDS), 0))
-            mask_log(job.folder / LOG_FILE)
-            _shorten(log)
-            for line in _PROGRESS.findall(log.read()):
-                print(f"  {line.decode(errors='replace')}", file=sys.stderr)
-            if worker.returncode is not None:
-                return worker.returncode
-            if time.monotonic() >= deadline or (job.scratch / TIMED_OUT_FILE).exists():
-                raise subprocess.TimeoutExpired(worker.args, job.timeout or 0)
+        if link_descriptors():  # Only a group's coordinator knows which time was this job's own.
+            while not has_ended(_POLL_SECONDS):
+                if (verdict := job.scratch / TIMED_OUT_FILE).exists():
+                    raise _Overdue(verdict.read_text())
+        elif reason := Deadline(job, partial(activity_below, os.getpid())).wait(has_ended):
+            raise _Overdue(reason)
+    return worker.returncode
 
 
 def _shorten(log: BinaryIO) -> None:

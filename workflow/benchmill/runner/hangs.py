@@ -8,18 +8,17 @@ from collections.abc import Callable, Collection
 from benchmill.results.outcome import Outcome
 from benchmill.results.status import Status
 from benchmill.runner.barrier import Barrier
+from benchmill.runner.deadline import HANG_SECONDS
 from benchmill.spec.jobs import MeasureJob
-
-_LONGEST_WAIT = 600.0
 
 
 def patience(job: MeasureJob) -> float:
     """Seconds that a process waits for the others: little enough to name a hung one in time."""
-    return job.target.effort.hang_timeout or min(_LONGEST_WAIT, (job.timeout or math.inf) / 2)
+    return job.target.effort.hang_timeout or min(HANG_SECONDS, (job.timeout or math.inf) / 2)
 
 
 def is_hang(outcome: Outcome) -> bool:
-    """Check whether a GPU or a rank was found hung, and not just slower than `timeout` allows."""
+    """Check whether something was found hung, and not just slower than `timeout` allows."""
     endings = [(outcome.status, outcome.reason), *((x.status, x.reason) for x in outcome.rows)]
     return any(status == Status.TIMEOUT and re.search(r"\bhung\b", why) for status, why in endings)
 

@@ -32,6 +32,7 @@ def measure(job: MeasureJob) -> Samples:
     children, peer = Children(), Peer.inherited()
     if peer:
         peer.ask("setup")
+    os.environ[repeat.OUR_PROCESSES] = str(_root_process(job, peer) or "")
     settings = job.target.settings
     launched = settings.launch.launched
     remote = launched and job.target.placement.ray_address is not None
@@ -81,6 +82,14 @@ def gpus_of(job: MeasureJob, children: Children) -> Gpus:
     return Gpus(usable=found.usable[:count], driver=found.driver)
 
 
+def _root_process(job: MeasureJob, peer: Peer | None) -> int | None:
+    """Return the process that all of a CPU target's own descend from, if there is one."""
+    # Ranks that srun or a Ray cluster starts are not our descendants, and would count as others.
+    if job.device != "cpu" or job.node_count > 1 or job.target.placement.ray_address is not None:
+        return None
+    return peer.coordinator if peer else os.getpid()
+
+
 def _monitored(
     job: MeasureJob, children: Children, gpus: Gpus, peer: Peer | None
 ) -> AbstractContextManager[None]:
@@ -88,13 +97,11 @@ def _monitored(
         return nullcontext()
     uuids = [gpu.uuid for gpu in gpus.usable]
     path = job.folder / MONITOR_FILE
-    # Ranks that srun or a Ray cluster starts are not our descendants, and would count as others.
-    in_our_tree = job.node_count == 1 and job.target.placement.ray_address is None
-    root = peer.coordinator if peer else os.getpid()
-    worker = root if job.device == "cpu" and in_our_tree else None
     # Together, the monitors of a group cost no more than that of one target.
     interval = job.monitor_interval * (peer.group_size if peer else 1)
-    return children.beside(partial(monitor.watch, path, uuids, interval, worker=worker))
+    return children.beside(
+        partial(monitor.watch, path, uuids, interval, worker=_root_process(job, peer))
+    )
 
 
 def _inspect(job: MeasureJob, children: Children, group: list[Slot], turns: int) -> None:

@@ -8,12 +8,16 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any, Self
 
+from benchmill.results.samples import CaseSamples
+from benchmill.spec.settings import Effort
+
 if TYPE_CHECKING:
     from benchmill.timing.loop import Calls, Loop
+    from benchmill.timing.sampling import Sampler, WarmUp
 
 # It holds the link's file descriptor, the coordinator's process id and the size of the group.
 LINK = "BENCHMILL_TURNS"
-# The coordinator makes this file in a member's scratch folder once its own turns took too long.
+# The coordinator writes to this file in a member's scratch folder why the member must be ended.
 TIMED_OUT_FILE = "timed-out"
 
 _MAX_BLOCKS, _MIN_BLOCK_NS = 25, 20e6
@@ -45,21 +49,48 @@ class Peer:
         return order
 
     def alternate(
-        self, loop: "Loop", case: str, index: int, calls: int, typical_ns: float
-    ) -> tuple[list["Calls"], float]:
-        """Time `calls` calls in blocks, as ordered. Return them, and the seconds that they took."""
+        self,
+        loop: "Loop",
+        case: str,
+        index: int,
+        sampler: "Sampler",
+        warm: "WarmUp",
+        effort: Effort,
+    ) -> tuple[CaseSamples, float]:
+        """Time a process's calls in blocks, as ordered. Return them, and all the seconds spent.
+
+        An order for a block that has been timed already drops it, and those after it.
+        """
+        import numpy as np  # A guard imports this module too, and starts faster without them.
+
+        from benchmill.timing.sampling import Timed, late_fall
+
+        typical_ns = max(warm.typical_ns or 0.0, 1.0)
+        calls = effort.steps or sampler.call_count(typical_ns)
         untimed = int(typical_ns < _LONG_CALL_NS)
-        shortest = max(1 + untimed, math.ceil(_MIN_BLOCK_NS / max(typical_ns, 1.0)))
+        shortest = max(1 + untimed, math.ceil(_MIN_BLOCK_NS / typical_ns))
         most = min(max(calls // shortest, 1), _MAX_BLOCKS)
-        order = self.ask("ready", pid=os.getpid(), case=case, index=index, calls=calls, blocks=most)
-        blocks, seconds = [], 0.0
+        spare = max(sampler.spare_seconds(warm) - untimed * most * typical_ns / 1e9, 0.0)
+        state = {"pid": os.getpid(), "case": case}
+        order = self.ask("ready", **state, index=index, calls=calls, blocks=most, spare=spare)
+        blocks: list[Calls] = []
+        seconds, warms_freely = 0.0, effort.steps is None and effort.warmup_steps is None
         while order["calls"]:
             start = time.perf_counter()
             loop.run(untimed)
-            blocks.append(loop.run(order["calls"]))
+            blocks[order["block"] :] = [loop.run(order["calls"])]
             seconds += time.perf_counter() - start
-            order = self.ask("block", pid=os.getpid(), case=case)
-        return blocks, seconds
+            times = [block.host_ns for block in blocks]
+            whole = warms_freely and sum(map(len, times)) == calls
+            fell = whole and late_fall(np.concatenate(times)) is not None
+            order = self.ask("block", **state, fell=fell)
+        timed = CaseSamples(
+            series=Timed.of(blocks).series,
+            block_calls=[len(block.host_ns) for block in blocks],
+            remeasured=order["remeasured"],
+            disturbance=order["disturbance"],
+        )
+        return timed, seconds
 
 
 def link_descriptors() -> list[int]:

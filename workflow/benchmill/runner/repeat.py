@@ -8,6 +8,7 @@ import torch
 
 from benchmill.machine import host
 from benchmill.machine.gpus import Gpu
+from benchmill.machine.neighbours import Neighbours
 from benchmill.machine.nvml import Sensor
 from benchmill.results.profile import Profile
 from benchmill.results.samples import Findings, Repeat
@@ -15,8 +16,12 @@ from benchmill.results.status import TargetError
 from benchmill.runner.barrier import Barrier
 from benchmill.runner.drivers.closed_loop import Round
 from benchmill.runner.peer import Peer
+from benchmill.runner.synced import RankSyncedWatch
 from benchmill.spec.jobs import MeasureJob
 from benchmill.tasks.running import preload, run_module
+
+# Where neighbours on the CPUs are watched for, the id of the process that all of ours descend from.
+OUR_PROCESSES = "BENCHMILL_ROOT_PROCESS"
 
 
 def driver_of(job: MeasureJob) -> Any:
@@ -56,7 +61,10 @@ def repeat(
 
 
 def _round(job: MeasureJob, gpu: Gpu | None, number: int, barrier: Barrier) -> Round:
-    return Round(job, gpu, number, _pin_cpus(job, gpu), barrier, Sensor(gpu.uuid if gpu else ""))
+    turn = Round(job, gpu, number, _pin_cpus(job, gpu), barrier, Sensor(gpu.uuid if gpu else ""))
+    if root := os.environ.get(OUR_PROCESSES):
+        turn.neighbours = RankSyncedWatch(Neighbours(int(root), os.sched_getaffinity(0)))
+    return turn
 
 
 def _pin_cpus(job: MeasureJob, gpu: Gpu | None) -> int:

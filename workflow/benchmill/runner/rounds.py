@@ -1,8 +1,12 @@
 """Add processes to a target's record until it is enough, alone or in turns with others."""
 
+import resource
+import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
+
+import psutil
 
 from benchmill.machine.gpus import Gpu
 from benchmill.results.outcome import Outcome
@@ -14,7 +18,7 @@ from benchmill.runner.hangs import HangWatch
 from benchmill.runner.launch import launch
 from benchmill.runner.peer import Peer
 from benchmill.spec.jobs import MeasureJob
-from benchmill.timing.stopping import CaseRules
+from benchmill.timing.stopping import CaseRules, Cost
 
 Slot = tuple[Gpu | None, DeviceSamples]
 Results = list[tuple[DeviceSamples, Repeat | Outcome]]
@@ -38,7 +42,10 @@ class Rounds:
         while live := self._live():
             if all(record.stop_reason for record in live):
                 return
-            self._add(self._run(None))
+            start = time.monotonic()
+            results = self._run(None)
+            age = time.time() - psutil.Process().create_time()
+            self._add(results, time.monotonic() - start, age)
             yield
 
     def in_turns(self, peer: Peer) -> Iterator[None]:
@@ -46,10 +53,12 @@ class Rounds:
         out_of_memory: list[str] = []
         while live := self._live():
             reason = min(record.stop_reason for record in live)
-            if (order := peer.ask("round", reason=reason, oom=out_of_memory))["stop"]:
+            order = peer.ask("round", reason=reason, oom=out_of_memory, bytes=_process_bytes())
+            if order["stop"]:
                 for record in live:
                     record.stop_reason = order["stop"]
                 return
+            start = order["spent"]
             results = self._run(peer if order["together"] else None)
             repeats = [(record, each) for record, each in results if isinstance(each, Repeat)]
             cases = {
@@ -70,7 +79,7 @@ class Rounds:
                 for key, pair in order["pairs"].items():
                     cases[key].paired = Paired.model_validate(pair)
                     cases[key].findings.flags += ["split-group"] if order["split"] else []
-                self._add(results)
+                self._add(results, order["spent"] - start, order["spent"])
                 yield
 
     def _live(self) -> list[DeviceSamples]:
@@ -97,7 +106,8 @@ class Rounds:
             results += [(record, result) for (_, record), result in zip(live, ran, strict=True)]
         return results
 
-    def _add(self, results: Results) -> None:
+    def _add(self, results: Results, seconds: float, age: float) -> None:
+        """`seconds` are those of the round, and `age` those of the job so far."""
         self._number += 1
         for record, result in results:
             if isinstance(result, Outcome):
@@ -108,8 +118,16 @@ class Rounds:
                 for name, value in columns_of(result.places).items():
                     setattr(record, name, value)
             record.repeats.append(result)
-            self._rules[id(record)].add(result.headlines(), result.measuring_seconds)
+            cost = Cost(result.measuring_seconds, seconds, age)
+            self._rules[id(record)].add(result.headlines(), cost)
             print(f"{record.device}: repeat {self._number} ended")
+
+
+def _process_bytes() -> int:
+    """Return the most memory that one of this worker's forks has added to the worker's own."""
+    own = psutil.Process().memory_info()
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
+    return max(peak - (own.rss - own.shared), 0)
 
 
 def columns_of(places: Sequence[Place]) -> dict[str, Any]:

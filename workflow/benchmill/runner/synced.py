@@ -6,6 +6,7 @@ import numpy as np
 
 from benchmill.machine import ranks
 from benchmill.timing.loop import Calls, Loop
+from benchmill.timing.remeasuring import Watch
 
 
 @dataclass(frozen=True)
@@ -27,3 +28,16 @@ class RankSyncedLoop:
 
     def clock(self) -> int:
         return int(ranks.highest(np.array([self.loop.clock() - self.origin]))[0])
+
+
+@dataclass(frozen=True)
+class RankSyncedWatch:
+    """All ranks get the worst rank's disturbance, so they all measure again or none does."""
+
+    watch: Watch
+
+    def start(self) -> None:
+        self.watch.start()
+
+    def disturbance(self) -> float:
+        return float(ranks.highest(np.array([self.watch.disturbance()]))[0])

@@ -4,28 +4,38 @@ Each member is an ordinary job under its own guard, in any interpreter. Only one
 """
 
 import json
-import math
 import os
 import random
+import shutil
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from itertools import accumulate, pairwise
 from multiprocessing.connection import Connection
+from statistics import fmean
 from typing import Any
 
 import psutil
 
+from benchmill.machine import host
 from benchmill.machine.lock import machine_lock
+from benchmill.machine.neighbours import Neighbours
 from benchmill.results.files import write_text
 from benchmill.results.samples import Blocks, Paired
+from benchmill.runner.deadline import Deadline, activity_below
 from benchmill.runner.lifetime import PARENT
+from benchmill.runner.members import STAND_IN
 from benchmill.runner.peer import LINK, TIMED_OUT_FILE
 from benchmill.spec.jobs import JOB_FILE, MeasureJob
+from benchmill.timing.remeasuring import MAX_ATTEMPTS, Remeasurer, Unwatched, Watch
+from benchmill.timing.stopping import USUAL_REPEATS
 
 _STOP_SECONDS = 1.0
+_USABLE_MEMORY = 0.8
 _AWAKE = (psutil.STATUS_RUNNING, psutil.STATUS_SLEEPING)
 
 
@@ -42,7 +52,10 @@ class Member:
         """When each case's blocks ran in this round."""
         self.too_large: set[str] = set()
         """The cases that are out of memory even when it runs alone."""
-        self.time_left = job.timeout or math.inf
+        self.stands_in = job.folder.name == STAND_IN
+        """It runs only for the others to be paired with, and leaves nothing."""
+        self.dismissed = False
+        """It was told to stop, and so has not failed."""
 
     @contextmanager
     def running(self, group_size: int, quiet: bool) -> Iterator[None]:
@@ -54,9 +67,10 @@ class Member:
                 [self._python, "-P", "-m", "benchmill.runner.entry", self.job.folder / JOB_FILE],
                 env=os.environ | link,
                 pass_fds=[theirs.fileno()],
-                stderr=subprocess.DEVNULL if quiet else None,
+                stderr=subprocess.DEVNULL if quiet or self.stands_in else None,
             )
         self._link = Connection(ours.detach())
+        self.deadline = Deadline(self.job, partial(activity_below, guard.pid))
         try:
             yield
         except BaseException:
@@ -65,6 +79,8 @@ class Member:
         finally:
             guard.wait()
             self._link.close()
+            if self.stands_in:
+                shutil.rmtree(self.job.folder, ignore_errors=True)
 
     def at(self, *kinds: str) -> bool:
         return self.message.get("kind") in kinds
@@ -72,21 +88,19 @@ class Member:
     def order(self, **order: Any) -> None:
         """Let it work until its next report."""
         self._signal(psutil.Process.resume)
+        order |= {"to": self.message["kind"], "spent": self.deadline.spent}
         with suppress(OSError):
-            self._link.send_bytes(json.dumps({"to": self.message["kind"], **order}).encode())
+            self._link.send_bytes(json.dumps(order).encode())
         self.receive()
 
     def receive(self) -> None:
-        start = time.monotonic()
-        if not self._link.poll(None if self.time_left == math.inf else max(self.time_left, 0)):
+        if reason := self.deadline.wait(self._link.poll):
             with suppress(OSError):
-                write_text(self.job.scratch / TIMED_OUT_FILE, "")
-            self.time_left = math.inf
+                write_text(self.job.scratch / TIMED_OUT_FILE, reason)
         try:
             self.message = json.loads(self._link.recv_bytes())
         except (EOFError, OSError):
             self.message = {}
-        self.time_left -= time.monotonic() - start
         self._signal(_stop)  # Idle thread pools spin, and would slow the others.
 
     def _signal(self, send: Callable[[psutil.Process], None]) -> None:
@@ -108,11 +122,17 @@ Rule = Callable[[Sequence[Member]], dict[Member, str]]
 
 
 def own_rules(members: Sequence[Member]) -> dict[Member, str]:
-    """A member that has its answer goes on with the rest, for as long as its budget allows."""
+    """While others go on, so does a member that has its answer, within its budget: the first for
+    as long as they need it, and the rest for the usual number of rounds."""
     reasons = {member: member.message["reason"] for member in members}
-    if all(reasons.values()):
-        return reasons
-    return {member: why for member, why in reasons.items() if why not in ("", "tolerance")}
+    if all(why or member.stands_in for member, why in reasons.items()):
+        return {member: why or "repeats" for member, why in reasons.items()}
+    going_on = [members[0], *(member for member in members if member.rounds < USUAL_REPEATS)]
+    return {
+        member: why
+        for member, why in reasons.items()
+        if why and not (why == "tolerance" and member in going_on)
+    }
 
 
 def take_turns(members: Sequence[Member], rule: Rule = own_rules, quiet: bool = False) -> None:
@@ -121,17 +141,20 @@ def take_turns(members: Sequence[Member], rule: Rule = own_rules, quiet: bool = 
         if not members[0].job.queued:
             purpose = f"measures the group of {members[0].job.folder}"
             held.enter_context(machine_lock(purpose, True, _note_wait))
-        for member in members:
-            held.enter_context(member.running(len(members), quiet))
-        for member in members:  # All imports end before anything is timed.
-            member.receive()
+        # All imports end before anything is timed. More at once would use up the first's timeout.
+        for first in range(0, len(members), at_once := host.usable_cpus()):
+            for member in members[first : first + at_once]:
+                held.enter_context(member.running(len(members), quiet))
+            for member in members[first : first + at_once]:
+                member.receive()
         for member in members:
             if member.at("setup"):
                 member.order()
         group = _Group(members)
         while waiting := [member for member in members if member.at("round")]:
-            stopping = {member: why for member, why in rule(waiting).items() if member.rounds}
+            stopping = {m: why for m, why in rule(waiting).items() if m.rounds or m.stands_in}
             for member, why in stopping.items():
+                member.dismissed = True
                 member.order(stop=why)
             if not stopping:
                 group.run_round(waiting)
@@ -148,9 +171,13 @@ class _Group:
         self._baseline: Member | None = None
         self._size = self._room = len(members)
         """`_room` is how many are loaded at once. At 1, whole processes take turns."""
+        if (room := _fitting([member for member in members if member.at("round")])) is not None:
+            self._room = room
         self._cases = 0
 
     def run_round(self, members: list[Member]) -> None:
+        if self._baseline and not (self._baseline.message or self._baseline.dismissed):
+            self._baseline = None  # It has failed, and the next member takes its place.
         baseline = self._baseline or members[0]
         others = [member for member in members if member is not baseline]
         step = self._room - 1 or self._size
@@ -167,27 +194,48 @@ class _Group:
         for member in self._shuffled(members):
             member.slots = {}
             member.order(stop="", together=together)
+        watch = _watch_over([member for member in members if member.at("ready")])
         while ready := [member for member in members if member.at("ready")]:
             case = min(ready, key=lambda member: member.message["index"]).message["case"]
-            self._alternate([member for member in ready if member.message["case"] == case], case)
+            self._alternate([m for m in ready if m.message["case"] == case], case, watch)
 
-    def _alternate(self, members: Sequence[Member], case: str) -> None:
+    def _alternate(self, members: Sequence[Member], case: str, watch: Watch) -> None:
         """The first member has a block in every slot, and a slower one in only some of them."""
         self._cases += 1
-        slot_count, calls = members[0].message["blocks"], {}
+        slot_count, blocks = members[0].message["blocks"], {}
         for member in members:
             count = min(member.message["blocks"], slot_count)
             slots = sorted(self._random.sample(range(slot_count), count))
             each, extra = divmod(member.message["calls"], count)
-            calls[member] = {slot: each + (n < extra) for n, slot in enumerate(slots)}
+            blocks[member] = {slot: (n, each + (n < extra)) for n, slot in enumerate(slots)}
             member.slots[case] = [(self._cases, slot) for slot in slots]
-        for slot in range(slot_count):
-            for member in self._shuffled(members):
-                if slot in calls[member] and member.message.get("case") == case:
-                    member.order(calls=calls[member][slot])
+
+        def run(slots: range) -> None:
+            for slot in slots:
+                for member in self._shuffled(members):
+                    if slot in blocks[member] and member.message.get("case") == case:
+                        number, calls = blocks[member][slot]
+                        member.order(block=number, calls=calls)
+
+        # Each stretch lasts about as long as a lone target's calls, and is measured again whole.
+        count = min(len(members), slot_count)
+        stretches = list(pairwise(slot_count * n // count for n in range(count + 1)))
+        spare = [member.message["spare"] for member in members]
+        counted = any(member.job.target.effort.counts_every_call for member in members)
+        remeasurer = Remeasurer(watch, 0.0 if counted else sum(spare), time.monotonic_ns)
+        for _ in range(MAX_ATTEMPTS):
+            disturbances, seconds = [], []
+            for stretch in stretches:
+                remeasurer.run(partial(run, range(*stretch)))
+                disturbances.append(remeasurer.disturbance)
+                seconds.append(remeasurer.seconds)
+            # A member whose calls got much faster had not ended its warm-up.
+            if not (any(m.message.get("fell") for m in members) and remeasurer.spend(sum(seconds))):
+                break
+        disturbance = fmean(disturbances, seconds)
         for member in members:
             if member.at("block"):
-                member.order(calls=0)
+                member.order(calls=0, remeasured=remeasurer.remeasured, disturbance=disturbance)
 
     def _make_room(self, members: Sequence[Member], short: Sequence[Member]) -> None:
         """Drop a round that ran out of memory, and find out whether the others were the cause."""
@@ -220,6 +268,25 @@ class _Group:
 
     def _shuffled(self, members: Sequence[Member]) -> list[Member]:
         return self._random.sample(members, len(members))
+
+
+def _fitting(members: Sequence[Member]) -> int | None:
+    """Return how many can be loaded at once, by what their checks took, unless all can."""
+    sizes = [member.message["bytes"] for member in members]
+    free = _USABLE_MEMORY * host.free_bytes()
+    totals = accumulate([*sizes[:1], *sorted(sizes[1:], reverse=True)])
+    room = max(sum(total <= free for total in totals), 1)
+    return room if room < len(members) else None
+
+
+def _watch_over(ready: Sequence[Member]) -> Watch:
+    if not ready or ready[0].job.device != "cpu":
+        return Unwatched()
+    cpus: set[int] = set()
+    for member in ready:
+        with suppress(OSError):
+            cpus |= os.sched_getaffinity(member.message["pid"])
+    return Neighbours(os.getpid(), cpus or os.sched_getaffinity(0))
 
 
 def _out_of_memory(members: Sequence[Member]) -> list[Member]:

@@ -44,12 +44,14 @@ METRICS = {
     **dict.fromkeys(("ecc_errors", "ecc_uncorrected"), Metric()),
     **dict.fromkeys(("load_time", "compile_time"), Metric("s")),
     "first_call_time": Metric("ms"),
+    "remeasured": Metric(),
     # These are texts, which their rows have in `reason`.
     **dict.fromkeys(("output_hash", "software", "xids", "throttle_reasons"), Metric()),
     **dict.fromkeys(("serial", "pci_address"), Metric()),
 }
 _OF_THE_RUNNER = (
     "startup_time", "temperature", "memory_temperature", "ecc_errors", "ecc_uncorrected",
+    "remeasured",
 )  # fmt: skip
 
 

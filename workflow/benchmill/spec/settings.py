@@ -18,8 +18,8 @@ from benchmill.spec.values import (
 
 class Effort(Frozen):
     repeats: Count | Literal["auto"] = "auto"
-    """Processes to measure in. `auto` is 7 to 10, as few as 3 when the budget ends first, and
-    more if `budget` is set and the interval is still too wide."""
+    """Processes to measure in. `auto` adds them until the interval is within `tolerance` or
+    `budget` is spent: at least 7, or as few as 3 when the budget ends first."""
     warmup_steps: Index | None = None
     """Calls before the timed ones, in each process. By default, until the time is steady."""
     steps: Count | None = None
@@ -27,7 +27,8 @@ class Effort(Frozen):
     tolerance: Annotated[Positive, Field(lt=1)] = 0.02
     """Half-width of the 95% interval to aim for, as a share of the value."""
     budget: Positive = 30.0
-    """Most seconds of warm-up and timed calls, over all repeats."""
+    """Most seconds of warm-up and timed calls, over all repeats. Past the 10th process, loading
+    counts too."""
     duration: NonNegative = 0.0
     """Least seconds under load, over all repeats, with every output checked: a burn-in."""
     time_limit: Positive | None = None
@@ -36,10 +37,14 @@ class Effort(Frozen):
     timeout: Positive | None = None
     """Seconds after which the target is stopped. By default there is no limit."""
     hang_timeout: Positive | None = None
-    """Seconds for which a GPU or a rank may keep the others waiting with no sign of life. By
-    default 600, or half of `timeout` if that is less."""
+    """Seconds with no sign of life after which a target or its build has hung. By default 600;
+    among GPUs or ranks, half of `timeout` if that is less."""
     max_error: Positive | None = None
     """Largest `output_error` that is still valid. By default, the precision's own limit."""
+
+    @property
+    def counts_every_call(self) -> bool:
+        return self.steps is not None and self.warmup_steps is not None
 
 
 class Placement(Frozen):

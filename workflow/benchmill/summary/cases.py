@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 
 import numpy as np
 
-from benchmill.results.samples import CaseSamples, Repeat
+from benchmill.results.samples import CaseSamples, Repeat, Series
 from benchmill.results.status import Status
 from benchmill.spec.metrics import Metric
-from benchmill.timing.intervals import MIN_SAMPLES, Estimate, nearest_rank, student
+from benchmill.timing.intervals import MIN_SAMPLES, Estimate, nearest_rank, pooled, student
 
 _MS = 1e-6
 _LOADER_BOUND = 0.1
@@ -47,7 +48,7 @@ def _summarise(
     if ended := [case for case in rounds if case.status != Status.OK]:
         return _failure(ended, len(rounds))
     if all(case.rate == 0 for case in rounds):
-        return Summary(Status.SKIPPED, rounds[0].reason)
+        return Summary(Status.FAILED, rounds[0].reason)
     summary = Summary(flags={flag for case in rounds for flag in case.findings.flags})
     summary.texts = rounds[0].findings.texts.copy()
     if len({case.findings.texts.get("output_hash") for case in rounds}) > 1:
@@ -68,15 +69,22 @@ def _summarise(
     if "first_call_time" in metrics:
         estimates["first_call_time"] = student([case.first_call_ns * _MS for case in rounds])
     if all("device" in case.series for case in timed) and "device_time" in metrics:
-        estimates["device_time"] = student([case.series["device"].mean * _MS for case in timed])
+        estimates["device_time"] = _mean([case.series["device"] for case in timed]).times(_MS)
     if "energy" in metrics and (joules := _energy(timed)):
         estimates["energy"] = joules
-    if waited := estimates.get("data_time"):
-        rest = [max(x.call_ns * _MS - x.findings.metrics["data_time"], 0.0) for x in timed]
-        estimates["compute_time"] = student(rest)
+    if "data_time" in estimates:
+        waits, calls = [x.findings.metrics["data_time"] for x in timed], [x.calls for x in timed]
+        rest = [max(x.call_ns * _MS - wait, 0.0) for x, wait in zip(timed, waits, strict=True)]
+        estimates["data_time"] = waited = pooled(waits, calls)
+        estimates["compute_time"] = pooled(rest, calls)
         if waited.value > _LOADER_BOUND * (waited.value + estimates["compute_time"].value):
             summary.flags.add("loader-bound")
-    headline = student([case.headline for case in rounds])
+    if remeasured := sum(case.remeasured for case in rounds):
+        estimates["remeasured"] = Estimate(remeasured)
+    spans = [max(case.series["calls"].total, 1) for case in timed]
+    if fmean([case.disturbance for case in timed], spans) > 1:
+        summary.flags.add("shared-device")
+    headline = pooled(*zip(*(case.headline for case in rounds), strict=True))
     if headline.half_width is not None and not headline.within(tolerance):
         summary.flags.add("noisy")
     if sum(not case.steady for case in rounds) > len(rounds) / 2:
@@ -96,7 +104,7 @@ def _speeds(
     rounds: Sequence[CaseSamples], timed: Sequence[CaseSamples], metrics: Mapping[str, Metric]
 ) -> dict[str, Estimate]:
     """Turn the work of a call into times and rates. Under arrivals, the rate was searched for."""
-    seconds = student([case.call_ns / 1e9 for case in timed])
+    seconds = pooled([case.call_ns / 1e9 for case in timed], [case.calls for case in timed])
     served = [case.rate for case in rounds if case.rate is not None]
     calls = student(served) if served else seconds.rate(1)
     speeds = {}
@@ -123,7 +131,7 @@ def _named_times(
     times: dict[str, Estimate | None] = {}
     for name in {name for case in timed for name in case.series if f"{name}_mean" in metrics}:
         series = [case.series[name] for case in timed if name in case.series]
-        times[f"{name}_mean"] = student([each.mean for each in series])
+        times[f"{name}_mean"] = _mean(series)
         for percent in (percent for percent in MIN_SAMPLES if f"{name}_p{percent}" in metrics):
             times[f"{name}_p{percent}"] = percentile([each.values for each in series], percent)
         if f"{name}_max" in metrics:
@@ -136,7 +144,12 @@ def _energy(timed: Sequence[CaseSamples]) -> Estimate | None:
     if len(energies) < len(timed) or sum(x.seconds for x in energies) < _MIN_ENERGY_SECONDS:
         return None
     samples = timed[0].work.get("throughput", 1)
-    return student([energy.joules / energy.calls / samples for energy in energies])
+    each = [energy.joules / energy.calls / samples for energy in energies]
+    return pooled(each, [energy.calls for energy in energies])
+
+
+def _mean(series: Sequence[Series]) -> Estimate:
+    return pooled([each.mean for each in series], [each.count for each in series])
 
 
 def percentile(processes: Sequence[Sequence[float]], percent: int) -> Estimate | None:

@@ -101,8 +101,10 @@ def _with_errors(ended: Summary, watched: Findings) -> Summary:
 
 
 def _pairs(record: DeviceSamples, case: str) -> list[Paired]:
+    """Where a baseline failed part-way, only the rounds against its successor count."""
     rounds = (repeat.cases.get(case) for repeat in record.repeats)
-    return [each.paired for each in rounds if each and each.paired]
+    pairs = [each.paired for each in rounds if each and each.paired]
+    return [pair for pair in pairs if pair.against == pairs[-1].against]
 
 
 def _speedup(pairs: Sequence[Paired]) -> dict[str, object]:

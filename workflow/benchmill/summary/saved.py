@@ -1,5 +1,6 @@
 """Keep a finished target's rows in step with the formulas, without measuring it again."""
 
+import json
 import os
 from pathlib import Path
 from typing import cast
@@ -8,7 +9,7 @@ from benchmill.machine.fingerprint import code_digest
 from benchmill.results.csvfile import read_rows, write_rows
 from benchmill.results.outcome import RESULT_FILE, read_outcome
 from benchmill.results.rows import Row, status_row
-from benchmill.results.samples import SAMPLES_FILE, read_monitor, read_samples
+from benchmill.results.samples import FORMAT, SAMPLES_FILE, read_monitor, read_samples
 from benchmill.results.status import Status
 from benchmill.spec.jobs import JOB_FILE, MeasureJob, read_job
 
@@ -30,9 +31,14 @@ def rows_from_samples(job: MeasureJob, folder: Path, node: str) -> list[Row]:
 
 
 def current_rows(folder: Path) -> list[Row]:
-    """Return a finished target's rows, and compute them again if other code made them."""
+    """Return a finished target's rows, and compute them again if other code made them.
+
+    Those of an earlier format keep the values that their release reported.
+    """
     outcome, result, code = read_outcome(folder), folder / RESULT_FILE, code_digest(*SUMMARY_CODE)
     if outcome is None or outcome.summarised_by == code or not (folder / SAMPLES_FILE).exists():
+        return read_rows(result)
+    if json.loads((folder / SAMPLES_FILE).read_bytes())["format"] < FORMAT:
         return read_rows(result)
     rows = rows_from_samples(cast(MeasureJob, read_job(folder / JOB_FILE)), folder, outcome.node)
     if not any(row.fails for row in rows):

@@ -38,5 +38,18 @@ def student(values: Sequence[float]) -> Estimate:
     return Estimate(mean, float(stdtrit(count - 1, 0.975)) * math.sqrt(variance / count))
 
 
+def pooled(means: Sequence[float], calls: Sequence[int]) -> Estimate:
+    """All the time over all the calls, from each process's mean and its count of calls.
+
+    The interval is a jackknife over the processes. With equal counts it is `student`'s.
+    """
+    totals = [mean * count for mean, count in zip(means, calls, strict=True)]
+    total, count = math.fsum(totals), sum(calls)
+    if len(calls) == 1:
+        return Estimate(means[0])
+    without = [(total - own) / (count - made) for own, made in zip(totals, calls, strict=True)]
+    return Estimate(total / count, student(without).times(len(calls) - 1).half_width)
+
+
 def nearest_rank(samples: Sequence[float] | np.ndarray, percent: float) -> float:
     return float(np.percentile(samples, percent, method="inverted_cdf"))

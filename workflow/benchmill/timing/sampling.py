@@ -11,7 +11,7 @@ from benchmill.results.samples import Series
 from benchmill.spec.settings import Effort
 from benchmill.timing.loop import Calls
 from benchmill.timing.series import MAX_KEPT, Recorder
-from benchmill.timing.stopping import MAX_REPEATS, MIN_REPEATS_TO_CONVERGE
+from benchmill.timing.stopping import MIN_REPEATS_TO_CONVERGE, USUAL_REPEATS
 
 STEADY = 0.02
 # A plateau can outlast the warm-up's windows. A fall this large within the timed calls is one
@@ -59,8 +59,9 @@ class Sampler:
         self._loop, self._effort = loop, effort
         self._min_calls = max(min_calls, MIN_CALLS)
         auto = effort.repeats == "auto"
-        self._share = effort.budget / (MAX_REPEATS if auto else int(effort.repeats))
-        self._hold = effort.duration / (MIN_REPEATS_TO_CONVERGE if auto else int(effort.repeats))
+        self._share = effort.budget / (USUAL_REPEATS if auto else int(effort.repeats))
+        self._fewest_repeats = MIN_REPEATS_TO_CONVERGE if auto else int(effort.repeats)
+        self._hold = effort.duration / self._fewest_repeats
         self._span = min(span, self._share / 2)
         self._began = 0.0
 
@@ -101,15 +102,23 @@ class Sampler:
         kept = self._loop.run(self.call_count(warm.typical_ns))
         dropped = 0
         while self._effort.warmup_steps is None and self._now() - start < self._share:
-            third = len(kept.host_ns) // 3
-            if third < 2:
-                break
-            early, late = np.median(kept.host_ns[:third]), np.median(kept.host_ns[-third:])
-            if late >= early * (1 - LATE_FALL):
+            if (late := late_fall(kept.host_ns)) is None:
                 break
             dropped += len(kept.host_ns)
-            kept = self._loop.run(self.call_count(float(late)))
+            kept = self._loop.run(self.call_count(late))
         return Timed.of([kept], dropped + self._keep_busy(start + self._hold))
+
+    def spare_seconds(self, warm: WarmUp) -> float:
+        """Return what this process may spend on timing its calls again.
+
+        It has none where the user has fixed the count of all calls, or how long they last.
+        """
+        effort = self._effort
+        fixed = effort.counts_every_call or effort.duration or effort.time_limit
+        if fixed or warm.typical_ns is None:
+            return 0.0
+        calls = warm.calls + (effort.steps or self.call_count(warm.typical_ns))
+        return max(effort.budget / self._fewest_repeats - calls * warm.typical_ns / 1e9, 0.0)
 
     def _counted(self, count: int, share: float) -> Calls:
         """`count` calls, or as many as fit until this share of the time limit has passed."""
@@ -144,6 +153,14 @@ class Sampler:
 
     def _now(self) -> float:
         return self._loop.clock() / 1e9
+
+
+def late_fall(times: np.ndarray) -> float | None:
+    """Return the typical time of the last calls, if they were much faster than the first."""
+    if (third := len(times) // 3) < 2:
+        return None
+    early, late = np.median(times[:third]), float(np.median(times[-third:]))
+    return late if late < early * (1 - LATE_FALL) else None
 
 
 def _join(blocks: list[Calls]) -> Calls:

@@ -11,7 +11,7 @@ from benchmill.pipeline.slurm.survey import Survey
 from benchmill.runner.members import with_baselines
 from benchmill.spec.hashing import digest, slug
 from benchmill.spec.jobs import EngineJob, ExportJob, Job, MeasureJob, QuantizeJob, needs, units
-from benchmill.timing.stopping import MAX_REPEATS
+from benchmill.timing.stopping import USUAL_REPEATS
 
 Resources = dict[str, int | str | None]
 
@@ -152,7 +152,7 @@ def _expected_seconds(survey: Survey, job: MeasureJob) -> float:
     bound = effort.duration if target.smoke else measuring_seconds(target, gpus)
     if bound is None:
         return _allowed_seconds(job)
-    repeats = MAX_REPEATS if effort.repeats == "auto" else effort.repeats
+    repeats = USUAL_REPEATS if effort.repeats == "auto" else effort.repeats
     each = _LAUNCH_SECONDS if target.settings.launch.launched else _FORK_SECONDS
     return min(_START_UP_SECONDS + repeats * each + _OVERRUN * bound, _allowed_seconds(job))
 

@@ -10,7 +10,8 @@ from typing import Any, cast
 import mlperf_loadgen as loadgen
 
 from benchmill.results.samples import CaseSamples, Series, Trial
-from benchmill.results.status import Skipped, TargetError
+from benchmill.results.status import TargetError
+from benchmill.runner.deadline import pulsing
 from benchmill.runner.drivers.closed_loop import Round
 from benchmill.runner.drivers.workload import inspect, load, time_workload
 from benchmill.tasks.inference.spec import InferenceSettings
@@ -22,6 +23,10 @@ from benchmill.timing.stopping import MIN_REPEATS
 __all__ = ["inspect", "run_round"]
 
 
+class _NoRate(Exception):
+    """No rate of arrivals holds the bound."""
+
+
 def run_round(turn: Round) -> dict[str, CaseSamples]:
     """A round in which no rate holds counts as a rate of 0, and keeps the reason."""
     loaded = load(turn)
@@ -29,9 +34,10 @@ def run_round(turn: Round) -> dict[str, CaseSamples]:
     service_ns, case.series, case.energy = case.series["calls"].values, {}, None
     start = time.perf_counter()
     try:
-        case.rate, latencies = _serve(turn, loaded.loop, service_ns, case.trials)
+        with pulsing(turn.job, loaded.loop) as loop:
+            case.rate, latencies = _serve(turn, loop, service_ns, case.trials)
         case.series = {"calls": Series.of(latencies)}
-    except Skipped as error:
+    except _NoRate as error:
         case.rate, case.reason = 0.0, str(error)
     turn.seconds += time.perf_counter() - start
     case.ended = time.time()
@@ -52,7 +58,7 @@ def _serve(
     # A smoke run on a slow machine must still reach LoadGen.
     bound_ns = float("inf") if job.target.smoke else bound_ms * 1e6
     if (alone := nearest_rank(service_ns, 50)) > bound_ns:
-        raise Skipped(
+        raise _NoRate(
             f"no rate holds max_latency: {bound_ms:g} ms, since one call takes {alone / 1e6:.3g} ms"
         )
     deadline = time.perf_counter() + effort.budget / (
@@ -75,7 +81,7 @@ def _serve(
         out_of_time=lambda: time.perf_counter() > deadline,
     )
     if rate is None:
-        raise Skipped(
+        raise _NoRate(
             f"no rate holds max_latency: {bound_ms:g} ms; even at {trials[-1].rate:.3g} queries a "
             f"second, p99 was {trials[-1].p99_ns / 1e6:.3g} ms"
         )

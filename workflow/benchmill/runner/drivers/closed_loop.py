@@ -9,12 +9,14 @@ from benchmill.machine.gpus import Gpu
 from benchmill.machine.nvml import Sensor
 from benchmill.results.samples import CaseSamples, Energy, Findings, Reading
 from benchmill.runner.barrier import Barrier, pause
+from benchmill.runner.deadline import pulsing
 from benchmill.runner.peer import Peer
 from benchmill.runner.synced import RankSyncedLoop
 from benchmill.spec.jobs import MeasureJob
 from benchmill.spec.settings import Effort
 from benchmill.timing.loop import Loop, nothing
-from benchmill.timing.sampling import Sampler, Timed
+from benchmill.timing.remeasuring import Remeasurer, Unwatched, Watch
+from benchmill.timing.sampling import Sampler, WarmUp
 
 
 @dataclass
@@ -27,6 +29,7 @@ class Round:
     threads: int
     barrier: Barrier
     sensor: Sensor
+    neighbours: Watch = field(default_factory=Unwatched)
     peer: Peer | None = None
     """It is set where the timed calls alternate with those of other targets."""
     case: str = ""
@@ -51,39 +54,50 @@ def time_case(
 ) -> CaseSamples:
     """`index` counts the cases of the round, so that all GPUs time the same one together."""
     turn.barrier.reach(3 * index + 1)
-    synced = RankSyncedLoop.over(turn.barrier.beating(loop))
-    sampler = Sampler(synced, effort, span, min_calls)
-    # A GPU that waits for the others stays under load, unless the user has counted the calls.
-    keep_busy = partial(synced.run, 1)
+    with pulsing(turn.job, loop) as loop:
+        synced = RankSyncedLoop.over(turn.barrier.beating(loop))
+        sampler = Sampler(synced, effort, span, min_calls)
+        # A GPU that waits for the others stays under load, unless the user has counted the calls.
+        keep_busy = partial(synced.run, 1)
 
-    warming = time.perf_counter()
-    warm = sampler.warm_up()
-    # What the first call spends on tuning kernels is no measuring, and stays out of the budget.
-    warming += max((warm.first_call_ns or 0) - (warm.typical_ns or 0), 0) / 1e9
-    turn.barrier.reach(3 * index + 2, keep_busy if effort.warmup_steps is None else pause)
-    begin()
-    before, started, timing = turn.sensor.joules(), time.time(), time.perf_counter()
-    if turn.peer:
-        typical = warm.typical_ns or 0.0
-        calls = effort.steps or sampler.call_count(typical)
-        blocks, seconds = turn.peer.alternate(loop, turn.case, index, calls, typical)
-        # The energy counter would include the other members' work.
-        timed, after, block_calls = Timed.of(blocks), None, [len(x.host_ns) for x in blocks]
-    else:
-        timed, block_calls = sampler.measure(warm), None
-        after, seconds = turn.sensor.joules(), time.perf_counter() - timing
-    turn.seconds += timing - warming + seconds
-    turn.read_sensor()
-    case = CaseSamples(
-        series=timed.series,
-        started=started,
-        ended=time.time(),
-        first_call_ns=warm.first_call_ns or timed.series["calls"].values[0],
-        warmup_steps=warm.calls,
-        steady=warm.steady,
-        block_calls=block_calls,
-    )
-    if before is not None and after is not None:
-        case.energy = Energy(joules=after - before, seconds=seconds, calls=timed.made)
-    turn.barrier.reach(3 * index + 3, keep_busy if effort.steps is None else pause)
+        warming = time.perf_counter()
+        warm = sampler.warm_up()
+        # What the first call spends on tuning kernels is no measuring, and stays out of the budget.
+        warming += max((warm.first_call_ns or 0) - (warm.typical_ns or 0), 0) / 1e9
+        turn.barrier.reach(3 * index + 2, keep_busy if effort.warmup_steps is None else pause)
+        started = time.time()
+        turn.seconds += time.perf_counter() - warming
+        if turn.peer:
+            begin()
+            case, seconds = turn.peer.alternate(loop, turn.case, index, sampler, warm, effort)
+        else:
+            case, seconds = _time_alone(turn, synced, sampler, warm, begin)
+        turn.seconds += seconds
+        turn.read_sensor()
+        case.started, case.ended = started, time.time()
+        case.first_call_ns = warm.first_call_ns or case.series["calls"].values[0]
+        case.warmup_steps, case.steady = warm.calls, warm.steady
+        turn.barrier.reach(3 * index + 3, keep_busy if effort.steps is None else pause)
     return case
+
+
+def _time_alone(
+    turn: Round, loop: RankSyncedLoop, sampler: Sampler, warm: WarmUp, begin: Callable[[], object]
+) -> tuple[CaseSamples, float]:
+    """Return the timed calls, and the seconds of all attempts at them."""
+
+    def attempt() -> CaseSamples:
+        begin()
+        before, start = turn.sensor.joules(), time.perf_counter()
+        timed = sampler.measure(warm)
+        after, seconds = turn.sensor.joules(), time.perf_counter() - start
+        case = CaseSamples(series=timed.series)
+        if before is not None and after is not None:
+            case.energy = Energy(joules=after - before, seconds=seconds, calls=timed.made)
+        return case
+
+    start = time.perf_counter()
+    remeasurer = Remeasurer(turn.neighbours, sampler.spare_seconds(warm), loop.clock)
+    case = remeasurer.run(attempt)
+    case.remeasured, case.disturbance = remeasurer.remeasured, remeasurer.disturbance
+    return case, time.perf_counter() - start

@@ -15,6 +15,7 @@ from pydantic import BaseModel, Field
 from benchmill.machine import ranks
 from benchmill.results.files import atomic
 from benchmill.results.samples import CaseSamples, Findings, Series
+from benchmill.runner.deadline import pulsing
 from benchmill.runner.drivers.closed_loop import Round
 from benchmill.runner.drivers.workload import inspect, load
 from benchmill.runner.synced import RankSyncedLoop
@@ -58,9 +59,9 @@ def run_round(turn: Round) -> dict[str, CaseSamples]:
     # Under a launcher, all ranks share the first one's checkpoint.
     owner = f"gpu{turn.gpu.index}" if turn.gpu and not settings.launch.launched else "run"
     saves = settings.checkpoints and settings.mode != "evaluate"
-    loop = turn.barrier.beating(loaded.loop)
-    epochs = Epochs(cast("Training", loaded.workload), loop, settings, job.target.effort)
-    progress = epochs.run(job.checkpoints / f"{owner}-{turn.number + 1}.pt" if saves else None)
+    with pulsing(job, turn.barrier.beating(loaded.loop)) as loop:
+        epochs = Epochs(cast("Training", loaded.workload), loop, settings, job.target.effort)
+        progress = epochs.run(job.checkpoints / f"{owner}-{turn.number + 1}.pt" if saves else None)
     turn.seconds += progress.seconds
     turn.read_sensor()
     whole = CaseSamples(

@@ -10,7 +10,7 @@ from benchmill.runner.drivers.closed_loop import Round
 from benchmill.tasks.generation import replies
 from benchmill.tasks.generation.load import Extent, Load, arrivals, closed_loop
 from benchmill.tasks.generation.served import Server
-from benchmill.timing.stopping import MAX_REPEATS
+from benchmill.timing.stopping import USUAL_REPEATS
 from benchmill.timing.user_search import most_users
 
 # A search tries several loads, and each gets this part of the time that a fixed load would.
@@ -29,7 +29,7 @@ def run_round(turn: Round) -> dict[str, CaseSamples]:
 
 async def _round(turn: Round, server: Server) -> CaseSamples:
     effort, settings = turn.job.target.effort, server.settings
-    share = effort.budget / (MAX_REPEATS if effort.repeats == "auto" else effort.repeats)
+    share = effort.budget / (USUAL_REPEATS if effort.repeats == "auto" else effort.repeats)
     async with server.client:
         extent = Extent(share / 2, await _lone_ns(server), effort.steps, effort.warmup_steps)
         if settings.concurrency == "search":

@@ -59,7 +59,7 @@ def time_workload(turn: Round, loaded: Loaded) -> CaseSamples:
     def begin() -> None:
         workload.begin()
         # Later on, a GPU's memory holds the members that were loaded after this one.
-        if turn.peer and (peak := loaded.device.peak_memory_mib()) is not None:
+        if turn.peer and turn.gpu and (peak := loaded.device.peak_memory_mib()) is not None:
             early["peak_memory"] = peak
 
     case = time_case(turn, loaded.loop, effort, span, 0, workload.min_calls, begin)
