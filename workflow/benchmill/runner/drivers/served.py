@@ -8,6 +8,7 @@ from benchmill.results.samples import CaseSamples
 from benchmill.results.status import TargetError
 from benchmill.runner.drivers.closed_loop import Round
 from benchmill.tasks.generation import replies
+from benchmill.tasks.generation.client import RATE_LIMITED
 from benchmill.tasks.generation.load import Extent, Load, arrivals, closed_loop
 from benchmill.tasks.generation.served import Server
 from benchmill.timing.stopping import USUAL_REPEATS
@@ -63,7 +64,8 @@ async def _search(server: Server, extent: Extent, smoke: bool) -> CaseSamples:
         failed = sum(bool(reply.error) for reply in load.replies) / len(load.replies)
         held = 100 * good >= settings.percentile * len(load.timed)
         held &= failed <= settings.max_error_rate
-        trials.append({"users": users, "requests": len(load.timed), "good": good, "held": held})
+        trial = {"users": users, "requests": len(load.timed), "good": good, "held": held}
+        trials.append({**trial, "error": replies.failure_of(load.replies)})
         if held:
             best = _case_of(server, load)
         else:  # The client may be what broke the bounds.
@@ -83,7 +85,7 @@ async def _search(server: Server, extent: Extent, smoke: bool) -> CaseSamples:
 
 def _why_not_one(load: Load, good: int) -> str:
     served = [reply for reply in load.timed if not reply.error]
-    ttft, tpot = max(x.ttft for x in served) / 1e6, max(x.tpot or 0 for x in served) / 1e6
+    ttft, tpot = max(x.ttft for x in served) / 1e6, max(x.tpot_at_most for x in served) / 1e6
     failure = replies.failure_of(load.replies)
     return (
         f"not even one user is held: {good} of {len(load.timed)} requests met the bounds, with "
@@ -108,8 +110,10 @@ def _count_tokens(server: Server, load: Load) -> None:
 async def _lone_ns(server: Server, context: str = "") -> int:
     """Return the latency of a request with no other load, or raise if the server is down."""
     for _ in range(_ATTEMPTS):
-        if not (reply := await server.ask()).error:
+        if not (reply := await server.ask_patiently()).error:
             return reply.latency
+        if reply.status == RATE_LIMITED:
+            raise TargetError(f"the server's rate limit outlasts `stall_timeout`: {reply.error}")
     raise TargetError(context + reply.error)
 
 
