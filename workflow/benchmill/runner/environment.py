@@ -3,7 +3,7 @@
 import os
 
 from benchmill.machine import host
-from benchmill.spec.jobs import Job, MeasureJob
+from benchmill.spec.jobs import Job, MeasureJob, model_of
 
 # Snakemake sets these from --cores, which must not change what is measured.
 _THREAD_COUNTS = (
@@ -51,4 +51,6 @@ def worker_settings(job: Job) -> dict[str, str]:
     if isinstance(job, MeasureJob):
         settings |= dict.fromkeys(_THREAD_COUNTS, str(threads_of(job)))
         settings |= _KEEP_FREED_MEMORY | job.target.placement.env
+    elif model := model_of(job):
+        settings |= model.env
     return settings

@@ -10,6 +10,7 @@ from benchmill.machine import host
 from benchmill.machine.gpus import Gpu
 from benchmill.machine.neighbours import Neighbours
 from benchmill.machine.nvml import Sensor
+from benchmill.models.tracing import record_imports
 from benchmill.results.profile import Profile
 from benchmill.results.samples import Findings, Repeat
 from benchmill.results.status import TargetError
@@ -51,6 +52,8 @@ def repeat(
     turn.peer = peer
     cases = driver_of(job).run_round(turn)
     barrier.leave()
+    if job.stored:
+        record_imports(job.stored.folder)
     return Repeat(
         pid=os.getpid(),
         measuring_seconds=turn.seconds,
