@@ -55,8 +55,3 @@ def _workload(job: MeasureJob) -> str:
     settings = job.target.settings
     keys = settings.model_dump(mode="json", exclude=set(settings.deployment_keys))
     return digest([keys, job.device, job.nodes, job.target.effort.repeats])
-
-
-def grouped(jobs: Sequence[MeasureJob], wanted: object) -> list[MeasureJob]:
-    suite = Suite(name="", results=Path(), targets=(), config={}, interleave=True)
-    return form_groups(jobs, suite, 2**30)
