@@ -1,6 +1,7 @@
 """Choose the columns of a table that hold the text, a second text and the label."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from benchmill.results.status import TargetError
@@ -23,7 +24,7 @@ _KNOWN = {"text", "text_pair", "label", *(name for texts in _LAYOUTS for name in
 
 def plain(name: str) -> str:
     """Spell a name without the differences that do not count: case, spaces and hyphens."""
-    return re.sub(r"[\s_-]+", "_", name.strip()).casefold()
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip()).casefold()
 
 
 def likeness_to_header(names: Sequence[str], given: Columns) -> int:
@@ -40,7 +41,10 @@ def choose(where: str, names: Sequence[str], given: Columns) -> list[int | None]
     if not given.text and "text" not in names:
         if len(found := _layouts(names)) != 1:
             problem = "several columns could hold" if found else "no column is known to hold"
-            raise TargetError(f"{where}: {problem} the text; set `text_column` to one of {listed}")
+            advice = f"set `text_column` to one of {listed}" + (
+                "" if found else ", or add a header"
+            )
+            raise TargetError(f"{where}: {problem} the text; {advice}")
         (texts,) = found
     labels = [name for name in ("label", _LAYOUTS.get(texts)) if name and name in names]
     if len(labels) > 1 and not given.label:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from benchmill.data.columns import USUAL_COLUMNS
-from benchmill.data.labels import UNLABELLED, Classes, outputs_of, whole_number
+from benchmill.data.labels import UNLABELLED, Classes, outputs_of
 from benchmill.data.tables import READERS, Sample, Table, read_table
 from benchmill.results.status import TargetError
 from benchmill.spec.model import Columns
@@ -15,6 +15,7 @@ __all__ = ["SUFFIXES", "Sample", "holds_text", "read_labels", "read_texts"]
 
 SUFFIXES = tuple(READERS)
 _DECIMAL = re.compile(r"-?\d+([.,]\d+)?")
+_FRACTION = re.compile(r"[.,]0*[1-9]")
 
 
 def holds_text(path: Path) -> bool:
@@ -44,7 +45,7 @@ def label_indices(path: Path, samples: Sequence[Sample], classes: Sequence[str])
 
 def _are_scores(labels: Sequence[str]) -> bool:
     """STS-B's pairs have a similarity from 0 to 5. A stray fraction among classes is a mistake."""
-    fractions = sum(whole_number(label) is None for label in labels)
+    fractions = sum(bool(_FRACTION.search(label)) for label in labels)
     return fractions > len(labels) / 5 and all(map(_DECIMAL.fullmatch, labels))
 
 
