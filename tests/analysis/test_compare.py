@@ -183,6 +183,32 @@ def test_noise_free_changes_are_listed(compare, metric, old, new, note):
     assert [record["note"] for record in records(compare(*sides))] == [note]
 
 
-def test_a_reused_result_is_not_passed_off_as_a_second_measurement(compare):
-    rows = [figure("t", 100, measured_at="2026-01-01T00:00:00Z")]
-    assert "reused result" in compare(rows, rows).stdout
+def test_a_reused_result_is_refused(compare):
+    def measured(target, value, day):
+        return figure(target, value, measured_at=f"2026-01-0{day}T00:00:00Z")
+
+    base = [measured("a", 100.123456, 1), measured("b", 100, 1)]
+    result = compare(base, [measured("a", 100.1235, 1), measured("b", 100, 2)])
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert "for a, so" in result.stderr and "fresh=true" in result.stderr
+    assert compare(base, [measured("a", 100.123456, 2), measured("b", 100, 2)]).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("task", "params", "case", "verdict"),
+    [
+        ("vector", "{}", "size={}", "unmeasured"),
+        ("matmul", "{}", "size={}", "unmeasured"),
+        ("collective", "{}", "bytes={}", "unmeasured"),
+        ("host-memory", "{}", "test=latency bytes={}", "unmeasured"),
+        ("collective", '{"max_bytes": 64}', "bytes={}", "vanished"),
+        ("host-memory", "{}", "cpus={} bytes=8", "vanished"),
+    ],
+)
+def test_a_size_that_benchmill_chose_does_not_vanish(compare, task, params, case, verdict):
+    def sweep(*sizes):
+        return [figure("t", 9, task=task, params=params, case=case.format(n)) for n in sizes]
+
+    result = compare(sweep(8, 16), sweep(8, 32))
+    assert [line["verdict"] for line in records(result)] == ["same", verdict, "appeared"]
+    assert result.exit_code == (verdict == "vanished")

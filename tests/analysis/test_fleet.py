@@ -148,13 +148,6 @@ def test_a_baseline_finds_what_all_peers_share_and_the_uuid_that_is_gone(tmp_pat
     assert "GPU-a-cuda:1" in command("fleet", tmp_path, "--baseline", tmp_path / "base.csv").stdout
 
 
-def test_a_floor_is_held_against_each_gpus_best_size(fleet):
-    columns = {"task": "matmul", "precision": "fp16", "metric": "flops"}
-    rows = node("a", [5, 5], case="size=128", **columns)
-    rows += node("a", [0.8 * 121, 0.5 * 121], case="size=8192", **columns)
-    assert fleet(rows, "--min-peak-share", "60%") == [("below-floor", "a", "cuda:1")]
-
-
 def test_several_runs_are_one_fleet_and_the_latest_counts(tmp_path):
     def run(name, host, speed, day):
         return saved(tmp_path / name, node(host, [speed], measured_at=f"2026-01-0{day}"))
@@ -169,7 +162,6 @@ def test_several_runs_are_one_fleet_and_the_latest_counts(tmp_path):
     [
         (node("a", [100, 50]), [], "3 devices"),
         (node("a", [100, 100, 50], flags="smoke"), [], "smoke"),
-        (node("a", [100] * 3), ["--min-peak-share", "0.5"], "matmul or vector"),
     ],
 )
 def test_it_never_passes_a_fleet_that_it_could_not_judge(tmp_path, rows, flags, words):

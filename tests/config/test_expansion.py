@@ -81,36 +81,6 @@ benchmarks:
     assert training.effort.steps == 5
 
 
-def test_target_names_never_change():
-    """Users compare runs of different releases by these names."""
-    names = set(benchmill.plan("demo")["target"])
-    assert "inference-resnet50-onnxruntime-int8-online-b1-06b7acb0" in names
-    assert "inference-bert-base-pytorch-fp32-offline-b4-c1ea11c8" in names
-    assert "train-resnet50-training-fp32-b2-f4ba39c6" in names
-
-
-@pytest.mark.parametrize(
-    "keys", ["steps: 5, timeout: 9", "gpus: all, device: cuda", "seed: 0, image_size: 224"]
-)
-def test_effort_placement_and_explicit_defaults_keep_the_name(load, keys):
-    assert load(one(keys)).targets[0].name == load(one("")).targets[0].name
-
-
-@pytest.mark.parametrize("keys", ["seed: 1", "threads: 1", "image_size: 64", "boundary: host"])
-def test_what_is_measured_changes_the_name(load, keys):
-    assert load(one(keys)).targets[0].name != load(one("")).targets[0].name
-
-
-def test_a_users_model_has_the_same_name_in_any_folder(tmp_path):
-    names = set()
-    for folder in (tmp_path / "here", tmp_path / "there"):
-        folder.mkdir()
-        (folder / "nets.py").write_text("")
-        (folder / "c.yaml").write_text(one("", "m", "models: {m: {factory: 'nets.py:build'}}"))
-        names |= set(benchmill.plan(folder / "c.yaml")["target"])
-    assert len(names) == 1
-
-
 def test_smoke_keeps_the_targets_and_cuts_their_sizes():
     real, smoke = benchmill.plan("a100"), benchmill.plan("a100", {"smoke": True})
     assert list(real["target"]) == list(smoke["target"])

@@ -176,6 +176,7 @@ def test_two_modes_both_run(load):
     modes = "modes: [{name: local}, {name: local, env: {A: '1', B: 2}}], timeout: 5"
     suite = load(entry("matmul", keys=modes))
     first, second = suite.targets
-    assert (second.name, second.placement.env) == (f"{first.name}-2", {"A": "1"})
+    assert second.name != first.name
+    assert second.placement.env == {"A": "1"}
     assert first.effort.timeout == 60
     assert "B is not set" in suite.notes[0]

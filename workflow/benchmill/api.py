@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pandas as pd
 
+from benchmill.analysis.sources import load_rows
 from benchmill.analysis.varied import varied_settings
 from benchmill.config import ConfigError, load_mapping, load_suite
 from benchmill.pipeline.launch import launch_apart
 from benchmill.pipeline.resources import find_config
-from benchmill.results.csvfile import ResultsError, read_rows
+from benchmill.results.csvfile import ResultsError
 from benchmill.results.rows import COLUMNS, PLAN_COLUMNS, plan_columns
 from benchmill.spec.target import Suite
 
@@ -62,7 +63,7 @@ def load_results(results: str | Path | Iterable[str | Path]) -> pd.DataFrame:
     paths = [results] if isinstance(results, str | PathLike) else list(results)
     if not paths:
         raise ResultsError("the list of results is empty")
-    rows = [(str(path), row) for path in paths for row in read_rows(Path(path))]
+    rows = [(str(path), row) for path in paths for row in load_rows(Path(path))]
     types = dict.fromkeys(("value", "ci_low", "ci_high"), "float64")
     types |= dict.fromkeys(("batch_size", "ranks", "repeats"), "Int64")
     table = pd.DataFrame([row.model_dump(mode="json") for _, row in rows], columns=COLUMNS)

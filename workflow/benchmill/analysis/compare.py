@@ -1,17 +1,18 @@
 """Find what got slower between two runs. docs/regressions.md gives the rule."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from benchmill.analysis.measurements import Measurement, list_text, pluralize, speed_of
+from benchmill.analysis.matching import align, changed_settings
+from benchmill.analysis.measurements import Measurement, group_by, list_text, pluralize, speed_of
 from benchmill.analysis.pairing import pair
 from benchmill.analysis.sources import Source
-from benchmill.analysis.twins import align
 from benchmill.analysis.uncertainty import StandardError, combined, error_of, holm
 from benchmill.results.csvfile import ResultsError
 from benchmill.results.rows import Row
+from benchmill.spec.cases import parse_case
 
 # The probability in each tail of a 95% interval.
 _ALPHA = 0.025
@@ -84,10 +85,12 @@ class Comparison:
 
 
 def compare(base: Source, new: Source, margin: float = 0.05) -> Comparison:
-    earlier, unknown = align(base, new)
-    if {m.row.target for m in earlier}.isdisjoint(m.row.target for m in new.measurements):
+    _, aligned = align([new.measurements, base.measurements], ["new", "base"])
+    earlier = [m for m in aligned.measurements if m.row.target not in aligned.ambiguous]
+    later = [m for m in new.measurements if m.row.target not in aligned.candidates]
+    if not (aligned.ambiguous or {m.row.target for m in earlier} & {m.row.target for m in later}):
         raise ResultsError(f"{base.file} and {new.file} have no target in common")
-    pairs = list(pair(earlier, new.measurements))
+    pairs = list(pair(earlier, later))
     both = [(old, fresh) for old, fresh in pairs if old and fresh and old.ok and fresh.ok]
     for old, fresh in both:
         if old.smoke != fresh.smoke:
@@ -96,27 +99,44 @@ def compare(base: Source, new: Source, margin: float = 0.05) -> Comparison:
                 f"{smoke.file} is a smoke run and {real.file} is a real one; smoke "
                 "results cannot be compared with real ones"
             )
+    if reused := [fresh.row.target for old, fresh in both if _is_reused(old, fresh)]:
+        raise ResultsError(
+            f"{new.file} reuses the results of {base.file} for {list_text(reused)}, so there is "
+            "nothing to compare; measure again with --set fresh=true"
+        )
     warnings = [*base.warnings, *new.warnings, *_warnings(both)]
     names = [{m.row.device_name for m in s.measurements if m.ok} for s in (base, new)]
-    candidates = (
-        change_between(old, fresh, same_devices=names[0] == names[1]) for old, fresh in pairs
-    )
-    changes = [change for change in candidates if change]
+    measured = {_but_chosen_size(m) for m in later if m.ok}
+    changes = []
+    for old, fresh in pairs:
+        if not (change := change_between(old, fresh, same_devices=names[0] == names[1])):
+            continue
+        if old and not fresh and _chosen_size(old) and _but_chosen_size(old) in measured:
+            change = Change(old.row, Verdict.UNMEASURED, notes=["benchmill chose other sizes"])
+        changes.append(change)
     changes += [change for old, fresh in both for change in further_changes(old, fresh)]
     # A target that is `ok` stays in the list, even if it has no speed metric.
     listed = {change.row.target for change in changes}
     for target, row in {m.row.target: m.row for _, m in both}.items():
         if target not in listed:
             changes.append(Change(row, Verdict.INCONCLUSIVE, notes=["no speed metric"]))
-    for change in changes:
-        if change.ratio and change.row.target in unknown:
-            change.base = change.new = change.error = None
-            change.notes = ["it may be another variant in the base run"]
-    if unknown:
+    if aligned.ambiguous:
+        unsure = (m for m in new.measurements if m.row.target in aligned.candidates)
+        changes += map(_unpaired, group_by(unsure, lambda m: m.row.target).values())
         warnings.append(
-            f"{list_text(sorted(unknown))} differ only in effort or placement, and one run does "
-            "not record which is which; give that run's whole folder, or measure it again"
+            f"the runs do not record which of {list_text(sorted(aligned.candidates))} is which in "
+            "the base run; give that run's whole folder, or measure it again"
         )
+    settings = {
+        fresh.row.target: notes
+        for old, fresh in pairs
+        if old and fresh and (notes := changed_settings(old, fresh))
+    }
+    for change in changes:
+        change.notes[:0] = settings.get(change.row.target, []) if change.label == "" else []
+    if settings:
+        changed = list_text((note for notes in settings.values() for note in notes), 5)
+        warnings.append(f"the settings of {pluralize(len(settings), 'target')} differ: {changed}")
     timed = [change for change in changes if change.ratio]
     if not timed:
         warnings.append("no metric was measured in both runs, so no speed was compared")
@@ -130,6 +150,32 @@ def compare(base: Source, new: Source, margin: float = 0.05) -> Comparison:
             "`benchmill ab BASE_CONFIG NEW_CONFIG` measures both sides in turns"
         )
     return Comparison(changes, warnings, software_changes(base, new))
+
+
+def _is_reused(old: Measurement, new: Measurement) -> bool:
+    """Tell whether both hold one measurement. A spreadsheet may have rounded one of them."""
+    when = [(m.row.measured_at, m.row.node, m.row.device) for m in (old, new)]
+    same_speed = old.speed > 0 and math.isclose(old.speed, new.speed, rel_tol=1e-4)
+    return bool(old.row.measured_at) and when[0] == when[1] and same_speed
+
+
+def _chosen_size(m: Measurement) -> str | None:
+    key = m.task.chosen_size(m.settings)
+    return key if key in parse_case(m.row.case) else None
+
+
+def _but_chosen_size(m: Measurement) -> Hashable:
+    """Name a case without a size that benchmill chose."""
+    chosen = _chosen_size(m)
+    return m.row.target, *(pair for pair in parse_case(m.row.case).items() if pair[0] != chosen)
+
+
+def _unpaired(measurements: Sequence[Measurement]) -> Change:
+    """Describe a target that could be one of several in the base run."""
+    if failed := next((m for m in measurements if m.row.fails), None):
+        return Change(failed.row, Verdict.BROKEN, True, _state(failed))
+    row = measurements[0].row.model_copy(update={"case": ""})
+    return Change(row, Verdict.INCONCLUSIVE, notes=["which base target it is, is not recorded"])
 
 
 def noise_free_changes(old: Measurement, new: Measurement) -> list[str]:
@@ -206,8 +252,6 @@ def change_between(
         change.error = combined(errors[0], errors[1])
     else:
         change.notes.append("one repeat: judged by the margin alone")
-    if old.row.measured_at and change.base == change.new:
-        change.notes.append("both runs hold one reused result; `fresh=true` measures it again")
     change.notes += [*noise_free_changes(old, new), *flag_notes(old, new)]
     return change
 

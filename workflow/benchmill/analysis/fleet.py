@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmill.analysis import floors, health, nodes, votes
-from benchmill.analysis.ceilings import peak_share
 from benchmill.analysis.expected import Expected
 from benchmill.analysis.findings import (
     Finding,
@@ -90,7 +89,6 @@ def inspect(
     measurements: Sequence[Measurement],
     margin: float = 0.05,
     baseline: Sequence[Measurement] = (),
-    floor: float | None = None,
     expected: Expected | None = None,
 ) -> Inspection:
     expected = expected or Expected()
@@ -117,8 +115,6 @@ def inspect(
         once = {(f.node, f.device, f.device_id, f.target, f.case): f for f in findings}.values()
         located = attribute_to_nodes(without_bystanders(once), (m.row for m in real if m.ok))
         result.findings += worst_of_each(located, "metric")
-    if floor is not None:
-        result.findings += worst_of_each(_against_floor(real, floor, result), "metric")
     slow_links = floors.slow_transports(latest, (marks or PassMarks()).transport)
     tried = (m.row for m in latest if m.ok)
     result.findings += worst_of_each(attribute_to_nodes(slow_links, tried), "result")
@@ -296,31 +292,3 @@ def _slow(
     own = error_of(row)
     error = combined(own, reference) if own and reference else None
     return shortfall_finding(row, kind, short, error, expected, f"slower than {against}", facts)
-
-
-def _against_floor(
-    measurements: Sequence[Measurement], floor: float, result: Inspection
-) -> Iterator[Finding]:
-    """Check the best case of each task and precision, since small sizes never near the peak."""
-    shares = {m: share for m in measurements if (share := peak_share(m))}
-    if not shares:
-        raise ResultsError(
-            "a floor on the share of peak needs a real matmul or vector result, from a GPU whose "
-            "peak is known; these results have none"
-        )
-    gpus = {m.row.device_name for m in measurements if m.ok and m.row.device.startswith("cuda")}
-    if unknown := gpus - {m.row.device_name for m in shares}:
-        result.warnings.append(f"no share of peak is known for {list_text(sorted(unknown))}")
-    for cases in group_by(
-        shares, lambda m: (m.row.node, m.row.device, m.row.device_id, m.row.task, m.row.precision)
-    ).values():
-        best = max(cases, key=shares.__getitem__)
-        result.count([best.row])
-        if (share := shares[best]) < floor:
-            what = f"{best.row.target} {best.row.case}".strip()
-            facts = f"in {what}: it reaches {share:.1%} of its peak, against {floor * 100:g}%"
-            row = best.row.model_copy(update={"metric": "peak_share", "value": share})
-            error = error_of(best.headline) if best.headline else None
-            yield shortfall_finding(
-                row, Kind.BELOW_FLOOR, 1 - share / floor, error, floor, "below its floor", facts
-            )

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ from benchmill.results.status import Status
 from benchmill.spec.metrics import METRICS
 from benchmill.spec.registry import task_named
 from benchmill.spec.task import Display, Task
+from benchmill.spec.variants import DEFINITION_KEYS
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
@@ -20,6 +21,9 @@ RATES = ("throughput", "busbw", "bandwidth", "flops", "algbw")
 _TIMES = ("latency", "latency_mean", "step_time", "latency_p50")
 _HEADLINES = (*RATES, *_TIMES)
 _ONLINE_HEADLINES = ("latency_mean", *_HEADLINES)
+_SHARED_KEYS = {*DEFINITION_KEYS, "env", "numa"}
+# What `auto` comes to where it changes nothing.
+_LEFT_PLAIN = (False, "contiguous")
 
 
 @dataclass(eq=False, slots=True)
@@ -31,6 +35,8 @@ class Measurement:
     """The run that it is from, where several are read together."""
     peers: int = 1
     """How many devices it stands for."""
+    stored_as: str = ""
+    """Its target's name in its own run, where it has been given that of another run."""
 
     @property
     def ok(self) -> bool:
@@ -60,8 +66,13 @@ class Measurement:
         return _parsed(self.row.params)
 
     @property
+    def chosen(self) -> Mapping[str, Any]:
+        """The settings that a label must give, since a reader would not assume them."""
+        return chosen_settings(self.row.task, self.row.params)
+
+    @property
     def params(self) -> str:
-        return ", ".join(f"{key}={value}" for key, value in self.settings.items())
+        return ", ".join(f"{key}={value}" for key, value in self.chosen.items())
 
     @property
     def time(self) -> Row | None:
@@ -127,6 +138,25 @@ def _parsed(params: str) -> Mapping[str, Any]:
     return json.loads(params)
 
 
+@cache
+def chosen_settings(task: str, params: str) -> Mapping[str, Any]:
+    """Leave out of `params` its defaults, and what is not the task's own."""
+    fields = task_named(task).model_fields
+    plain = json.loads(json.dumps({key: f.default for key, f in fields.items()}, default=repr))
+    return {
+        key: value
+        for key, value in _parsed(params).items()
+        if is_setting(task, key)
+        and value != plain.get(key, ...)
+        and not (plain.get(key) == "auto" and value in _LEFT_PLAIN)
+    }
+
+
+def is_setting(task: str, key: str) -> bool:
+    """Tell a key of a task or a variant from one that all of a model's or a benchmark's share."""
+    return key in task_named(task).model_fields or key not in _SHARED_KEYS
+
+
 def group(rows: Iterable[Row], source: str = "") -> list[Measurement]:
     found: dict[tuple[str, ...], Measurement] = {}
     for row in rows:
@@ -159,7 +189,7 @@ def median_devices(measurements: Iterable[Measurement]) -> list[Measurement]:
         middle = peers[0]
         if len(peers) > 1:
             middle = sorted(peers, key=lambda m: m.speed)[(len(peers) - 1) // 2]
-            middle = Measurement(middle.row, middle.metrics, middle.source, len(peers))
+            middle = replace(middle, peers=len(peers))
         found.append(middle)
     return found
 

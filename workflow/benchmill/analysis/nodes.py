@@ -7,7 +7,6 @@ from dataclasses import replace
 from benchmill.analysis.findings import Finding, Kind
 from benchmill.analysis.measurements import Measurement, group_by, list_text
 from benchmill.analysis.pairing import natural
-from benchmill.analysis.twins import family_of
 from benchmill.analysis.verdicts import Verdict
 from benchmill.spec.cases import parse_case
 
@@ -48,7 +47,7 @@ def unmeasured(measurements: Sequence[Measurement], expected: Collection[str]) -
         yield Finding(node, "", "", "", Kind.UNMEASURED, "has no result")
     families: dict[str, set[str]] = {node: set() for node in measured}
     for node, target in {(m.row.node, m.row.target) for m in measurements}:
-        families.get(node, set()).add(family_of(target))
+        families.get(node, set()).add(target.partition(" (")[0])  # Without its run's label.
     gpus = gpus_of(measurements)
     for models, nodes in group_by(measured, lambda n: frozenset(gpus.get(n, {}).values())).items():
         peers = nodes if models else measured

@@ -83,4 +83,4 @@ def _summary_of(place: Place) -> Measurement | None:
     if ended := _failure_of(place):
         return ended
     first = next((m for m in place if m.ok), place[0])
-    return Measurement(first.row.model_copy(update={"case": ""}))
+    return Measurement(first.row.model_copy(update={"case": ""}), stored_as=first.stored_as)

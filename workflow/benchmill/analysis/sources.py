@@ -8,6 +8,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from benchmill.analysis.measurements import Measurement, group
+from benchmill.analysis.migrate import migrate
 from benchmill.results.csvfile import RESULTS_FILE, ResultsError, collector_paused, read_rows
 from benchmill.results.rows import Row
 from benchmill.results.run import RUN_FILE, Run
@@ -27,15 +28,25 @@ class Source:
         return self.file.parent if self.run and self.file.name == RESULTS_FILE else None
 
 
+def load_rows(path: Path) -> list[Row]:
+    """Read the rows of a run's folder or of a CSV, whichever release stored them."""
+    return _load(path)[1]
+
+
 def load_source(path: Path) -> Source:
     """Load a run from its folder, or from a CSV of results under any name."""
-    file = path / RESULTS_FILE if path.is_dir() else path
     with collector_paused():
-        rows = read_rows(file)
-        measurements = group(rows)
-    _refuse_duplicates(file, rows, measurements)
+        source, rows = _load(path)
+        source.measurements = group(rows)
+    _refuse_duplicates(source.file, rows, source.measurements)
+    return source
+
+
+def _load(path: Path) -> tuple[Source, list[Row]]:
+    file = path / RESULTS_FILE if path.is_dir() else path
+    rows = read_rows(file)
     name = file.resolve().parent.name if file.name == RESULTS_FILE else file.stem
-    source = Source(name, file, measurements)
+    source = Source(name, file, [])
     # history/ keeps results-STAMP.csv beside run-STAMP.json.
     if named := re.fullmatch(r"results(-.+)?\.csv", file.name):
         details = file.with_name(f"run{named[1]}.json" if named[1] else RUN_FILE)
@@ -47,7 +58,8 @@ def load_source(path: Path) -> Source:
             source.warnings.append(f"{details} cannot be read, so only {file.name} is used")
     if source.run and file.name == RESULTS_FILE:
         source.name = source.run.name
-    return source
+    migrate(rows, source.run, source.folder or file.absolute().parent.parent)
+    return source, rows
 
 
 def load_sources(paths: Sequence[Path]) -> list[Source]:

@@ -5,10 +5,12 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 from benchmill.analysis.compare import noise_free_changes, software_changes
 from benchmill.analysis.levels import MIN_LEVEL_RUNS, find_levels
+from benchmill.analysis.matching import align, changed_settings
 from benchmill.analysis.measurements import (
     Measurement,
     group_by,
@@ -19,7 +21,6 @@ from benchmill.analysis.measurements import (
 )
 from benchmill.analysis.ratios import Ratio
 from benchmill.analysis.sources import Source, load_source
-from benchmill.analysis.twins import align
 from benchmill.results.csvfile import RESULTS_FILE, ResultsError
 from benchmill.results.rows import Row
 
@@ -37,6 +38,8 @@ class Point:
     level: float = 0.0
     step: Ratio | None = None
     """Set where a level starts: its speed over that of the level before."""
+    settings: list[str] = field(default_factory=list)
+    """How its target's settings differ from those of the point before."""
     changed: list[str] = field(default_factory=list)
     """At a step, the software and the noise-free metrics that differ from the point before."""
 
@@ -105,16 +108,16 @@ def trend(runs: Sequence[Source], margin: float = 0.05) -> Trend:
     # A run that reuses a result also holds a later one, or else it is a copy that adds nothing.
     ordered = sorted((run for run in runs if times[id(run)]), key=lambda run: max(times[id(run)]))
     points: dict[Hashable, dict[datetime, Point]] = {}
-    for run in ordered:
-        aligned, unknown = (
-            (run.measurements, set()) if run is ordered[-1] else align(run, ordered[-1])
-        )
-        if unknown:
+    # A target goes by its latest name.
+    latest_first = ordered[::-1]
+    renamed = align([run.measurements for run in latest_first], [run.name for run in latest_first])
+    for run, aligned in zip(ordered, reversed(renamed), strict=True):
+        if unknown := aligned.ambiguous:
             warnings.append(
                 f"{run.name} does not record which variant each of {list_text(sorted(unknown))} "
                 "is, so they are left out of it"
             )
-        usable = [m for m in aligned if _counts(m) and m.row.target not in unknown]
+        usable = [m for m in aligned.measurements if _counts(m) and m.row.target not in unknown]
         for key, point in _points(run, usable):
             first = points.setdefault(key, {}).setdefault(point.time, point)
             if not math.isclose(first.value, point.value, rel_tol=1e-4):  # CSVs are rounded.
@@ -124,6 +127,13 @@ def trend(runs: Sequence[Source], margin: float = 0.05) -> Trend:
                     f"{point.row.measured_at}"
                 )
     series = [_series([own[time] for time in sorted(own)], margin) for own in points.values()]
+    if changed := [
+        (one.row.target, p.settings) for one in series for p in one.points if p.settings
+    ]:
+        warnings.append(
+            f"the settings of {list_text(target for target, _ in changed)} changed between runs: "
+            f"{list_text((note for _, notes in changed for note in notes), 5)}"
+        )
     if short := sum(len(one.points) < 2 * MIN_LEVEL_RUNS for one in series):
         warnings.append(
             f"finding a change of level takes {2 * MIN_LEVEL_RUNS} measurements, and there are "
@@ -164,6 +174,8 @@ def _points(run: Source, measurements: Sequence[Measurement]) -> Iterator[tuple[
 
 def _series(points: list[Point], margin: float) -> Series:
     rate = is_rate(points[0].row.task, points[0].row.metric)
+    for before, point in pairwise(points):
+        point.settings = changed_settings(before.measurement, point.measurement)
     for level in find_levels([point.value for point in points], margin):
         for point in points[level.start :]:
             point.level = level.value

@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
+from benchmill.analysis.matching import align, changed_settings
 from benchmill.analysis.measurements import Measurement, list_text
 from benchmill.analysis.sources import Source, load_source, load_sources
-from benchmill.analysis.twins import align_all, renamed
 from benchmill.analysis.verdicts import host_list
 from benchmill.commands import Csv, HostList
-from benchmill.commands.results import Margin, Several, exit_on_bad_results, share_option, warn
+from benchmill.commands.results import Margin, Several, exit_on_bad_results, warn
 from benchmill.config import exit_on_bad_input
 from benchmill.config.pass_marks import read_pass_marks
 from benchmill.pipeline.resources import find_config
@@ -34,10 +34,6 @@ def fleet(
             help="Take `pass_marks` from this file or shipped config, in place of the run's own.",
         ),
     ] = None,
-    min_peak_share: Annotated[
-        float | None,
-        share_option("Require matmul and vector to reach this share of the vendor's peak."),
-    ] = None,
     margin: Margin = 0.05,
     hostlist: HostList = False,
     verdicts: Annotated[
@@ -57,7 +53,7 @@ def fleet(
         warn(warning for source in sources for warning in source.warnings)
         measurements, earlier = _aligned(sources, load_source(baseline) if baseline else None)
         expected = Expected.of(sources, marks)
-        inspection = inspect(measurements, margin, earlier, min_peak_share, expected)
+        inspection = inspect(measurements, margin, earlier, expected)
         warn(inspection.warnings)
         if not inspection.judged:
             unjudged = (
@@ -79,19 +75,16 @@ def fleet(
 def _aligned(
     sources: Sequence[Source], baseline: Source | None
 ) -> tuple[list[Measurement], list[Measurement]]:
-    """Return the fleet's measurements and the baseline's, with each twin under one name."""
-    runs, unknown = align_all(sources, [source.name for source in sources])
-    if unknown:
-        names = list_text(sorted(unknown))
+    """Return the fleet's measurements and the baseline's, with each target under one name."""
+    every = [*sources, *filter(None, [baseline])]
+    labels = [*(source.name for source in sources), "base"][: len(every)]
+    runs = align([source.measurements for source in every], labels)
+    if names := list_text(sorted(name for run in runs for name in run.ambiguous)):
         warn([f"the runs do not record which variant is which of {names}; each is judged apart"])
-        for run in runs[1:]:
-            apart = {name: f"{name} ({run[0].source})" for name in unknown}
-            run[:] = (renamed(m, apart.get(m.row.target)) for m in run)
-    measurements = [m for run in runs for m in run]
-    if baseline is None:
-        return measurements, []
-    labels = [*(source.name for source in sources), "base"]
-    (*_, aligned), unknown = align_all([*sources, baseline], labels)
-    if not (earlier := [m for m in aligned if m.row.target not in unknown]):
-        raise ResultsError(f"{baseline.file}: does not record which variant each target is")
-    return measurements, earlier
+    first: dict[str, Measurement] = {}
+    everything = (m for run in runs[::-1] for m in run.measurements if m.ok and len(runs) > 1)
+    notes = (x for m in everything for x in changed_settings(first.setdefault(m.row.target, m), m))
+    if changed := list_text(notes, 5):
+        warn([f"the settings differ between the runs: {changed}"])
+    measurements = [m for run in runs[: len(sources)] for m in run.measurements]
+    return measurements, runs[-1].measurements if baseline else []

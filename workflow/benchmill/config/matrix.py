@@ -69,6 +69,7 @@ class Matrix:
         return math.prod(len(self._entries[key].each()) for key in axes)
 
     def targets(self) -> list[Target]:
+        """Return a target for each point. They have no names yet, and some may be equal."""
         effort, placement = self._effort(), self._placement()
         axes = {key: self._axis(key) for key in self._entries if key in self._defaults}
         for key, definition in self._settings.model_fields.items():
@@ -76,7 +77,7 @@ class Matrix:
                 raise self._node.error(f"the benchmark {self._name!r} needs a `{key}`")
         own_rules, rules = self._rules(self._own), self._rules(self._context.defaults)
         unused_rules, unused_keys = list(own_rules), set(self._own) & set(axes)
-        targets: dict[str, Target] = {}
+        targets = []
         for combination in product(*axes.values()):
             point = dict(zip(axes, combination, strict=True))
             model = self._context.models[point["model"]] if "model" in point else None
@@ -95,23 +96,20 @@ class Matrix:
             placed = _placement_for(settings, placement)
             if settings.launch.ranks == "all" and placed.ray_address:
                 raise self._entries["ranks"].error("ranks: all cannot count a Ray cluster's GPUs")
-            name = settings.target_name(self._name, model)
-            if name in targets and targets[name].settings != settings:
-                paths = (key for key, value in values.items() if isinstance(value, Path))
-                node = self._entries.get(next(paths, ""), self._node)
-                raise node.error("these folders need different last names")
-            targets[name] = Target(
-                benchmark=self._name,
-                name=name,
-                settings=settings,
-                model=model,
-                effort=self._effort_for(settings, effort),
-                placement=placed,
+            targets.append(
+                Target(
+                    benchmark=self._name,
+                    name="",
+                    settings=settings,
+                    model=model,
+                    effort=self._effort_for(settings, effort),
+                    placement=placed,
+                )
             )
         if not targets:
             raise self._entries["exclude"].error(f"exclude leaves {self._name!r} an empty matrix")
         self._report_unused(unused_keys, unused_rules, axes)
-        return _with_released_names(targets)
+        return targets
 
     def _task(self) -> type[Task]:
         node = self._own.get("task") or self._context.defaults.get("task")
@@ -204,17 +202,6 @@ class Matrix:
         for rule in rules:
             where = self._own["exclude"].where
             self._context.notes.append(f"{where}: no target matches the exclusion {rule}")
-
-
-def _with_released_names(targets: dict[str, Target]) -> list[Target]:
-    """Give a target the name that it had before a key gained its effect, unless another has it."""
-    named = []
-    for target in targets.values():
-        if (former := target.settings.as_released()) is not target.settings:
-            name = former.target_name(target.benchmark, target.model)
-            target = target if name in targets else target.model_copy(update={"name": name})
-        named.append(target)
-    return named
 
 
 def _placement_for(settings: Task, placement: Placement) -> Placement:

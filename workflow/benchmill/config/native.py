@@ -12,12 +12,12 @@ from benchmill.config.document import ConfigError, Node
 from benchmill.config.fields import validate
 from benchmill.config.matrix import BENCHMARK_KEYS, Context, Matrix
 from benchmill.config.models import notes_on, read_models
+from benchmill.config.naming import with_names
 from benchmill.config.pass_marks import PassMarks, check_pass_marks
 from benchmill.config.smoke import shrink
 from benchmill.config.spelling import known_entries, respelled, spelled
 from benchmill.spec.target import Suite, Target
 from benchmill.spec.values import DeviceChoice, Frozen, Name, Positive
-from benchmill.spec.variants import differing_keys, traits_of
 
 MAX_TARGETS = 50_000
 # Translating a matrix is far slower than counting its targets, so it has a limit of its own.
@@ -158,26 +158,7 @@ def _expand(benchmarks: Mapping[str, Node], context: Context) -> dict[Part, list
                     f"with {name!r} the matrix has {count:,} combinations, and the limit is "
                     f"{MAX_TARGETS:,} targets; split the config"
                 )
-    by_name: dict[str, list[Target]] = {}
-    parts: dict[Part, list[Target]] = {part: [] for part in matrices}
-    for part, matrix in matrices.items():
-        for target in matrix.targets():
-            twins = by_name.setdefault(target.name, [])
-            if target not in twins:
-                twins.append(target)
-                parts[part].append(target)
-    # A name leaves out effort and placement, so parts that differ only in those share names.
-    renamed = {}
-    for name, twins in by_name.items():
-        if len(twins) == 1:
-            continue
-        traits = [traits_of(t.model_dump(mode="json")) for t in twins]
-        keys = differing_keys(traits)
-        for number, (target, values) in enumerate(zip(twins, traits, strict=True), 1):
-            variant = {key: values.get(key) for key in keys}
-            update = {"name": f"{name}-{number}" if number > 1 else name, "variant": variant}
-            renamed[id(target)] = target.model_copy(update=update)
-    return {part: [renamed.get(id(t), t) for t in targets] for part, targets in parts.items()}
+    return with_names({part: matrix.targets() for part, matrix in matrices.items()})
 
 
 def _folder_name(name: str, node: Node) -> str:

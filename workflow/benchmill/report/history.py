@@ -45,6 +45,7 @@ def show_trend(found: Trend, csv: bool) -> None:
                 "level": number_text(point.level),
                 "change": point.change,
                 "flags": " ".join(point.measurement.flags),
+                "settings": "; ".join(point.settings),
             }
             for index, point in enumerate(series.points)
             if index >= first or point.step
@@ -120,7 +121,11 @@ def _chart(series: Series) -> Chart:
         "yaxis": drawing.axis(f"{metric}, {unit_of(series.row)}"),
         "showlegend": False,
     }
-    note = "; ".join(f"{p.change} from run {at}" for at, p in zip(x, points, strict=True) if p.step)
+    note = "; ".join(
+        f"{what} from run {at}"
+        for at, point in zip(x, points, strict=True)
+        for what in filter(None, [point.change, *point.settings])
+    )
     return Chart(series.name, note, [level, values], layout)
 
 
@@ -136,7 +141,7 @@ def _step_text(point: Point) -> str:
     assert point.step
     return (
         f"became {point.change} at {point.run.name} ({_time_text(point)} UTC): "
-        f"{point.step.against('before')}; {'; '.join(point.changed)}."
+        f"{point.step.against('before')}; {'; '.join([*point.settings, *point.changed])}."
     )
 
 
@@ -154,5 +159,5 @@ def _record(point: Point) -> dict[str, object]:
         "run": point.run.name,
         "measured_at": f"{point.time:%Y-%m-%dT%H:%M:%SZ}",
         "change": point.change,
-        "note": "; ".join(point.changed),
+        "note": "; ".join([*point.settings, *point.changed]),
     }

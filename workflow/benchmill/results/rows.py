@@ -9,7 +9,6 @@ from pydantic import BaseModel
 from benchmill.results.status import Status
 from benchmill.spec.metrics import METRICS
 from benchmill.spec.target import Target
-from benchmill.spec.values import portable
 
 FORMAT = 1
 
@@ -61,7 +60,7 @@ UNITS = {name: metric.unit for name, metric in METRICS.items()}
 def plan_columns(target: Target) -> dict[str, Any]:
     """The columns from `benchmark` to `params`."""
     settings = target.settings
-    params = {key: value for key, value in portable(settings).items() if key not in PLAN_COLUMNS}
+    params = {key: value for key, value in target.params.items() if key not in PLAN_COLUMNS}
     return {
         "benchmark": target.benchmark,
         "target": target.name,
@@ -69,7 +68,7 @@ def plan_columns(target: Target) -> dict[str, Any]:
         **{"model": "", "runtime": "", "precision": "", "scenario": "", "batch_size": None},
         **settings.columns(),
         "ranks": "all" if settings.launch.ranks == "all" else settings.launch.world,
-        "params": json.dumps(params | target.variant, sort_keys=True, ensure_ascii=False),
+        "params": json.dumps(params, sort_keys=True, ensure_ascii=False),
     }
 
 

@@ -6,11 +6,13 @@ from typing import Any, Literal
 
 from pydantic import Field, SerializeAsAny, field_validator
 
+from benchmill.spec.hashing import digest, slug
 from benchmill.spec.model import ModelInstance, ModelSpec
 from benchmill.spec.registry import TASKS
 from benchmill.spec.settings import Effort, Placement
 from benchmill.spec.task import Task
 from benchmill.spec.values import DeviceKind, Frozen
+from benchmill.spec.variants import COMMITS, definition_of, shown_env
 
 
 class Target(Frozen):
@@ -23,7 +25,8 @@ class Target(Frozen):
     placement: Placement = Placement()
     smoke: bool = False
     variant: dict[str, Any] = Field(default_factory=dict)
-    """The effort and placement that tell it from other targets with the same settings."""
+    """What tells it from the config's other targets, where its settings do not: effort,
+    placement, or more of a path than its last part."""
 
     @field_validator("settings", mode="before")
     @classmethod
@@ -33,6 +36,31 @@ class Target(Frozen):
         if settings["task"] not in TASKS:
             raise ValueError(f"no installed package provides the task {settings['task']!r}")
         return TASKS[settings["task"]].model_validate(settings)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """All the values that apply to it. None of them is a secret or an absolute path."""
+        params = definition_of(self.model) if self.model else {}
+        if self.placement.env:
+            params["env"] = shown_env(self.placement.env)
+        if self.placement.numa is not None:
+            params["numa"] = self.placement.numa
+        return params | self.settings.applied(self.model) | self.variant
+
+    def named(self) -> "Target":
+        """Return it under its name: readable parts, and a hash that is the same on each machine."""
+        settings, params = self.settings, self.params
+        # A variable that holds a secret or a path is likely to differ between machines.
+        params["env"] = {k: v for k, v in params.get("env", {}).items() if v[:1] != "#"}
+        hashed = {
+            key: int(value) if isinstance(value, float) and value.is_integer() else value
+            for key, value in params.items()
+            if key not in COMMITS
+        }
+        what = self.model.name if self.model else settings.task * (settings.task != self.benchmark)
+        parts = map(slug, filter(None, [what, *settings.name_parts()]))
+        name = "-".join([slug(self.benchmark), *parts, digest([self.benchmark, hashed], 10)])
+        return self.model_copy(update={"name": name})
 
     @property
     def gpus(self) -> int | Literal["all"]:

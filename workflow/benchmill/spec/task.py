@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol
 
 from pydantic import Field
 
-from benchmill.spec.hashing import digest, slug
 from benchmill.spec.metrics import Metric, standard
 from benchmill.spec.model import Dataset, FileData, ImageData, ModelInstance, ModelSpec
 from benchmill.spec.quantization import Quantization
@@ -120,8 +119,13 @@ class Task(Frozen):
     @classmethod
     def applicable(cls, values: dict[str, Any], model: ModelSpec | None) -> dict[str, Any]:
         """Drop the keys that cannot affect a point of the matrix. Equal points are one target."""
-        unused = cls(**values).unused_keys()
+        unused = cls.model_construct(**values).unused_keys()
         return {key: value for key, value in values.items() if key not in unused}
+
+    def applied(self, model: ModelSpec | None) -> dict[str, Any]:
+        """Return the values that can affect its target, defaults included."""
+        keys = self.applicable(dict(self), model)
+        return {key: value for key, value in portable(self).items() if key in keys}
 
     def unused_keys(self) -> list[str]:
         return []
@@ -130,19 +134,8 @@ class Task(Frozen):
         """Raise `Contradiction` if its values do not fit together."""
 
     def name_parts(self) -> list[str]:
-        """Return the readable part of its target's name."""
+        """Return the readable parts of its target's name. Empty ones are left out."""
         return []
-
-    def target_name(self, benchmark: str, model: ModelSpec | None) -> str:
-        """Return a name that is the same on every machine and in every release."""
-        task = "" if self.task == benchmark else self.task
-        hashed = digest([self.task, portable(self), benchmark], 8)
-        parts = map(slug, filter(None, [task, *self.name_parts()]))
-        return "-".join([slug(benchmark), *parts, hashed])
-
-    def as_released(self) -> Self:
-        """Reset the keys that had no effect in an earlier release, and so were in no name."""
-        return self
 
     def effort_for(self, effort: Effort) -> tuple[Effort, dict[str, str]]:
         """Return the effort that applies, and the reason for each key of it that is ignored."""
@@ -255,6 +248,11 @@ class Task(Frozen):
     def judged_metrics(cls, scenario: str) -> tuple[str, ...]:
         """Return the metrics that each get a verdict, the headline first, if one is not enough."""
         return ()
+
+    @classmethod
+    def chosen_size(cls, params: Mapping[str, Any]) -> str | None:
+        """Return the key of a case's name whose values benchmill chose, to suit the device."""
+        return None
 
     @classmethod
     def peak_metric(cls, params: Mapping[str, Any]) -> str | None:

@@ -65,6 +65,6 @@ class Gpu(Frozen):
 
 
 def portable(spec: Frozen) -> dict[str, Any]:
-    """Return the values that differ from their defaults, with each path cut to its last part."""
-    values = spec.model_dump(exclude_defaults=True)
+    """Return the values that are set, defaults included, with each path cut to its last part."""
+    values = spec.model_dump(exclude_none=True)
     return {key: value.name if isinstance(value, Path) else value for key, value in values.items()}

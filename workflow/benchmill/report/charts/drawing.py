@@ -112,7 +112,7 @@ def runtime_colour(m: Measurement) -> str:
 def names(measurements: Sequence[Measurement], without: Sequence[str] = ()) -> list[str]:
     """Runtime and precision, and whatever else tells these measurements apart."""
     without = (*without, *OPERATION_KEYS)
-    keys = dict.fromkeys(k for m in measurements for k in m.settings if k not in without)
+    keys = dict.fromkeys(k for m in measurements for k in m.chosen if k not in without)
     cases = [parse_case(m.row.case).items() for m in measurements]
     plain = set(cases[0]).intersection(*cases)
     parts: dict[str, Callable[[Measurement], str]] = {
@@ -141,7 +141,7 @@ def _case_words(m: Measurement, shared: Collection[tuple[str, str]]) -> str:
 
 
 def _setting(m: Measurement, key: str) -> str:
-    value = m.settings.get(key)
+    value = m.chosen.get(key)
     if value is None or value is True:
         return key if value else ""
     return str(value) if key in _BARE_KEYS else f"{key}={value}"

@@ -1,5 +1,6 @@
 """The keys of `collective`."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -59,3 +60,7 @@ class CollectiveSettings(Together):
         if self.cuda_graph and not on_gpu:
             return "a CUDA graph needs a GPU"
         return super().lacks(on_gpu, capability)
+
+    @classmethod
+    def chosen_size(cls, params: Mapping[str, Any]) -> str | None:
+        return None if "max_bytes" in params else "bytes"

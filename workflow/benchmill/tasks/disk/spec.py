@@ -11,6 +11,7 @@ from benchmill.spec.model import ModelSpec
 from benchmill.spec.settings import Effort
 from benchmill.spec.task import Contradiction, Display
 from benchmill.spec.values import Bytes, Count, NonNegative
+from benchmill.spec.variants import fingerprint
 from benchmill.tasks.reported import Reported
 from benchmill.timing.stopping import MIN_REPEATS
 
@@ -24,7 +25,7 @@ class DiskSettings(Reported):
     """A case is named `test=seq-read bytes=131072`, where `bytes` is the block size."""
 
     task: Literal["disk"] = "disk"
-    # The whole path names the target, since /a/scratch and /b/scratch are different disks.
+    # The reuse key needs the whole path.
     folder: Annotated[Path, PlainSerializer(str)] | None = None
     """A folder on the file system to measure, in which a temporary file is made. By default, the
     target's own folder among the results."""
@@ -65,6 +66,13 @@ class DiskSettings(Reported):
 
     def block_of(self, test: str) -> int:
         return self.block_size or (2**17 if test.startswith("seq") else 2**12)
+
+    def applied(self, model: ModelSpec | None) -> dict[str, Any]:
+        """/a/scratch and /b/scratch are different disks, so the whole path counts."""
+        values = super().applied(model)
+        if self.folder:
+            values["folder"] = self.folder.name + fingerprint(str(self.folder))
+        return values
 
     def name_parts(self) -> list[str]:
         return [self.folder.name if self.folder else "", self.test]

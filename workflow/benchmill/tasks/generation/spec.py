@@ -8,15 +8,15 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
+from benchmill.data.columns import NO_LABEL
 from benchmill.data.texts import holds_text, read_texts
 from benchmill.models.decoders import context_of, shape_of
 from benchmill.results.status import TargetError
 from benchmill.runtimes.registry import lacks_precision
-from benchmill.spec.hashing import digest, slug
-from benchmill.spec.model import ModelInstance, ModelSpec
+from benchmill.spec.model import Columns, ModelInstance, ModelSpec
 from benchmill.spec.settings import Effort
 from benchmill.spec.task import Contradiction, Display, Task
-from benchmill.spec.values import Count, DeviceKind, Gpu, Name, Positive, Share, portable
+from benchmill.spec.values import Count, DeviceKind, Gpu, Name, Positive, Share
 from benchmill.tasks.generation.metrics import GENERATION_METRICS
 
 QUANTIZED = ("int8", "int4")
@@ -32,7 +32,7 @@ _IN_PROCESS_KEYS = {"precision", "batch_size", "threads", *_PYTORCH_KEYS}
 _SEARCH_KEYS = {"percentile", "max_concurrency"}
 _LOAD_KEYS = {"concurrency", "request_rate", "max_ttft", "max_tpot", *_SEARCH_KEYS}
 _CLIENT_KEYS = {"max_error_rate", "stall_timeout"}
-_ENDPOINT_KEYS = {"api", "ignore_eos", "data_file", *_LOAD_KEYS, *_CLIENT_KEYS}
+_ENDPOINT_KEYS = {"api", "ignore_eos", "data_file", "text_column", *_LOAD_KEYS, *_CLIENT_KEYS}
 
 Tokens = Annotated[Count, Field(le=_MAX_TOKENS)]
 Users = Annotated[Count, Field(le=_MAX_USERS)]
@@ -55,8 +55,9 @@ class GenerationSettings(Task):
     """In process, the prompts that are generated for together."""
     compile: bool = False
     """In PyTorch, use `torch.compile` on the decoding step. `int8` always does."""
-    cuda_graph: bool = False
-    """In PyTorch, capture the decoding step in a CUDA graph."""
+    cuda_graph: Literal["auto"] | bool = "auto"
+    """In PyTorch, capture the decoding step in a CUDA graph. `auto` does so on a GPU, for models
+    that are built like Llama."""
     concurrency: Users | Literal["search"] | None = None
     """Users of an endpoint, each with one request in flight; by default 1. `search` finds the most
     that meet `max_ttft` and `max_tpot`."""
@@ -75,7 +76,9 @@ class GenerationSettings(Task):
     ignore_eos: bool = True
     """Ask the server to generate all of `output_len`, even where the model would stop."""
     data_file: Path | None = None
-    """Prompts for an endpoint, in place of made-up ones: CSV or JSON Lines with `text`."""
+    """Prompts for an endpoint, in place of made-up ones: CSV, TSV, JSON Lines or Parquet."""
+    text_column: Name | None = None
+    """The column of `data_file` that holds the prompt. By default `text` or `prompt`."""
     max_error_rate: Share = 0.01
     """The largest share of failed requests with which the target is still `ok`."""
     stall_timeout: Positive = 120
@@ -91,6 +94,7 @@ class GenerationSettings(Task):
         **dict.fromkeys(_ENDPOINT_KEYS, "it is for a model with an `endpoint`"),
         **dict.fromkeys(_SEARCH_KEYS, "it is for concurrency: search"),
         **dict.fromkeys(_PYTORCH_KEYS, "it is for runtime: pytorch"),
+        "text_column": "it is for the `data_file` of an endpoint",
         "precision": "a server chooses its own",
         "batch_size": "the load on an endpoint is its `concurrency`",
     }
@@ -105,7 +109,8 @@ class GenerationSettings(Task):
 
     def texts(self) -> list[str]:
         """Return the prompts of `data_file`, if there is one."""
-        samples = read_texts(self.data_file) if self.data_file else ()
+        columns = Columns(text=self.text_column, label=NO_LABEL)
+        samples = read_texts(self.data_file, columns) if self.data_file else ()
         return ["\n\n".join(filter(None, [x.text, x.text_pair])) for x in samples]
 
     @classmethod
@@ -115,7 +120,9 @@ class GenerationSettings(Task):
         given = {key: value for key, value in values.items() if value is not None}
         values = values | {"prompt_len": _PROMPT_LEN, "output_len": _OUTPUT_LEN} | given
         if model.endpoint:
-            unused = _IN_PROCESS_KEYS | ({"prompt_len"} if "data_file" in given else set())
+            unused = _IN_PROCESS_KEYS | (
+                {"prompt_len"} if "data_file" in given else {"text_column"}
+            )
             unused |= set() if given.get("concurrency") == "search" else _SEARCH_KEYS
             values["runtime"] = "endpoint"
             if "request_rate" not in given:
@@ -144,7 +151,9 @@ class GenerationSettings(Task):
         if self.concurrency == "search" and not (self.max_ttft or self.max_tpot):
             raise Contradiction("concurrency", "the search needs max_ttft or max_tpot, in ms")
         if self.data_file and not (self.data_file.is_file() and holds_text(self.data_file)):
-            raise Contradiction("data_file", f"there is no CSV or JSON Lines file {self.data_file}")
+            raise Contradiction(
+                "data_file", f"{self.data_file} is no CSV, TSV, JSON Lines or Parquet file"
+            )
         try:
             self.texts()
         except TargetError as error:
@@ -164,15 +173,6 @@ class GenerationSettings(Task):
             return [self.runtime, self.precision, *sizes, f"b{self.batch_size}"]
         load = f"c{self.concurrency}" if self.concurrency else f"r{self.request_rate:g}"
         return [*sizes, "search" if self.concurrency == "search" else load]
-
-    def target_name(self, benchmark: str, model: ModelSpec | None) -> str:
-        """A server's address is left out, like a device's name, so that two can be compared."""
-        assert model
-        ignored = ("family", "files", "endpoint")
-        definition = {key: value for key, value in portable(model).items() if key not in ignored}
-        extra_body = model.endpoint.extra_body if model.endpoint else {}
-        hashed = digest([self.task, portable(self), definition, extra_body, benchmark], 8)
-        return "-".join([*map(slug, [benchmark, model.name, *self.name_parts()]), hashed])
 
     def effort_for(self, effort: Effort) -> tuple[Effort, dict[str, str]]:
         ignored = {"duration": "generation"}
@@ -210,7 +210,7 @@ class GenerationSettings(Task):
             return "ONNX Runtime generates in fp32 and int4"
         if self.runtime == "onnxruntime" and model.weights != "pretrained":
             return "ONNX Runtime generates only from a model with `weights: pretrained`"
-        if device == "cpu" and self.cuda_graph:
+        if device == "cpu" and self.cuda_graph is True:
             return "a CUDA graph needs a GPU"
         floats = "bf16" if self.precision in QUANTIZED else self.precision
         return lacks_precision(floats, device, gpu)

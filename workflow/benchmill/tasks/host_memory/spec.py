@@ -1,5 +1,6 @@
 """The keys of `host-memory`."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -32,3 +33,7 @@ class HostMemorySettings(Micro):
 
     def packages(self) -> list[str]:
         return ["numba"]
+
+    @classmethod
+    def chosen_size(cls, params: Mapping[str, Any]) -> str | None:
+        return None if "size" in params else "bytes"

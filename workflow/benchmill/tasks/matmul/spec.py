@@ -90,6 +90,10 @@ class MatmulSettings(Micro):
         return f"this GPU has no tensor cores for {precision}"
 
     @classmethod
+    def chosen_size(cls, params: Mapping[str, Any]) -> str | None:
+        return None if "size" in params else "size"
+
+    @classmethod
     def peak_metric(cls, params: Mapping[str, Any]) -> str | None:
         return "flops"
 

@@ -34,6 +34,10 @@ class VectorSettings(Micro):
         return super().smoke_values(model) | {"size": min(self.size or SMOKE_BYTES, SMOKE_BYTES)}
 
     @classmethod
+    def chosen_size(cls, params: Mapping[str, Any]) -> str | None:
+        return None if "size" in params else "size"
+
+    @classmethod
     def peak_metric(cls, params: Mapping[str, Any]) -> str | None:
         return "bandwidth"
 
