@@ -74,3 +74,18 @@ idle_mask = _masked(lambda place: place >= 0)
 window_mask = _masked(lambda place: (place[:, None] - place).abs() < 2)
 causal_mask = _masked(lambda place: place[:, None] >= place)
 guarded = attending(_guarded)
+
+
+def densenet(batch):
+    """Its last layers join more than 32 feature maps, as those of DenseNet-169 do."""
+    from torchvision.models.densenet import DenseNet
+
+    return DenseNet(2, (35,), 4, 1, num_classes=10), (torch.randn(batch, 3, 32, 32),)
+
+
+def biased(batch):
+    """Small scales, so that a bias divided by them overflows fp16, as in ResNet-50."""
+    layers = [nn.Conv2d(16, 16, 3) for _ in range(3)]
+    nn.init.constant_(layers[0].bias, 1.0)
+    layers[0].weight.data *= 0.1
+    return nn.Sequential(*layers), (torch.randn(batch, 16, 12, 12),)

@@ -5,10 +5,12 @@ from pathlib import Path
 import onnx
 
 from benchmill.graphs.axes import as_metadata
-from benchmill.graphs.files import load_inferred, save_graph
+from benchmill.graphs.files import save_graph
 from benchmill.graphs.fp16 import to_fp16
+from benchmill.models import store
 from benchmill.models.model_files import layout_of
 from benchmill.models.onnx_nodes import constant_tensor, graphs_in, inlined, name_nodes
+from benchmill.models.reference import calibration_batches
 from benchmill.models.signature import Layout
 from benchmill.spec.jobs import ExportJob
 
@@ -31,7 +33,10 @@ def adopt(job: ExportJob) -> Path:
     onnx.helper.set_model_props(model, metadata | as_metadata(layout.sizes))
     graph = save_graph(model, job.scratch)
     if job.precision == "fp16":
-        graph = save_graph(to_fp16(load_inferred(graph)), job.scratch / "fp16")
+        batches = calibration_batches(job.model, store.ensure(job.model).batch, None)
+        names = [value.name for value in model.graph.input]
+        feeds = ({n: x.numpy() for n, x in zip(names, batch, strict=True)} for batch in batches)
+        graph = to_fp16(graph, feeds, job.scratch / "fp16")
     return graph
 
 

@@ -48,10 +48,10 @@ def simplify_attention(model: ir.Model, examples: Sequence[Shapes]) -> None:
     _fold_shapes(model)
 
 
-def fuse_for_onnx_runtime(source: Path, destination: Path) -> None:
-    """Write the graph with its attention as ONNX Runtime's MultiHeadAttention operator.
+def fuse_for_onnx_runtime(source: Path) -> ir.Model:
+    """Return the graph with its attention as ONNX Runtime's MultiHeadAttention operator.
 
-    A session fuses only the patterns of older exporters. The two files share their weights.
+    A session fuses only the patterns of older exporters.
     """
     model = ir.load(source)
     softmaxes = attention_softmaxes(model.graph)
@@ -70,7 +70,7 @@ def fuse_for_onnx_runtime(source: Path, destination: Path) -> None:
         if any(node.op_type == "SDPA" for node in model.graph):
             # No runtime knows that operator. The rows of the plain graph say `unfused-attention`.
             model = ir.load(source)
-    ir.save(model, destination)
+    return model
 
 
 def _fold_shapes(model: ir.Model) -> None:

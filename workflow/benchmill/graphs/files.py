@@ -1,10 +1,11 @@
 """A graph in the cache is three files: the model, its form for ONNX Runtime, and their weights."""
 
-import shutil
 from pathlib import Path
 
 import onnx
+import onnx_ir as ir
 
+from benchmill.graphs.concats import nest_wide_concats
 from benchmill.spec.jobs import FUSED_FILE, GRAPH_FILE, WEIGHTS_FILE
 
 
@@ -16,11 +17,12 @@ def save_graph(model: onnx.ModelProto, folder: Path) -> Path:
 
 
 def publish(graph: Path, folder: Path, fuse: bool) -> None:
-    """Move a finished graph into place, the model last. Without `fuse`, its two forms are equal."""
+    """Move a finished graph into place, the model last. `fuse` fuses its attention."""
     from benchmill.graphs.attention import fuse_for_onnx_runtime  # onnxscript is slow to import.
 
-    fused = graph.with_name(FUSED_FILE)
-    (fuse_for_onnx_runtime if fuse else shutil.copyfile)(graph, fused)
+    model = fuse_for_onnx_runtime(graph) if fuse else ir.load(graph)
+    nest_wide_concats(model.graph)
+    ir.save(model, fused := graph.with_name(FUSED_FILE))  # The two files share their weights.
     fused.replace(folder / FUSED_FILE)
     weights = graph.with_name(WEIGHTS_FILE)
     weights.touch()  # A model of only tiny weights has none outside.

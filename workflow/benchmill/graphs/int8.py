@@ -69,7 +69,8 @@ def _for_gpu(job: QuantizeJob, source: Path, batch: int) -> Path:
     insert_qdq(model, placement, {name: float(np.abs(x).max()) for name, x in ranges.items()})
     ir.save(model, scratch / GRAPH_FILE, external_data=WEIGHTS_FILE)
     # A strongly typed engine runs all that is not int8 in the graph's float type.
-    quantized = save_graph(to_fp16(load_inferred(scratch / GRAPH_FILE)), scratch / "fp16")
+    feeds = iter(Reader(job, folded, batch).get_next, None)
+    quantized = to_fp16(scratch / GRAPH_FILE, feeds, scratch / "fp16")
     if problems := lint_for_tensorrt(quantized):
         raise TargetError(f"TensorRT would reject this int8 graph: {'; '.join(problems[:3])}")
     return quantized

@@ -42,6 +42,8 @@ LEVELS = {
     "extended": ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
     "all": ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
 }
+# It would turn the biases of an int8 graph into int32, by a division that overflows in fp16.
+OFF_ON_A_GPU = ["WeightBiasQuantization"]
 _LAYOUTS = {"com.ms.internal.nhwc": "nhwc", "com.microsoft.nchwc": "nchwc"}
 # Shapes cross between the host and the GPU in any graph, and have far fewer elements than this.
 _LARGE_COPY = 1024
@@ -98,10 +100,12 @@ class OrtSession:
         self._outputs = self._buffers(request.outputs, self._session.get_outputs(), "outputs")
         self._binding = self._bind(self._session)
         # The loop waits for the device. A wait of its own would count in `device_time`.
-        no_wait = ort.RunOptions()
+        no_wait, waits = ort.RunOptions(), ort.RunOptions()
+        for options in (no_wait, waits):  # Or each call would throw and catch a C++ exception.
+            options.add_run_config_entry("gpu_graph_id", "0")
         no_wait.add_run_config_entry("disable_synchronize_execution_providers", "1")
         # Only a call that waits frees the pinned buffers of earlier ones. A replay takes none.
-        waiting = [] if request.settings.cuda_graph else [ort.RunOptions()]
+        waiting = [] if request.settings.cuda_graph else [waits]
         self._run_options = cycle([no_wait] * _CALLS_BETWEEN_WAITS + waiting)
         self._rebound = self._inputs_on_host()
         if request.settings.cuda_graph:
@@ -224,7 +228,11 @@ class OrtSession:
             settings["enable_cuda_graph"] = str(int(cuda_graph))
         try:
             session = ort.InferenceSession(
-                self._graph, options, [(self._provider, settings)], enable_fallback=False
+                self._graph,
+                options,
+                [(self._provider, settings)],
+                enable_fallback=False,
+                disabled_optimizers=OFF_ON_A_GPU if self._provider == _CUDA else [],
             )
         except NoKernel as error:
             if request.settings.precision not in _KERNEL_TYPES:

@@ -15,7 +15,7 @@ def import_tensorrt() -> Any:
         import tensorrt
     except (ImportError, OSError) as error:
         raise TargetError(
-            f"TensorRT cannot be imported ({error}); install benchmill's `tensorrt` extra"
+            f"TensorRT cannot be imported ({error}); install benchmill's `tensorrt-cu13` extra"
         ) from error
     if int(tensorrt.__version__.split(".")[0]) < 10:
         raise TargetError(f"TensorRT {tensorrt.__version__} is too old; 10 or 11 is needed")
