@@ -34,6 +34,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint envs/constraints-cu
 INSTALLED := $(VENV)/.benchmill-$(shell pwd | cksum | cut -d' ' -f1)-cu$(CUDA_MAJOR)
 # The tests check our calls against these. They are 1 MB each, without TensorRT's libraries.
 BINDINGS := $(if $(filter x86_64,$(shell uname -m)),10.16.1.11 11.4.0.106)
+# Its sibling for RTX cards has a parser and a builder that run without a GPU, in 96 MB.
+RTX := tensorrt-rtx-cu13-libs==1.7.1.116 tensorrt-rtx-cu13-bindings==1.7.1.116
 # Or Snakemake's Slurm plugin would look for a controller as it loads.
 NO_SLURM := SLURM_CONF=/dev/null
 
@@ -85,4 +87,5 @@ $(VENV)/tensorrt-bindings/.installed: Makefile | $(INSTALLED)
 		$(INSTALL) --upgrade --no-deps --target $(@D)/$${version%%.*} \
 			tensorrt-cu13-bindings==$$version || exit 1; \
 	done
+	$(if $(BINDINGS),$(INSTALL) --upgrade --no-deps --target $(VENV)/tensorrt-rtx $(RTX))
 	touch $@
