@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from benchmill.cli import app
 from benchmill.config import ConfigError
 from benchmill.machine.device import Cpu
-from benchmill.models import causal
+from benchmill.models import causal, decoders
 from benchmill.models.decoders import DECODERS
 from benchmill.results.status import Invalid, Skipped, TargetError
 from benchmill.spec.model import ModelInstance, ModelSpec
@@ -123,6 +123,15 @@ def test_a_cache_that_is_off_by_one_place_is_invalid(saved, tmp_path, monkeypatc
         measure_local(tmp_path, **keys)
     with pytest.raises(Invalid, match=r"cache is wrong: it holds \d+ tokens after"):
         measure_local(tmp_path, max_error=10, **keys)
+
+
+@pytest.mark.parametrize(("precision", "most"), [("bf16", 0.04), ("int4", 0.4)])
+def test_rounding_does_not_grow_with_a_built_in_shapes_depth(
+    tmp_path, monkeypatch, precision, most
+):
+    monkeypatch.setitem(decoders._SMOKE_SIZES, "num_hidden_layers", 40)
+    found = measure_local(tmp_path, model="llama2-13b", precision=precision)
+    assert (found.row.status, found.values["output_error"] < most) == ("ok", True)
 
 
 def test_int8_is_compiled_and_checked(saved, tmp_path, monkeypatch):

@@ -146,6 +146,14 @@ def _from_config(model: ModelInstance, config: Any, place: torch.device) -> Any:
     if not is_random:
         load_weights(module, model.spec)
     elif model.spec.family == "decoder":
+        # With embeddings of deviation 1, residual branches this small keep rounding errors from
+        # growing with the depth, as in a trained model.
+        branch_gain = (2 / config.num_hidden_layers) ** 0.5
+        # The final norm undoes the scale of a tied head, so that the logits keep theirs.
+        module.model.embed_tokens.weight.data /= config.initializer_range
+        module.model.norm.weight.data *= config.initializer_range**config.tie_word_embeddings
         for layer in module.model.layers:
             layer.self_attn.q_proj.weight.data *= _QUERY_GAIN
+            layer.self_attn.o_proj.weight.data *= branch_gain
+            layer.mlp.down_proj.weight.data *= branch_gain
     return module
