@@ -19,21 +19,6 @@ x-inference: &inference
   scenario: [online, offline]
   batch_size: 32
 
-x-tuned: &tuned
-  task: inference
-  runtime: [pytorch, onnxruntime, tensorrt]
-  precision: [fp16, int8]
-  cuda_graph: true
-  exclude:
-    - {runtime: [pytorch, onnxruntime], precision: int8}
-
-x-channels-last: &channels-last
-  task: inference
-  runtime: [pytorch, onnxruntime]
-  precision: fp16
-  scenario: offline
-  memory_format: channels_last
-
 x-training: &training
   task: training
   precision: [fp32, tf32, amp-fp16]
@@ -70,18 +55,16 @@ benchmarks:
   vision:
     <<: *inference
     model: *vision
+    # On a GPU, ONNX Runtime only emulates int8, and PyTorch has no int8 convolutions.
+    exclude: {runtime: [pytorch, onnxruntime], precision: int8}
 
   language:
     <<: *inference
     model: *language
     seq_len: 224
-
-  # Each runtime at its best: a CUDA graph at batch 1, and convolutions in the tensor cores' layout.
-  # TensorRT chooses its own layouts.
-  vision-tuned:
-    - {<<: *tuned, model: *vision, memory_format: channels_last}
-    - {<<: *channels-last, model: *vision, batch_size: 32}
-  language-tuned: {<<: *tuned, model: *language, seq_len: 224}
+    exclude:
+      - {runtime: onnxruntime, precision: int8}
+      - {model: lstm, precision: int8}  # No runtime has an int8 LSTM.
 
   # TF32, and the batch sizes that SuperBench uses, where the two above lack them.
   pytorch:

@@ -6,6 +6,7 @@ device: cuda
 
 defaults:
   task: training
+  memory_format: contiguous
   ranks: all
   gpu_affinity: socket_unique_contiguous
   mode: train

@@ -17,22 +17,8 @@ x-inference: &inference
   precision: [fp16, int8]
   scenario: [online, offline]
   exclude:
-    - {runtime: pytorch, precision: int8}  # It compiles for minutes.
-
-x-tuned: &tuned
-  task: inference
-  runtime: [pytorch, onnxruntime, tensorrt]
-  precision: [fp16, int8]
-  cuda_graph: true
-  exclude:
+    # PyTorch compiles for minutes, and ONNX Runtime only emulates int8 on a GPU.
     - {runtime: [pytorch, onnxruntime], precision: int8}
-
-x-channels-last: &channels-last
-  task: inference
-  runtime: [pytorch, onnxruntime]
-  precision: fp16
-  scenario: offline
-  memory_format: channels_last
 
 x-training: &training
   task: training
@@ -59,13 +45,6 @@ benchmarks:
   vision: {<<: *inference, model: *vision, batch_size: 256}
   language: {<<: *inference, model: *language, batch_size: 64, seq_len: 512}
 
-  # Each runtime at its best: a CUDA graph at batch 1, and convolutions in the tensor cores' layout.
-  # TensorRT chooses its own layouts.
-  vision-tuned:
-    - {<<: *tuned, model: *vision, memory_format: channels_last}
-    - {<<: *channels-last, model: *vision, batch_size: 256}
-  language-tuned: {<<: *tuned, model: *language, seq_len: 512}
-
   # At batch 1 this GPU waits for the host's launches, which a graph removes.
   graphs:
     task: inference
@@ -74,7 +53,7 @@ benchmarks:
     precision: fp16
     cuda_graph: [false, true]
 
-  train-vision: {<<: *training, model: *vision, batch_size: 128, memory_format: channels_last}
+  train-vision: {<<: *training, model: *vision, batch_size: 128}
   train-language: {<<: *training, model: *language, batch_size: 8, seq_len: 512}
 
   train-together:

@@ -4,7 +4,7 @@
 device: cpu
 interleave: true
 models:
-  smollm2: {hf: HuggingFaceTB/SmolLM2-135M-Instruct, weights: pretrained}
+  smollm2: {hf: HuggingFaceTB/SmolLM2-135M-Instruct}
 defaults:
   task: generation
   model: smollm2

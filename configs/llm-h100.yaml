@@ -8,7 +8,6 @@ defaults:
   prompt_len: 512
   output_len: 128
   compile: true
-  cuda_graph: true
   numa: local
   repeats: 3
   timeout: 3600

@@ -17,22 +17,8 @@ x-inference: &inference
   precision: [fp32, fp16, int8]
   scenario: [online, offline]
   exclude:
-    - {runtime: pytorch, precision: int8}  # It compiles for minutes.
-
-x-tuned: &tuned
-  task: inference
-  runtime: [pytorch, onnxruntime, tensorrt]
-  precision: [fp16, int8]
-  cuda_graph: true
-  exclude:
+    # PyTorch compiles for minutes, and ONNX Runtime only emulates int8 on a GPU.
     - {runtime: [pytorch, onnxruntime], precision: int8}
-
-x-channels-last: &channels-last
-  task: inference
-  runtime: [pytorch, onnxruntime]
-  precision: fp16
-  scenario: offline
-  memory_format: channels_last
 
 benchmarks:
   kernel-launch: {task: kernel-launch}
@@ -53,13 +39,6 @@ benchmarks:
     model: *language
     batch_size: 16
     seq_len: 128
-
-  # Each runtime at its best: a CUDA graph at batch 1, and convolutions in the tensor cores' layout.
-  # TensorRT chooses its own layouts.
-  vision-tuned:
-    - {<<: *tuned, model: *vision, memory_format: channels_last}
-    - {<<: *channels-last, model: *vision, batch_size: 32}
-  language-tuned: {<<: *tuned, model: *language, seq_len: 128}
 
   train:
     task: training

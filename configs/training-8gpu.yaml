@@ -5,6 +5,8 @@ device: cuda
 
 defaults:
   task: training
+  memory_format: contiguous
+  fused_optimizer: false
   precision: [tf32, fp16]
   tf32_optional: true
   ranks: 8

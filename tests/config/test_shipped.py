@@ -93,11 +93,18 @@ def test_the_convnets_configs_are_nvidias_recipes(name, platform):
     assert measured(shipped(name)) == measured(theirs)
 
 
+def has_kernels(columns):
+    """A GPU has no int4 matmul or int8 LSTM, and ONNX Runtime only emulates int8 on one."""
+    lacks_int8 = columns.get("runtime") == "onnxruntime" or columns.get("model") == "lstm"
+    return columns.get("precision") not in ("int4", "int8" if lacks_int8 else "int4")
+
+
 def test_a100_covers_superbenchs_inference():
     theirs = suite_of(sample("superbench-inference.yaml")).targets
     how = ["boundary", "pin_memory", "device_clock", "tf32_optional", "seed", "calls_per_step"]
     how += ["pause", "autotune", "tensor_cores", "ranks", "max_bytes", "size", "test"]
-    runnable = [t for t in theirs if getattr(t.settings, "precision", "") != "int4"]
+    how += ["memory_format", "cuda_graph"]
+    runnable = [t for t in theirs if has_kernels(t.settings.columns())]
     assert measured(runnable, *how) - measured(shipped("a100"), *how) == set()
 
 
@@ -105,24 +112,7 @@ def test_a100_covers_superbenchs_inference():
 def test_a_gpu_config_has_each_runtime_at_its_best(name):
     targets = [t for t in shipped(name) if t.settings.task == "inference"]
     assert {t.placement.numa for t in targets} == {"local"}
-    every = {(t.settings.model, t.settings.runtime) for t in targets}
-    graphs = [t.settings for t in targets if t.settings.cuda_graph]
-    assert {(s.model, s.runtime) for s in graphs if s.scenario == "online"} == every
-    last = [t.settings for t in targets if t.settings.memory_format == "channels_last"]
-    assert {(s.runtime, s.scenario) for s in last if s.model == "resnet50"} == {
-        (runtime, scenario)
-        for runtime in ("pytorch", "onnxruntime")
-        for scenario in ("online", "offline")
-    }
+    usual = [t.settings for t in targets if t.benchmark in ("vision", "language")]
+    assert {(s.memory_format, s.cuda_graph) for s in usual} == {("auto", "auto")}
+    assert ("onnxruntime", "int8") not in {(s.runtime, s.precision) for s in usual}  # Emulated.
     assert {t.placement.numa for t in shipped(name) if t.settings.task == "copy"} == {None}
-
-
-def test_onnx_runtimes_layout_leaves_released_names_as_they_were(load):
-    def names(layouts):
-        keys = f"task: inference, model: resnet50, runtime: onnxruntime, memory_format: {layouts}"
-        targets = load(f"benchmarks: {{b: {{{keys}}}}}").targets
-        return {t.settings.memory_format: t.name for t in targets}
-
-    released, both = names("contiguous")["contiguous"], names("[channels_last, contiguous]")
-    assert names("channels_last") == {"channels_last": released}
-    assert both["contiguous"] == released != both["channels_last"]

@@ -29,8 +29,9 @@ class ModelTask(Task):
     """Side of the square image. By default, the model's own."""
     seq_len: Count | None = None
     """Tokens or time steps in each sample. By default 512; a speech model has its own."""
-    memory_format: Literal["contiguous", "channels_last"] = "contiguous"
-    """Layout of images and convolution weights, in PyTorch, and in ONNX Runtime on a GPU."""
+    memory_format: Literal["auto", "contiguous", "channels_last"] = "auto"
+    """Layout of images and convolution weights, in PyTorch, and in ONNX Runtime on a GPU. `auto` is
+    the faster one for the model, precision and device."""
     compile: bool = False
     """Use `torch.compile`, in PyTorch."""
     tf32_optional: bool = False

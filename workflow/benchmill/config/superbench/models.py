@@ -120,10 +120,12 @@ def _model_piece(
     entry: Entry, given: _Models, kind: str, names: list[str], precisions: list[Any], action: str
 ) -> Piece:
     keys = {"task": action, "model": names, **precision_keys(entry, precisions, given.force_fp32)}
+    keys["memory_format"] = "contiguous"  # As in SuperBench, which captures no CUDA graph either.
     if action == "inference":
-        keys |= scenario_keys(given.batch_size)
+        keys |= scenario_keys(given.batch_size) | {"cuda_graph": False}
     else:
         keys |= {"batch_size": given.batch_size, "bn_weight_decay": kind == "cnn" or None}
+        keys["fused_optimizer"] = False
     keys |= {key: getattr(given, source) for key, source in _SIZES[kind].items()}
     keys["image_size"] = keys.get("image_size") or common_image_size(names)
     if not given.exclude_copy_time:

@@ -46,7 +46,8 @@ def ort_inference(entry: Entry) -> Iterator[Piece]:
     if given.precision == "int8":
         text = "int8 is calibrated here, and is not SuperBench's dynamic quantisation"
         entry.note(entry.given["precision"].where, text)
-    keys = _runtime(entry, "onnxruntime", names, given) | {"pin_memory": False}
+    keys = _runtime(entry, "onnxruntime", names, given)
+    keys |= {"pin_memory": False, "memory_format": "contiguous"}
     keys["optimization"] = _LEVELS[given.graph_opt_level] if given.graph_opt_level < 3 else None
     keys |= {"warmup_steps": given.num_warmup, "steps": given.num_steps}
     yield from [entry.piece(keys, {"names": "ort"})] if names else []
@@ -68,7 +69,7 @@ def tensorrt_inference(entry: Entry) -> Iterator[Piece]:
 
 
 def _runtime(entry: Entry, name: str, models: list[str], given: _Ort | _TensorRt) -> dict[str, Any]:
-    keys = {"task": "inference", "runtime": name, "model": models}
+    keys = {"task": "inference", "runtime": name, "model": models, "cuda_graph": False}
     keys |= precision_keys(entry, [given.precision], False) | scenario_keys(given.batch_size)
     return (
         keys | {"image_size": common_image_size(models), "boundary": "host"} | entry.mode.each_gpu()

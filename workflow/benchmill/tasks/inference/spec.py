@@ -40,8 +40,9 @@ class InferenceSettings(ModelTask):
     """What `device_time` covers on a GPU: all that is timed, or the model without the copies."""
     optimization: Literal["none", "basic", "extended", "all"] = "all"
     """ONNX Runtime's level of graph optimisation. From `extended` on, attention is fused."""
-    cuda_graph: bool = False
-    """Capture the call in a CUDA graph, and time its replay."""
+    cuda_graph: Literal["auto"] | bool = "auto"
+    """Capture the call in a CUDA graph, and time its replay. `auto` does so on a GPU, if the call
+    can be captured."""
     data_dir: Path | None = None
     """A folder with one subfolder of images for each class. Adds `top1`; int8 calibrates on it."""
     data_file: Path | None = None
@@ -170,7 +171,7 @@ class InferenceSettings(ModelTask):
             return "a model that is given as ONNX cannot be converted to bf16"
         if device != "cpu" and self.quantization == "dynamic":
             return "dynamic quantization has kernels only for a CPU"
-        if device == "cpu" and self.cuda_graph:
+        if device == "cpu" and self.cuda_graph is True:
             return "a CUDA graph needs a GPU"
         if device == "cpu" and needs_bf16_graph and runtime.takes == "graph":
             return f"{runtime.title} has no bf16 kernels for a CPU"

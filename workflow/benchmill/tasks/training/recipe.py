@@ -32,7 +32,9 @@ def make_optimizer(
     ]
     if kind == "adamw":
         epsilon = _HALF_EPSILON if recipe.precision == "fp16" else 1e-8
-        return torch.optim.AdamW(groups, recipe.lr, eps=epsilon)
+        return torch.optim.AdamW(
+            groups, recipe.lr, eps=epsilon, fused=recipe.fused_optimizer or None
+        )
     if kind == "rmsprop":
         alpha, epsilon = recipe.rmsprop_alpha, recipe.rmsprop_eps
         return torch.optim.RMSprop(groups, recipe.lr, alpha, epsilon, momentum=recipe.momentum)

@@ -52,6 +52,8 @@ class TrainingSettings(ModelTask, Ranked):
 
     optimizer: Literal["sgd", "rmsprop", "adamw"] | None = None
     """By default AdamW for BERT, GPT-2 and `hf` models, and SGD for the others."""
+    fused_optimizer: bool = True
+    """Make AdamW's update in one kernel."""
     lr: Positive = 1e-5
     """The peak learning rate, used as it is given."""
     momentum: Share = 0.9

@@ -1,0 +1,105 @@
+"""A hub model is pinned to one commit. The hub is a cache of our own, read offline."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from huggingface_hub import constants
+
+from benchmill.config import ConfigError, load_suite
+from benchmill.machine.fingerprint import this_machine
+from benchmill.models import causal, hub, store
+from benchmill.pipeline.commits import with_commits
+from benchmill.pipeline.plan import Plan
+from tests.support import write_config
+
+FIRST, SECOND = "1" * 40, "2" * 40
+
+
+@pytest.fixture
+def repository(tmp_path, monkeypatch):
+    """Two commits of one model, whose weights are all 1 and all 2. `v1` tags the first."""
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub._snapshot.cache_clear()
+    folder = tmp_path / "hub/models--some--model"
+    config = transformers.GPT2Config(n_layer=1, n_head=1, n_embd=8, n_positions=16, vocab_size=32)
+    for commit in (FIRST, SECOND):
+        module = transformers.GPT2LMHeadModel(config)
+        torch.nn.init.constant_(module.transformer.wpe.weight, int(commit[0]))
+        module.save_pretrained(folder / "snapshots" / commit)
+    (folder / "refs").mkdir()
+    for name in ("main", "v1"):
+        (folder / "refs" / name).write_text(FIRST)
+    return folder
+
+
+def planned(folder, task="inference", **keys):
+    sizes = {"seq_len": 4} if task == "inference" else {"prompt_len": 4, "output_len": 2}
+    benchmarks = {"b": {"task": task, "model": "m", **sizes}}
+    config = write_config(folder, benchmarks, models={"m": {"hf": "some/model", **keys}})
+    (job,) = Plan(with_commits(load_suite(config, {})), this_machine(False)).selected
+    return job
+
+
+def commit_in(module):
+    (table,) = (x for name, x in module.named_parameters() if name.endswith("wpe.weight"))
+    return str(int(table[0, 0])) * 40
+
+
+def test_a_push_changes_the_next_run_and_not_this_one(tmp_path, repository):
+    job, generation = planned(tmp_path), planned(tmp_path, "generation")
+    (repository / "refs/main").write_text(SECOND)
+    store.ensure(job.model)
+    assert commit_in(store.load_module(job.model)) == job.target.model.commit == FIRST
+    assert commit_in(causal.load(generation.model.instance, torch.device("cpu"))) == FIRST
+
+    later = planned(tmp_path)
+    store.ensure(later.model)
+    assert commit_in(store.load_module(later.model)) == SECOND
+    assert (later.target.name, later.folder != job.folder) == (job.target.name, True)
+
+
+@pytest.mark.parametrize("revision", ["v1", FIRST])
+def test_revision_chooses_the_commit(tmp_path, repository, revision):
+    (repository / "refs/main").write_text(SECOND)
+    assert planned(tmp_path, revision=revision).target.model.commit == FIRST
+
+
+def test_a_model_that_cannot_be_found_stops_the_run(tmp_path, repository):
+    with pytest.raises(ConfigError, match=r"'m' cannot be loaded: .* not in its local cache"):
+        planned(tmp_path, revision="v2")
+
+
+@pytest.mark.parametrize("where", ["hub", "folder"])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_kernel_from_the_hub_is_refused(tmp_path, repository, where, nested):
+    file = repository / "snapshots" / FIRST / "config.json"
+    kernel = {"attn_implementation": "some/kernel"}
+    more = {"text_config": kernel} if nested else kernel
+    file.write_text(json.dumps(json.loads(file.read_text()) | more))
+    with pytest.raises(ConfigError, match="asks for the code of some/kernel"):
+        planned(tmp_path, **({"hf": str(file.parent)} if where == "folder" else {}))
+
+
+def test_a_revision_of_a_folder_is_refused(tmp_path, repository):
+    with pytest.raises(ConfigError, match="takes nothing from the hub"):
+        planned(tmp_path, hf=str(repository / "snapshots" / FIRST), revision="v1")
+
+
+def test_transformers_asks_no_service_to_convert_weights():
+    from transformers.utils import is_env_variable_true
+
+    assert is_env_variable_true("DISABLE_SAFETENSORS_CONVERSION")
+
+
+@pytest.mark.parametrize(
+    "keys", [{"hf": "some/model"}, {"timm": "resnet18"}, {"torchvision": "resnet18"}]
+)
+def test_a_named_model_is_pretrained_unless_random_weights_are_asked_for(tmp_path, keys):
+    models = {"own": keys, "drawn": keys | {"weights": "random"}}
+    benchmarks = {"b": {"task": "inference", "model": [*models, "resnet18", "nets:mlp"]}}
+    targets = load_suite(write_config(tmp_path, benchmarks, models=models), {}).targets
+    assert targets[0].model.weights == "pretrained"
+    assert [target.model.random_weights for target in targets] == [False, True, True, False]
