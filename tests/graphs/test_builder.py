@@ -65,7 +65,7 @@ CASES += [("resnet", "tf32"), ("resnet", "bf16"), ("gpt2", "bf16")]
 
 def engine_job(folder, family, precision):
     keys = {"model": "m", "runtime": "tensorrt", "precision": precision} | FAMILIES[family]
-    plan, job = job_for(folder, "cuda", **keys)
+    plan, _ = job_for(folder, "cuda", **keys)
     (engine,) = (build for build in plan.jobs.values() if isinstance(build, EngineJob))
     build_for(plan, engine)
     engine.folder.mkdir(parents=True, exist_ok=True)

@@ -169,9 +169,7 @@ class _Benchmark:
         }
         keys |= ({} if flags.evaluate else self._recipe()) | self._data() | self._launch()
         if flags.evaluate and flags.data_backend != "synthetic":
-            self._note(
-                self._given["evaluate"], "as in ConvNets, accuracy is that of random weights"
-            )
+            self._note(self._given["evaluate"], "the weights are random, so there is no top1")
         nodes = {}
         for key, value in keys.items():
             source = self._given.get(_RENAMED.get(key, key))

@@ -54,8 +54,8 @@ class ModelKeys(Frozen):
     preprocess: Preprocess | None = None
     """How to prepare the images of `data_dir`: `resize`, `interpolation`, `mean` and `std`."""
     classes: tuple[Name, ...] | None = None
-    """The class folder or label of each output, in order. By default, the folders sorted by name,
-    or the labels in a Hugging Face config."""
+    """The data's label or class folder for each output, in order. By default, the model's own
+    names, or else the folders sorted by name."""
     tokenizer: Name | None = None
     """A Hugging Face id or folder, for the text of `data_file` and to count tokens where an
     `endpoint` does not. By default, the model's own."""

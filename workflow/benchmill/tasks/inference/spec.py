@@ -11,6 +11,7 @@ from benchmill.spec.model import Columns, ModelInstance, ModelSpec
 from benchmill.spec.quantization import Calibrator, Method, Quantization
 from benchmill.spec.task import Artifacts, Builder, Contradiction, Display
 from benchmill.spec.values import Count, DeviceKind, Gpu, Name, Positive
+from benchmill.tasks.data_dir import check_class_folders
 from benchmill.tasks.inference.data_file import check_data_file
 from benchmill.tasks.model import MODEL_METRICS, ModelTask, fixed_batch
 
@@ -44,7 +45,7 @@ class InferenceSettings(ModelTask):
     """Capture the call in a CUDA graph, and time its replay. `auto` does so on a GPU, if the call
     can be captured."""
     data_dir: Path | None = None
-    """A folder with one subfolder of images for each class. Adds `top1`; int8 calibrates on it."""
+    """A folder of images, on which int8 calibrates. A subfolder for each class adds `top1`."""
     data_file: Path | None = None
     """Texts as CSV, TSV, JSON Lines or Parquet, or an `.npz` of arrays by input name. Adds
     `agreement`, and `top1` with labels; int8 calibrates on it."""
@@ -128,8 +129,10 @@ class InferenceSettings(ModelTask):
             raise Contradiction("data_file", "set either data_dir or data_file, and not both")
         if self.data_dir:
             _check_images(model)
+            check_class_folders(self.data_dir, self.instance(model, False).spec)
         if self.data_file:
-            check_data_file(self.data_file, model, self.calibration_samples)
+            spec = self.instance(model, False).spec
+            check_data_file(self.data_file, spec, self.calibration_samples, self.data_columns)
         skipped = model.family == "onnx" and RUNTIMES[self.runtime].takes == "module"
         fixed = None if skipped else fixed_batch(model)
         if model.path and fixed not in (None, self.batch_size):

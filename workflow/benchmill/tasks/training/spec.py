@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+from benchmill.data.listing import folder_of_classes
 from benchmill.models.catalog import FAMILIES
 from benchmill.runtimes.registry import lacks_precision
 from benchmill.spec.metrics import standard
@@ -10,6 +11,7 @@ from benchmill.spec.model import ModelInstance, ModelSpec
 from benchmill.spec.settings import Effort
 from benchmill.spec.task import Artifacts, Builder, Contradiction, Display, Launch
 from benchmill.spec.values import Count, DeviceKind, Gpu, Index, NonNegative, Positive, Share
+from benchmill.tasks.data_dir import check_class_folders
 from benchmill.tasks.model import MODEL_METRICS, ModelTask
 from benchmill.tasks.ranked import Ranked
 
@@ -146,6 +148,10 @@ class TrainingSettings(ModelTask, Ranked):
             raise Contradiction("optimizer_batch_size", problem)
         if self.data == "imagefolder" and self.data_dir is None:
             raise Contradiction("data", "data: imagefolder needs data_dir")
+        scored_as_is = self.mode == "evaluate" or model.classes
+        if self.data == "imagefolder" and self.data_dir and scored_as_is:
+            folder = folder_of_classes(self.data_dir, self.mode != "evaluate")
+            check_class_folders(folder, self.instance(model, False).spec)
         if self.mixup and model.family == "transformer":
             raise Contradiction("mixup", f"mixup cannot blend the tokens of {model.name}")
         if self.epoch_steps and self.epoch_batches:
