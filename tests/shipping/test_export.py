@@ -1,7 +1,9 @@
 """Packages of real targets, written in this process and then used as a user would."""
 
 import hashlib
+import os
 import runpy
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -9,10 +11,12 @@ import numpy as np
 import pytest
 import torch
 
-from benchmill.machine.device import Cpu
+from benchmill.config import ConfigError
 from benchmill.models import store
+from benchmill.results.files import write_text
 from benchmill.results.status import TargetError
 from benchmill.shipping import worker
+from benchmill.shipping.folder import staged
 from benchmill.shipping.manifest import MANIFEST_FILE, Manifest
 from benchmill.shipping.runtimes import onnx_runtime
 from tests.analysis.made import command, ended, figure, saved
@@ -48,7 +52,7 @@ def two_way(cache, runtime):
 def package(request, cache):
     job, folder = two_way(cache, request.param), cache / request.param
     draft(job, folder)
-    manifest = worker.write_package(job, folder, Cpu())
+    manifest = worker.write_package(job, folder)
     predict = runpy.run_path(str(folder / "predict.py"))["load"]()
     return SimpleNamespace(job=job, folder=folder, manifest=manifest, predict=predict)
 
@@ -61,6 +65,32 @@ def test_it_gives_the_models_answers_by_name_or_position_at_another_batch_size(p
         assert list(outputs) == ["scores", "best"]
         np.testing.assert_allclose(outputs["scores"], expected["scores"].detach(), atol=1e-5)
     assert package.manifest.check["output_error"] < 1e-5
+
+
+def test_a_package_of_arrays_says_why_it_has_no_encode(package):
+    with pytest.raises(ValueError, match="takes arrays only: its target ran on no texts or images"):
+        runpy.run_path(str(package.folder / "predict.py"))["encode"](["text"])
+
+
+FAULTS = """
+import resource, predict
+def faults():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    b"x" * size
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+size = 2**26
+before = [faults(), faults()][1]
+predict.load()
+print(before, [faults(), faults()][1])
+"""
+
+
+def test_pytorch_keeps_the_memory_that_a_call_frees(package):
+    plain = {name: value for name, value in os.environ.items() if "MALLOC" not in name}
+    done = subprocess.check_output([sys.executable, "-Bc", FAULTS], cwd=package.folder, env=plain)
+    before, after = map(int, done.split())
+    assert before >= 32  # At least one fault for each huge page.
+    assert (after < 32) == (package.manifest.runtime == "pytorch")
 
 
 def test_its_files_are_listed_with_their_checksums_and_hold_the_name_as_text(package):
@@ -111,13 +141,14 @@ def test_a_package_that_does_not_work_fails_its_check(
     monkeypatch.setattr(onnx_runtime, "_on_cpu", loader)
     draft(job := two_way(cache, "onnxruntime"), tmp_path / "package")
     with pytest.raises(TargetError, match=message):
-        worker.write_package(job, tmp_path / "package", Cpu())
+        worker.write_package(job, tmp_path / "package")
 
 
 def test_an_engine_runs_only_on_its_own_gpu_and_version(tmp_path_factory, tmp_path, monkeypatch):
     double.install(monkeypatch, 11)
     request = Target(tmp_path_factory, precision="fp32").build().load().request
     packed, load, gpu = ship(request, tmp_path, monkeypatch)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor.clone())
     (output,) = load()({packed.inputs[0].name: request.inputs[0].numpy()})
     np.testing.assert_allclose(output, request.outputs[0], atol=1e-5)
     monkeypatch.setattr(sys.modules["tensorrt"], "__version__", "10.1.0")
@@ -135,7 +166,9 @@ def test_an_engine_runs_only_on_its_own_gpu_and_version(tmp_path_factory, tmp_pa
         ("tiny", "is from a smoke run"),
         ("train", "is not inference"),
         ("absent", "no target has 'absent'"),
-        ("t-", "4 targets have 't-'"),
+        ("drawn", "has random weights, so it is not exported"),
+        ("noise", "calibrated on made-up inputs, so it is not exported; measure it on real ones"),
+        ("t-", "6 targets have 't-'"),
         ("fine", "give the folder of the run itself"),
     ],
 )
@@ -146,6 +179,8 @@ def test_what_cannot_be_exported_is_refused(tmp_path, target, message):
         figure("t-wrong", 1, **shared),
         ended("t-wrong", "invalid", reason="far off", device="cuda:1", **shared),
         figure("t-tiny", 1, flags="smoke", **shared),
+        figure("t-drawn", 1, params='{"weights": "random"}', **shared),
+        figure("t-noise", 1, flags="random-calibration", **shared),
         figure("t-train", 1, task="training", **shared),
     ]
     result = command("export", saved(tmp_path, rows), target, "--output", tmp_path / "out")
@@ -159,3 +194,26 @@ def test_a_folder_that_is_not_empty_is_left_alone(tmp_path):
         result = command(*arguments, "--output", tmp_path)
         assert result.exit_code == 2 and "is not an empty folder" in result.stderr
     assert list(tmp_path.iterdir()) == [results]
+
+
+KILLED = """
+import os, sys
+from pathlib import Path
+from benchmill.shipping.folder import staged
+rename = Path.rename
+Path.rename = lambda *paths: (rename(*paths), os._exit(9))
+with staged(Path(sys.argv[1])) as package:
+    package.mkdir(parents=True)
+    for name in ("old.onnx", "manifest.json"):
+        (package / name).touch()
+"""
+
+
+def test_a_killed_export_blocks_no_rerun_and_two_never_share_a_folder(tmp_path):
+    assert subprocess.run([sys.executable, "-c", KILLED, tmp_path]).returncode == 9
+    assert (tmp_path / "old.onnx").exists()
+    with staged(tmp_path) as package:
+        write_text(package / MANIFEST_FILE, "new")
+        with pytest.raises(ConfigError, match="another export is writing"), staged(tmp_path):
+            pass
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["new"]

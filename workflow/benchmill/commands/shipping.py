@@ -48,7 +48,9 @@ def export(
 
 @contextmanager
 def exit_on_failure() -> Iterator[None]:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that nothing is left half made.
+    for number in (signal.SIGTERM, signal.SIGHUP):  # So that nothing is left half made.
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
     with exit_on_bad_input():
         try:
             yield

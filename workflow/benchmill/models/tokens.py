@@ -11,17 +11,16 @@ from typing import Any
 import numpy as np
 
 from benchmill.data.encoding import token_inputs
-from benchmill.data.texts import label_indices, read_texts
+from benchmill.data.texts import read_texts
+from benchmill.models.classes import text_labels
 from benchmill.models.hub import tokenizer_folder_of
 from benchmill.models.input_rules import _LENGTH, sets_values
-from benchmill.models.tokenizer_source import class_names, tokenizer_source
+from benchmill.models.tokenizer_source import tokenizer_source
 from benchmill.results.files import atomic
 from benchmill.results.status import TargetError
 from benchmill.spec.model import ModelInstance, ModelSpec
 
 TOKENS_FILE = "tokens.npz"
-LENGTHS = "lengths before padding"
-_UNPADDED_FILE = "texts.npz"
 # Tensor cores and fused attention need lengths that are multiples of this.
 _ALIGNMENT = 8
 # A tokenizer's results take a hundred times the memory of its ids.
@@ -85,7 +84,7 @@ class _Padded:
         return self._tokens.batch(rows)[self._name]
 
 
-def read_tokens(folder: Path, name: str = _UNPADDED_FILE) -> Tokens:
+def read_tokens(folder: Path, name: str = TOKENS_FILE) -> Tokens:
     with np.load(folder / name) as file:
         arrays = dict(file)
     return Tokens(how=json.loads(str(arrays.pop("how"))), **arrays)
@@ -95,20 +94,15 @@ def save_tokens(
     model: ModelInstance, names: Sequence[str], shapes: Sequence[Sequence[int]], folder: Path
 ) -> None:
     """Save the tokens of the model's `data_file`, with their labels."""
-    assert model.texts
-    samples = read_texts(model.texts)
-    labels = None
-    if samples[0].label:
-        labels = np.array(label_indices(model.texts, samples, class_names(model.spec)))
+    labels = text_labels(model)
     tokens = tokenize(model, names, shapes, texts_of(model))
-    replace(tokens, labels=labels).save(folder / _UNPADDED_FILE)
-    padded: dict[str, Any] = tokens.batch(range(len(samples))) | {LENGTHS: tokens.lengths}
-    np.savez(folder / TOKENS_FILE, **padded, **({} if labels is None else {"label": labels}))
+    replace(tokens, labels=np.array(labels) if labels else None).save(folder / TOKENS_FILE)
 
 
 def texts_of(model: ModelInstance) -> list[Text]:
     assert model.texts
-    return [(x.text, x.text_pair) if x.text_pair else x.text for x in read_texts(model.texts)]
+    samples = read_texts(model.texts, model.columns)
+    return [(x.text, x.text_pair) if x.text_pair else x.text for x in samples]
 
 
 def tokenize(
@@ -144,7 +138,7 @@ def text_recipe(
     spec: ModelSpec, tokenizer: Any, names: Sequence[str], shapes: Sequence[Sequence[int]]
 ) -> dict[str, Any]:
     """Return the settings that make a model's inputs from its tokenizer's results."""
-    fields = _fields(spec, dict(zip(names, shapes, strict=True)))
+    fields = input_fields(spec, dict(zip(names, shapes, strict=True)))
     ids = next((name for name, field in fields.items() if field == "input_ids"), None)
     if ids is None or len(shape := shapes[list(names).index(ids)]) != 2:
         raise TargetError(
@@ -221,7 +215,7 @@ def load_tokenizer(model: ModelInstance) -> Any:
     return tokenizer
 
 
-def _fields(spec: ModelSpec, shapes: dict[str, Sequence[int]]) -> dict[str, str]:
+def input_fields(spec: ModelSpec, shapes: dict[str, Sequence[int]]) -> dict[str, str]:
     """Return which of `token_inputs`' results each input takes, however the model spells it."""
     fields = {}
     for name, shape in shapes.items():

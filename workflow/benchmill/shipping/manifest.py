@@ -12,14 +12,15 @@ class Tensor(BaseModel):
     dtype: str
     """NumPy's name for the type that `predict.py` takes or gives."""
     runtime_dtype: str
-    """Torch's name for the artifact's own type, which NumPy may lack."""
+    """Torch's name for the artifact's own type."""
     shape: list[int | str]
     """A size, or the name of an axis that may vary. Axes of one name have one size."""
     measured_shape: list[int]
 
     @classmethod
     def of(cls, name: str, dtype: str, shape: list[int | str], measured: list[int]) -> "Tensor":
-        outside = "float32" if dtype == "bfloat16" else dtype
+        # NumPy lacks bfloat16, and takes longer to cast to float16 than a GPU to run the model.
+        outside = "float32" if dtype in ("float16", "bfloat16") else dtype
         return cls(
             name=name, dtype=outside, runtime_dtype=dtype, shape=shape, measured_shape=measured
         )
@@ -45,11 +46,14 @@ class Manifest(BaseModel):
     outputs: list[Tensor] = Field(default_factory=list)
     settings: dict[str, Any]
     preprocess: dict[str, Any] | None = None
-    """How images were prepared, or how texts were tokenised."""
+    """How `encode` prepares images and tokenises texts, and the names of the classes."""
+    no_encode: str | None = None
+    """Why the package has no `encode`."""
     versions: dict[str, str]
     device: dict[str, str]
     measured_at: str
     figures: dict[str, Figure]
+    """The target's metrics, and those of `predict.py` itself, whose names start with `package_`."""
     baseline: str | None = None
     """What the figure `speedup` is against."""
     scored: dict[str, Any] | None = None

@@ -1,45 +1,33 @@
 """Find a measured target, and have its package written and checked. Needs no torch."""
 
 import os
-import shutil
 import subprocess
 import sys
-import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from benchmill.analysis.measurements import Measurement, list_text, median_devices
-from benchmill.analysis.ratios import baseline_of
-from benchmill.analysis.recommend import name_of
+from benchmill.analysis.ratios import Ratio
+from benchmill.analysis.recommend import speedup_over_plain
 from benchmill.analysis.sources import Source
 from benchmill.config import ConfigError
-from benchmill.machine.sources import SourceChanged, require_same_content
-from benchmill.pipeline.quick import read_any_facts
+from benchmill.machine.lock import machine_lock
+from benchmill.pipeline.restore import restored_job
 from benchmill.report.measurements import FLAG_MEANINGS
 from benchmill.results.files import write_text
-from benchmill.results.outcome import read_outcome
+from benchmill.results.outcome import Outcome
 from benchmill.results.samples import read_samples
 from benchmill.results.status import Status, TargetError
+from benchmill.runner import failures
 from benchmill.runner.environment import worker_environment
 from benchmill.runner.lifetime import PARENT
+from benchmill.shipping.folder import require_empty, staged
 from benchmill.shipping.manifest import MANIFEST_FILE, Figure, Manifest
 from benchmill.shipping.runtimes import MODULES
-from benchmill.spec.jobs import JOB_FILE, MeasureJob, needs, read_job
+from benchmill.spec.jobs import MeasureJob
+from benchmill.spec.secrets import masked
 from benchmill.spec.values import portable
-
-
-def require_empty(output: Path) -> None:
-    try:
-        if output.exists() and (not output.is_dir() or any(output.iterdir())):
-            raise ConfigError(f"{output} is not an empty folder; remove it, or name another")
-    except OSError as error:
-        raise ConfigError(f"{output} cannot be read: {error.strerror}") from None
-    parent = next(path for path in (output, *output.absolute().parents) if path.exists())
-    if not (parent.is_dir() and os.access(parent, os.W_OK)):
-        raise ConfigError(f"{output} cannot be made, since {parent} cannot be written to")
 
 
 def find_exportable(source: Source, part: str) -> Measurement:
@@ -50,14 +38,43 @@ def find_exportable(source: Source, part: str) -> Measurement:
         problem = f"{len(matches)} targets have" if matches else "no target has"
         raise ConfigError(f"{problem} {part!r} in the name: {list_text(matches or names, 8)}")
     own = [m for m in source.measurements if m.row.target == matches[0]]
-    row = next((m.row for m in own if m.row.status == Status.INVALID), own[0].row)
-    if own[0].display.section != "inference" or row.runtime not in MODULES:
-        raise ConfigError(f"{row.target} is not inference on one of {', '.join(MODULES)}")
-    if row.status == Status.INVALID or not (valid := median_devices(own)):
-        raise ConfigError(f"{row.target} is {row.status}, so it is not exported: {row.reason}")
-    if valid[0].smoke:
-        raise ConfigError(f"{row.target} is from a smoke run, whose model is cut down")
-    return valid[0]
+    invalid = [m for m in own if m.row.status == Status.INVALID]
+    chosen = (invalid or median_devices(own) or own)[0]
+    if reason := why_not_exportable(chosen):
+        raise ConfigError(reason)
+    return chosen
+
+
+def why_not_exportable(m: Measurement) -> str | None:
+    """Say what in its row keeps a target from being exported."""
+    row = m.row
+    if m.display.section != "inference" or row.runtime not in MODULES:
+        return f"{row.target} is not inference on one of {', '.join(MODULES)}"
+    if row.status != Status.OK:
+        return f"{row.target} is {row.status}, so it is not exported: {row.reason}"
+    if m.smoke:
+        return f"{row.target} is from a smoke run, whose model is cut down"
+    if m.settings.get("weights") == "random":
+        return (
+            f"{row.target} has random weights, so it is not exported; give its model `weights`, or "
+            "measure a pretrained one, such as timm:NAME or hf:ID"
+        )
+    if "random-calibration" in m.flags:
+        return (
+            f"{row.target} was calibrated on made-up inputs, so it is not exported; measure it on "
+            "real ones, with `--data`"
+        )
+    return None
+
+
+def require_exportable(source: Source, m: Measurement) -> Path:
+    """Return the target's folder, or raise a `ConfigError` that says why it cannot be exported."""
+    if reason := why_not_exportable(m):
+        raise ConfigError(reason)
+    files = source.run.targets.get(m.row.target) if source.run else None
+    if not (files and source.folder):
+        raise ConfigError(f"{source.file} has no artifacts; give the folder of the run itself")
+    return source.folder / files.nodes.get(m.row.node, files).folder
 
 
 def export(
@@ -66,72 +83,54 @@ def export(
     output: Path,
     tuning: dict[str, Any] | None = None,
     extra_files: Mapping[str, str] = {},
+    speedup: tuple[str, Ratio] | None = None,
 ) -> Manifest:
     """Write the package, or nothing. Raises `TargetError` if it fails its check."""
     require_empty(output)
-    job = _job_of(source, measurement)
-    draft = _describe(source, measurement, job).model_copy(update={"tuning": tuning})
-    output.absolute().parent.mkdir(parents=True, exist_ok=True)
-    # On the folder's own file system, so that the files are moved and not copied again.
-    home = output if output.exists() else output.absolute().parent
-    with tempfile.TemporaryDirectory(prefix=".benchmill-export-", dir=home) as temporary:
-        work = Path(temporary).absolute()
-        job, package = job.model_copy(update={"folder": work}), work / "package"
-        write_text(work / JOB_FILE, job.model_dump_json())
-        for name, text in {**extra_files, MANIFEST_FILE: draft.model_dump_json()}.items():
-            write_text(package / name, text)
-        _run_worker(job, package)
-        output.mkdir(exist_ok=True)
-        for file in sorted(package.iterdir(), key=lambda file: file.name == MANIFEST_FILE):
-            shutil.move(file, output)
+    job = restored_job(require_exportable(source, measurement))
+    speedup = speedup or speedup_over_plain(measurement, source.measurements)
+    job, draft = _describe(measurement, job, speedup)
+    draft.tuning = tuning
+    files = {**extra_files, MANIFEST_FILE: draft.model_dump_json()}
+    # A GPU in the exclusive compute mode has room for one process, so packing ends first.
+    processes = [("pack", "check")] if job.device == "cpu" else [("pack",), ("check",)]
+    try:
+        with staged(output) as package, machine_lock(f"exports {draft.target}", True, _say_waiting):
+            for name, text in files.items():
+                write_text(package / name, text)
+            for steps in processes:
+                _run_worker(job.model_copy(update={"folder": package.parent}), package, steps)
+    except OSError as error:
+        reason = failures.from_exception(error).reason
+        raise TargetError(f"{draft.target} was not exported: {reason}") from None
     return Manifest.model_validate_json((output / MANIFEST_FILE).read_bytes())
 
 
-def _job_of(source: Source, m: Measurement) -> MeasureJob:
-    files = source.run.targets.get(m.row.target) if source.run else None
-    if not (files and source.folder):
-        raise ConfigError(f"{source.file} has no artifacts; give the folder of the run itself")
-    folder = (source.folder / files.nodes.get(m.row.node, files).folder).resolve()
-    again = f"measure it again, with --set fresh=true --set only={m.row.target}"
-    try:
-        job = read_job(folder / JOB_FILE)
-    except (OSError, ValidationError):
-        raise ConfigError(f"{folder / JOB_FILE} cannot be read; {again}") from None
-    # The folder of all results may have been moved since.
-    job = _moved(job, job.folder.parents[3], folder.parents[3])
-    assert isinstance(job, MeasureJob)
-    if not (all(path.exists() for path in needs(job)) and read_any_facts(job.model)):
-        raise ConfigError(f"the artifact of {m.row.target} is no longer in the cache; {again}")
-    if not needs(job):  # Its module is built again from the user's code.
-        try:
-            require_same_content(job.model.sources)
-        except SourceChanged:
-            raise ConfigError(f"the model's files have changed since the run; {again}") from None
-    return job
+def _say_waiting(holder: str) -> None:
+    print(f"waiting for {holder}", file=sys.stderr)
 
 
-def _moved(item: Any, old: Path, new: Path) -> Any:
-    """Return a job, or a part of one, with its paths under `old` put under `new`."""
-    if isinstance(item, Path):
-        ours = item.is_relative_to(old) and not item.exists()
-        return new / item.relative_to(old) if ours else item
-    if isinstance(item, dict):
-        return {key: _moved(value, old, new) for key, value in item.items()}
-    if hasattr(item, "model_copy"):
-        return item.model_copy(update=_moved(dict(item), old, new))
-    return item
-
-
-def _describe(source: Source, m: Measurement, job: MeasureJob) -> Manifest:
+def _describe(
+    m: Measurement, job: MeasureJob, speedup: tuple[str, Ratio] | None
+) -> tuple[MeasureJob, Manifest]:
+    """Return the job with each `auto` as it came out, and the start of its manifest."""
     try:
         samples = read_samples(job.folder)
     except (OSError, ValueError) as error:
         raise ConfigError(f"the samples of {m.row.target} cannot be read: {error}") from None
     (record, *_) = (each for each in samples.devices if each.device == m.row.device)
+    job = job.model_copy(update={"target": job.target.applying(record.findings.applied)})
     evidence, settings = record.findings.evidence, job.target.settings
     chosen = settings.model_dump(mode="json", include={*settings.deployment_keys, "boundary"})
-    baseline = next((x for x in source.measurements if x.row.target == baseline_of(m)), None)
-    return Manifest(
+    figures = {
+        name: Figure.model_validate(row.model_dump())
+        for name, row in m.metrics.items()
+        if m.value(name) is not None and name != "speedup"
+    }
+    if speedup:
+        low, high = speedup[1].interval or (None, None)
+        figures["speedup"] = Figure(value=speedup[1].value, unit="", ci_low=low, ci_high=high)
+    return job, Manifest(
         model=m.row.model,
         target=m.row.target,
         runtime=m.row.runtime,
@@ -141,26 +140,25 @@ def _describe(source: Source, m: Measurement, job: MeasureJob) -> Manifest:
         versions=samples.software,
         device={"kind": job.device, "name": m.row.device_name, "driver": samples.driver},
         measured_at=samples.measured_at,
-        figures={
-            name: Figure.model_validate(row.model_dump())
-            for name, row in m.metrics.items()
-            if m.value(name) is not None
-        },
-        baseline=baseline and name_of(baseline),
+        figures=figures,
+        baseline=speedup[0] if speedup else None,
         flags={flag: FLAG_MEANINGS.get(flag, "") for flag in m.flags},
         check={"limit": evidence["error_limit"]},
     )
 
 
-def _run_worker(job: MeasureJob, package: Path) -> None:
-    module = "benchmill.shipping.worker"
+def _run_worker(job: MeasureJob, package: Path, steps: Sequence[str]) -> None:
+    """The job and the reason of a failure go through pipes, which work on a full disk too."""
     done = subprocess.run(
-        [sys.executable, "-P", "-m", module, job.folder / JOB_FILE, package],
+        [sys.executable, "-P", "-m", "benchmill.shipping.worker", package, *steps],
+        input=job.model_dump_json().encode(),
         env=worker_environment(job) | {PARENT: str(os.getpid())},
         capture_output=True,
-        stdin=subprocess.DEVNULL,
     )
     if done.returncode:
-        outcome = read_outcome(job.folder)
-        cause = outcome.reason if outcome else f"its process ended with {done.returncode}"
-        raise TargetError(f"{job.target.name} was not exported: {cause}")
+        outcome = failures.from_exit_code(done.returncode, 0)
+        said = (done.stdout or done.stderr).decode(errors="replace").strip().rpartition("\n")[2]
+        if done.returncode > 0 and said:
+            outcome = Outcome(status=Status.FAILED, reason=masked(said))
+        reason = failures.on_full_disk(outcome, package).reason
+        raise TargetError(f"{job.target.name} was not exported: {reason}")

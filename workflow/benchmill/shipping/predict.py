@@ -1,7 +1,9 @@
 """Run the model in this folder with the settings that were measured. See manifest.json.
 
-from predict import load
-outputs = load()(*arrays, **arrays_by_name)    # a dict of NumPy arrays
+from predict import encode, load
+predict = load()
+outputs = predict(*arrays, **arrays_by_name)    # a dict of NumPy arrays
+outputs = predict(**encode(texts_or_images))
 
 python predict.py inputs.npz outputs.npz
 """
@@ -9,24 +11,28 @@ python predict.py inputs.npz outputs.npz
 import json
 import os
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from benchmill.data.encoding import image_input, token_inputs
+
 # These runtimes upload telemetry unless this is set before they are imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 
 FOLDER = Path(__file__).resolve().parent
 Arrays = dict[str, np.ndarray]
+_TOKENIZING = threading.Lock()
 
 
 def load() -> Callable[..., Arrays]:
     """Load the model. Call the result from one thread at a time."""
     manifest = _manifest()
-    inputs, names = manifest["inputs"], [output["name"] for output in manifest["outputs"]]
+    inputs, outputs = manifest["inputs"], manifest["outputs"]
     opened = cache(partial(open_runtime, FOLDER / manifest["artifact"], manifest))
     # Such a runtime is fastest on the measured shapes, and gets a second session for any other.
     specialised = manifest["settings"]["specialised"]
@@ -36,27 +42,66 @@ def load() -> Callable[..., Arrays]:
     def predict(*by_position: Any, **by_name: Any) -> Arrays:
         feed = _checked(inputs, by_position, by_name)
         run = opened(specialised and [array.shape for array in feed.values()] == measured)
-        return dict(zip(names, run(feed), strict=True))
+        results = zip(outputs, run(feed), strict=True)
+        return {item["name"]: np.asarray(array, item["dtype"]) for item, array in results}
 
     return predict
 
 
-def encode(texts: list[str], pairs: list[str] | None = None, length: int | None = None) -> Arrays:
-    """Tokenise texts for a text model, padded to `length`, or as little as the model allows."""
+def encode(
+    texts: Sequence[Any] = (),
+    pairs: Sequence[str] | None = None,
+    length: int | None = None,
+    images: Sequence[Any] = (),
+) -> Arrays:
+    """Make the model's inputs from a list of texts, or of images, as the measured target did.
+
+    An image is a file, a Pillow image or an array of bytes. Texts are cut and padded to `length`,
+    or padded as little as the model allows. A model of both kinds takes texts and `images`.
+    """
+    manifest = _manifest()
+    how, inputs = manifest["preprocess"] or {}, {x["name"]: x for x in manifest["inputs"]}
+    if "constants" not in how:
+        raise ValueError(f"this package takes arrays only: {manifest['no_encode']}")
+    if isinstance(texts, str | os.PathLike) or not (len(texts) or len(images)):
+        raise ValueError("encode takes a list with at least one sample")
+    made: Arrays = {}
+    if "tokenizer" in how:
+        made = _tokenized(list(zip(texts, pairs, strict=True)) if pairs else texts, length, how)
+    elif len(texts):
+        images = texts
+    if name := how.get("image_input"):
+        pixels = np.stack([image_input(x, inputs[name]["measured_shape"][1:], how) for x in images])
+        # A model of bytes scales and normalises them by itself.
+        made[name] = (pixels * 255).round() if inputs[name]["dtype"] == "uint8" else pixels
+    sizes = {a: n for x in made for a, n in zip(inputs[x]["shape"], made[x].shape, strict=True)}
+    for name, value in how["constants"].items():
+        axes = zip(inputs[name]["shape"], inputs[name]["measured_shape"], strict=True)
+        shape = [sizes.get(axis, n) if isinstance(axis, str) else n for axis, n in axes]
+        made[name] = np.full(shape, value)
+    return {name: np.asarray(made[name], x["dtype"]) for name, x in inputs.items() if name in made}
+
+
+def _tokenized(texts: Sequence[Any], length: int | None, how: dict[str, Any]) -> Arrays:
+    most = min(length or how["max_length"], how["max_length"])
+    with _TOKENIZING:
+        tokenizer = _tokenizer()
+        tokenizer.enable_truncation(most, direction=how["truncation_side"])
+        rows = tokenizer.encode_batch(list(texts))
+    ids = [row.ids for row in rows]
+    types = [row.type_ids if how["token_types"] else [0] * len(row) for row in rows]
+    return token_inputs(ids, types, max(length or how["min_length"], *map(len, ids)), how)
+
+
+@cache
+def _tokenizer() -> Any:
     from tokenizers import Tokenizer
 
-    manifest = _manifest()
-    if not (how := manifest["preprocess"]) or "tokenizer" not in how:
-        raise ValueError("this package has no tokenizer")
-    if isinstance(fixed := manifest["inputs"][0]["shape"][1], int):
-        length = length or fixed
+    how = _manifest()["preprocess"]
     tokenizer = Tokenizer.from_file(str(FOLDER / how["tokenizer"]))
-    tokenizer.enable_truncation(length or how["max_length"])
-    tokenizer.enable_padding(length=length, **how["padding"])
-    rows = tokenizer.encode_batch(list(zip(texts, pairs, strict=True)) if pairs else texts)
-    parts = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-    fields = how["fields"].items()
-    return {name: np.array([getattr(row, parts[field]) for row in rows]) for name, field in fields}
+    tokenizer.encode_special_tokens = how["split_special_tokens"]
+    tokenizer.no_padding()
+    return tokenizer
 
 
 @cache

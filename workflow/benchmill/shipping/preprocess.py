@@ -1,35 +1,100 @@
 """Ship what turns a user's images or texts into the model's inputs."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmill.models.tokenizer_source import class_names
-from benchmill.models.tokens import load_tokenizer, read_tokens
+import torch
+
+from benchmill.models import store
+from benchmill.models.classes import class_names
+from benchmill.models.hf_images import require_recipe
+from benchmill.models.tokens import length_limit, load_tokenizer, read_tokens, text_recipe
 from benchmill.runtimes.session import Request
+from benchmill.shipping.manifest import Manifest
 
 _TOKENIZER_FILE = "tokenizer.json"
 
 
-def pack_preprocessing(request: Request, folder: Path) -> dict[str, Any] | None:
-    """Return the manifest's `preprocess`. The target's tokenizer is saved in the folder."""
+class NoEncode(Exception):
+    """The package takes arrays only. The message says why."""
+
+
+def arguments_of(raw: Sequence[Any]) -> dict[str, list[Any]]:
+    """Return what `encode` takes for these texts, pairs of texts, images, or texts with images."""
+    first = raw[0] if isinstance(raw[0], tuple) else (raw[0],)
+    if isinstance(first[-1], str):
+        return {"texts": list(raw)}
+    if isinstance(first[0], str):
+        return {"texts": [text for text, _ in raw], "images": [image for _, image in raw]}
+    return {"images": list(raw)}
+
+
+def pack_preprocessing(
+    manifest: Manifest, request: Request, kinds: Sequence[str], other: Sequence[Any], folder: Path
+) -> None:
+    """Set the manifest's `preprocess`, and save the tokenizer.
+
+    `kinds` are the arguments of `encode` that the target's samples have, and `other` is a second
+    batch of inputs, which shows those that never change.
+    """
     model, facts = request.job.model.instance, request.facts
-    if model.texts is None:
-        classes = {"classes": model.spec.classes} if model.spec.classes else {}
-        return facts.preprocess.model_dump() | classes if facts.preprocess else None
-    tokenizer, fields = load_tokenizer(model), read_tokens(request.job.model.folder).how["fields"]
-    if not hasattr(tokenizer, "backend_tokenizer"):  # It runs only inside transformers.
-        return None
+    how: dict[str, Any] = {}
+    try:
+        if "images" in kinds or facts.preprocess:
+            how |= _images(request)
+        if "texts" in kinds:
+            how |= _texts(manifest, request, folder)
+        if not how:
+            raise NoEncode("its target ran on no texts or images")
+        made = {*how.get("fields", ()), how.get("image_input")}
+        rest = zip(facts.input_names, request.inputs, other, strict=True)
+        values = {name: _constant(x, y) for name, x, y in rest if name not in made}
+        how["constants"] = {name: value for name, value in values.items() if value is not None}
+    except NoEncode as reason:
+        manifest.no_encode = str(reason)
+    if classes := class_names(model.spec, facts.classes):
+        how["classes"] = classes
+    manifest.preprocess = how or None
+
+
+def _images(request: Request) -> dict[str, Any]:
+    how = request.facts.preprocess or require_recipe(request.job.model.instance).how
+    inputs = zip(request.facts.input_names, request.inputs, strict=True)
+    names = [name for name, x in inputs if x.ndim == 4 and {x.shape[1], x.shape[3]} & {1, 3}]
+    if len(names) != 1:
+        raise NoEncode(f"the model has {len(names)} inputs with the shape of images")
+    return how.model_dump() | {"image_input": names[0]}
+
+
+def _texts(manifest: Manifest, request: Request, folder: Path) -> dict[str, Any]:
+    stored, names = request.job.model, request.facts.input_names
+    tokenizer = load_tokenizer(stored.instance)
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise NoEncode(f"its {type(tokenizer).__name__} runs only inside transformers")
     tokenizer.backend_tokenizer.save(str(folder / _TOKENIZER_FILE))
-    measured = request.inputs[facts.input_names.index(next(iter(fields)))].shape[1]
-    return {
-        "tokenizer": _TOKENIZER_FILE,
-        "fields": fields,
-        # A tokenizer that knows no limit gives a huge number.
-        "max_length": most if (most := tokenizer.model_max_length) < 2**20 else measured,
-        "padding": {
-            "direction": tokenizer.padding_side,
-            "pad_id": tokenizer.pad_token_id,
-            "pad_token": tokenizer.pad_token,
-        },
-        "classes": class_names(model.spec),
-    }
+    how = text_recipe(stored.instance.spec, tokenizer, names, [x.shape for x in request.inputs])
+    fields, measured = {field: name for name, field in how["fields"].items()}, how.pop("length")
+    fixed = isinstance(manifest.inputs[names.index(fields["input_ids"])].shape[1], int)
+    # Scores that came from cut texts hold only for texts that are cut alike.
+    cut = stored.instance.texts and read_tokens(stored.folder).lengths.max() > how["max_length"]
+    if not (fixed or cut):
+        limits = [length_limit(tokenizer)]
+        if stored.instance.spec.family == "hf":
+            limits.append(getattr(store.load_module(stored), "most_tokens", None))
+        how["max_length"] = min(filter(None, limits), default=measured)
+    # Another length would be compiled anew, or miss the GPU's specialised session.
+    slower = request.settings.compile or request.job.device != "cpu"
+    sees_padding = not fields.keys() & {"attention_mask", "padding_mask", "lengths"}
+    least = measured if fixed or slower or sees_padding else 1
+    return how | {"tokenizer": _TOKENIZER_FILE, "min_length": least}
+
+
+def _constant(first: torch.Tensor, second: torch.Tensor) -> Any:
+    """Return the one number, or the one row of numbers, that an input always holds, if it does."""
+    if first.numel() == 0:
+        return 0
+    for value in (first.flatten()[0], first[(0,) * (first.ndim - 1)]):
+        if (first == value).all() and (second == value).all():
+            return value.tolist()
+    return None

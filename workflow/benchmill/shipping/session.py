@@ -1,11 +1,12 @@
 """A package's predict.py in a fresh process, behind the interface of a runtime's session."""
 
+import os
 import socket
 import subprocess
 import sys
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -17,47 +18,89 @@ from benchmill.runtimes.session import Request
 
 _SERVE = """
 import sys
+import time
+from itertools import cycle
 from multiprocessing.connection import Connection
 sys.modules["benchmill"] = None
 sys.path.insert(0, sys.argv[1])
-from predict import load
-link, predict = Connection(int(sys.argv[2])), load()
+from predict import encode, load
+link, calls = Connection(int(sys.argv[2])), {"encode": encode, "predict": load()}
+
+def timed(name, batches, seconds, least):
+    call, times, end = calls[name], [], time.monotonic() + seconds
+    for batch in cycle(batches):
+        start = time.perf_counter_ns()
+        call(**batch)
+        times.append(time.perf_counter_ns() - start)
+        if len(times) >= least and time.monotonic() >= end:
+            return times
+
 while True:
-    link.send(list(predict(*link.recv()).values()))
+    name, arguments = link.recv()
+    try:
+        link.send((calls | {"timed": timed})[name](**arguments))
+    except Exception as error:
+        link.send(f"{type(error).__name__}: {error}")
 """
+# These say which libraries and which GPU were measured.
+_KEPT = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES")
 
 
 class PackageSession:
+    """The process starts with the first call."""
+
     def __init__(self, request: Request, folder: Path) -> None:
         self.inputs = tuple(tensor.clone() for tensor in request.inputs)
+        self._job, self._names, self._folder = request.job, request.facts.input_names, folder
         self._log = request.job.scratch / "predict.log"
-        ours, theirs = socket.socketpair()
-        with theirs, self._log.open("wb") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-B", "-c", _SERVE, folder, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
+        self._started: tuple[subprocess.Popen[bytes], Connection] | None = None
+
+    def run(self) -> Tensors:
+        return self.predict(self.arrays(self.inputs))
+
+    def arrays(self, inputs: Tensors) -> dict[str, Any]:
+        return {name: x.numpy() for name, x in zip(self._names, inputs, strict=True)}
+
+    def predict(self, arrays: dict[str, Any]) -> Tensors:
+        return tuple(map(torch.tensor, self.call("predict", **arrays).values()))
+
+    def call(self, function: str, /, **arguments: Any) -> Any:
+        """Call `encode`, `predict` or `timed` in the process."""
+        process, link = self._started = self._started or self._start()
+        try:
+            link.send((function, arguments))
+            if not isinstance(answer := link.recv(), str):
+                return answer
+        except (EOFError, OSError):
+            code, lines = process.wait(), self._log.read_text(errors="replace").splitlines()
+            answer = next((x for x in reversed(lines) if "Error" in x), f"it ended with {code}")
+        raise TargetError(f"its predict.py fails: {answer}")
+
+    def inspect(self) -> Findings:
+        return Findings()
+
+    def _start(self) -> tuple[subprocess.Popen[bytes], Connection]:
+        # A user's process has neither the target's `env` nor a worker's settings for malloc.
+        ours = {*self._job.target.placement.env} - {*_KEPT}
+        environment = {k: v for k, v in os.environ.items() if k not in ours and k[:7] != "MALLOC_"}
+        near, far = socket.socketpair()
+        with far, self._log.open("wb") as log:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-B", "-c", _SERVE, self._folder, str(far.fileno())],
+                pass_fds=[far.fileno()],
+                env=environment,
                 stdout=log,
                 stderr=log,
                 preexec_fn=die_with_parent,
             )
-        self._link = Connection(ours.detach())
-
-    def run(self) -> Tensors:
-        try:
-            self._link.send([tensor.numpy() for tensor in self.inputs])
-            return tuple(map(torch.tensor, self._link.recv()))
-        except (EOFError, OSError):
-            code, lines = self._process.wait(), self._log.read_text(errors="replace").splitlines()
-            cause = next((x for x in reversed(lines) if "Error" in x), f"it ended with {code}")
-            raise TargetError(f"its predict.py fails: {cause}") from None
-
-    def inspect(self) -> Findings:
-        return Findings()
+        return process, Connection(near.detach())
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._process.kill()
-        self._process.wait()
-        self._link.close()
+        if self._started:
+            process, link = self._started
+            process.kill()
+            process.wait()
+            link.close()

@@ -1,16 +1,21 @@
-"""Write a package, and check it: `python -m benchmill.shipping.worker job.json FOLDER`."""
+"""Write a package, and check it: `python -m benchmill.shipping.worker FOLDER STEP... < job.json`.
+
+If it fails, the last line of its output says why.
+"""
 
 import hashlib
 import importlib
 import inspect
 import os
+import re
 import sys
-import traceback
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
+from benchmill.data import encoding
 from benchmill.machine.cuda_probe import list_gpus
 from benchmill.machine.device import Cpu, Device, open_device
 from benchmill.models.labelled import open_dataset
@@ -20,39 +25,42 @@ from benchmill.runner import failures
 from benchmill.runner.lifetime import die_with_starter
 from benchmill.runtimes.session import Request, Session
 from benchmill.shipping import predict
+from benchmill.shipping.check import Batches, check_package
 from benchmill.shipping.manifest import MANIFEST_FILE, Manifest
-from benchmill.shipping.preprocess import pack_preprocessing
+from benchmill.shipping.preprocess import arguments_of, pack_preprocessing
 from benchmill.shipping.requirements import requirements
 from benchmill.shipping.runtimes import MODULES, Packed
 from benchmill.shipping.session import PackageSession
 from benchmill.spec.jobs import MeasureJob, read_job
 from benchmill.tasks.inference import run as inference
 
-_CHECKED = ("output_error", "top1", "agreement")
 
-
-def write_package(job: MeasureJob, folder: Path, device: Device) -> Manifest:
+def write_package(
+    job: MeasureJob, folder: Path, steps: Collection[str] = ("pack", "check")
+) -> Manifest:
     """Complete the manifest that the folder holds, and put all other files beside it."""
     manifest = Manifest.model_validate_json((folder / MANIFEST_FILE).read_bytes())
-    runtime = importlib.import_module(f"benchmill.shipping.runtimes.{MODULES[manifest.runtime]}")
-
-    def open_package(request: Request) -> Session:
-        _write_files(
-            manifest, runtime.pack(replace(request, device=device), folder), request, folder
-        )
-        return processes.enter_context(PackageSession(request, folder))
-
+    device = _device_for(job, manifest) if "pack" in steps else Cpu()
     job.scratch.mkdir(exist_ok=True)
     inference.preload(job)
     inference.prepare(job)
     with ExitStack() as processes:
-        # The package takes the place of the runtime, and so gets the very check that it got.
+        sessions = []
+
+        def open_package(request: Request) -> Session:
+            sessions.append(processes.enter_context(PackageSession(request, folder)))
+            return sessions[-1]
+
         workload = inference.Inference(job, Cpu(), manifest.settings["threads"], open_package)
-        metrics = workload.inspect().metrics
+        raw = _raw_batches(job, workload)
+        if "pack" in steps:
+            _pack(manifest, replace(workload.request, device=device), workload, raw, folder)
+        if "check" not in steps:
+            return manifest
+        check_package(manifest, workload, sessions[-1], [] if manifest.no_encode else raw)
     if data := job.data_file:
         rows = sorted(row for row, _ in open_dataset(job.model, data).held_out)
         manifest.scored = {"file": data.path.name, "samples": rows}
-    manifest.check |= {name: metrics[name] for name in _CHECKED if name in metrics}
     for file in sorted(folder.iterdir()):
         if file.name != MANIFEST_FILE:
             with file.open("rb") as content:
@@ -61,28 +69,45 @@ def write_package(job: MeasureJob, folder: Path, device: Device) -> Manifest:
     return manifest
 
 
-def _write_files(manifest: Manifest, packed: Packed, request: Request, folder: Path) -> None:
+def _raw_batches(job: MeasureJob, workload: inference.Inference) -> list[dict[str, Any]]:
+    reference = workload.reference
+    if not (real := job.dataset and open_dataset(job.model, job.dataset)):
+        return []
+    batches = ([real.held_out[row] for row in reference.rows(n)] for n in range(reference.batches))
+    return [arguments_of(raw) for raw in map(real.raw, batches) if raw]
+
+
+def _pack(
+    manifest: Manifest, request: Request, workload: inference.Inference, raw: Batches, folder: Path
+) -> None:
+    runtime = importlib.import_module(f"benchmill.shipping.runtimes.{MODULES[manifest.runtime]}")
+    packed: Packed = runtime.pack(request, folder)
     manifest.artifact, manifest.inputs = packed.artifact, packed.inputs
     manifest.outputs, manifest.settings = packed.outputs, manifest.settings | packed.settings
-    manifest.preprocess = pack_preprocessing(request, folder)
-    tokenizers = ["tokenizers"] if "tokenizer" in (manifest.preprocess or {}) else []
-    lines = requirements(["numpy", *packed.packages, *tokenizers], manifest)
+    kinds = list(raw[0]) if raw else []
+    pack_preprocessing(manifest, request, kinds, workload.reference.inputs(1), folder)
+    needed = {"tokenizer": "tokenizers", "image_input": "pillow"}
+    libraries = [name for key, name in needed.items() if key in (manifest.preprocess or {})]
+    lines = requirements(["numpy", *packed.packages, *libraries], manifest)
     write_text(folder / "requirements.txt", "".join(f"{line}\n" for line in lines))
     write_text(folder / "predict.py", predict_source(packed))
     write_text(folder / MANIFEST_FILE, manifest.model_dump_json())
 
 
 def predict_source(packed: Packed) -> str:
-    """Return predict.py with a runtime's loader in it. It holds no text of the user's."""
+    """Return predict.py with a runtime's loader and our preprocessing, and no user's text."""
     loader = inspect.getsource(packed.loader).replace(packed.loader.__name__, "open_runtime", 1)
-    return inspect.getsource(predict).replace(inspect.getsource(predict.open_runtime), loader)
+    functions = (x for x in vars(encoding).values() if inspect.isfunction(x))
+    own = [inspect.getsource(x) for x in functions if x.__module__ == encoding.__name__]
+    source = re.sub(r"from benchmill.*\n\n", "", inspect.getsource(predict))
+    source = source.replace("import Callable,", "import Callable, Mapping,", 1)
+    return source.replace(inspect.getsource(predict.open_runtime), "\n\n".join([*own, loader]))
 
 
-def _device_for(job: MeasureJob, folder: Path) -> Device:
+def _device_for(job: MeasureJob, manifest: Manifest) -> Device:
     if job.device == "cpu":
         return Cpu()
-    name = Manifest.model_validate_json((folder / MANIFEST_FILE).read_bytes()).device["name"]
-    gpus = list_gpus().usable
+    name, gpus = manifest.device["name"], list_gpus().usable
     if not gpus or gpus[0].name != name:
         raise TargetError(
             f"it is checked on the first GPU, which must be a {name}; export it on such a machine, "
@@ -91,14 +116,12 @@ def _device_for(job: MeasureJob, folder: Path) -> Device:
     return open_device(gpus[0])
 
 
-def main(job_file: str, folder: str) -> int:
+def main(folder: str, *steps: str) -> int:
     die_with_starter()
-    job = cast(MeasureJob, read_job(Path(job_file)))
     try:
-        write_package(job, Path(folder), _device_for(job, Path(folder)))
+        write_package(cast(MeasureJob, read_job(Path("/dev/stdin"))), Path(folder), steps)
     except (Exception, SystemExit) as error:
-        traceback.print_exc()
-        failures.from_exception(error).save(job.folder)
+        print(f"\n{failures.from_exception(error).reason}", flush=True)
         return 1
     return 0
 

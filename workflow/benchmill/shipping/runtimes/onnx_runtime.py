@@ -17,8 +17,9 @@ def pack(request: Request, folder: Path) -> Packed:
         return Packed(artifact, _on_cpu, inputs, outputs, ["onnxruntime"], settings)
     provider = cuda_options(request.settings, 0, 0)
     del provider["user_compute_stream"]
-    settings |= {"provider_options": provider, "specialised": True}
-    if any(x.runtime_dtype != x.dtype for x in (*inputs, *outputs)):  # NumPy cannot feed it.
+    settings |= {"provider_options": provider, "specialised": not request.shapes_vary}
+    # The session for other shapes returns NumPy's arrays, which lack this type.
+    if any(x.runtime_dtype == "bfloat16" for x in outputs):
         inputs = [tensor.fixed() for tensor in inputs]
     return Packed(artifact, _on_cuda, inputs, outputs, ["onnxruntime", "torch"], settings)
 
@@ -31,7 +32,12 @@ def _on_cpu(artifact: Path, manifest: dict[str, Any], specialised: bool) -> Call
     level = getattr(ort.GraphOptimizationLevel, settings["optimization_level"])
     options.graph_optimization_level = level
     session = ort.InferenceSession(artifact, options, ["CPUExecutionProvider"])
-    return lambda feed: session.run(None, feed)
+    types = {item["name"]: item["runtime_dtype"] for item in manifest["inputs"]}
+
+    def run(feed: dict[str, Any]) -> list[Any]:
+        return session.run(None, {k: x.astype(types[k], copy=False) for k, x in feed.items()})
+
+    return run
 
 
 def _on_cuda(artifact: Path, manifest: dict[str, Any], specialised: bool) -> Callable[..., Any]:
@@ -49,34 +55,52 @@ def _on_cuda(artifact: Path, manifest: dict[str, Any], specialised: bool) -> Cal
                 options.add_free_dimension_override_by_name(axis, size)
     graphed = {"enable_cuda_graph": str(int(specialised and settings["cuda_graph"]))}
     providers = [("CUDAExecutionProvider", settings["provider_options"] | graphed)]
-    session = ort.InferenceSession(artifact, options, providers, enable_fallback=False)
+    # That pass makes int32 biases, which overflow in fp16 and have no kernel on a GPU.
+    unwanted = ["WeightBiasQuantization"]
+    session = ort.InferenceSession(
+        artifact, options, providers, enable_fallback=False, disabled_optimizers=unwanted
+    )
     if session.get_providers()[0] != "CUDAExecutionProvider":
         raise RuntimeError("ONNX Runtime cannot start its CUDA provider, and would run on the CPU")
-    if not specialised:
-        return lambda feed: session.run(None, feed)
 
     onnx_types = {
         "float32": 1, "uint8": 2, "int8": 3, "int16": 5, "int32": 6, "int64": 7, "bool": 9,
         "float16": 10, "float64": 11, "bfloat16": 16,
     }  # fmt: skip
-    binding, buffers = session.io_binding(), {}
-    for item in (*manifest["inputs"], *manifest["outputs"]):
-        dtype = getattr(torch, item["runtime_dtype"])
-        buffers[item["name"]] = torch.zeros(item["measured_shape"], dtype=dtype, device="cuda:0")
+    items = {item["name"]: item for item in (*manifest["inputs"], *manifest["outputs"])}
+    binding, buffers = session.io_binding(), dict[str, Any]()
 
-    def bind(method: Callable[..., None], items: list[dict[str, Any]]) -> None:
-        for item in items:
-            kind, address = onnx_types[item["runtime_dtype"]], buffers[item["name"]].data_ptr()
-            method(item["name"], "cuda", 0, kind, item["measured_shape"], address)
+    def buffer_for(name: str, shape: Any) -> Any:
+        if name not in buffers or buffers[name].shape != tuple(shape):
+            dtype = getattr(torch, items[name]["runtime_dtype"])
+            buffers[name] = torch.empty(shape, dtype=dtype, device="cuda:0")
+        return buffers[name]
+
+    def bind(method: Callable[..., None], name: str) -> None:
+        kind, buffer = onnx_types[items[name]["runtime_dtype"]], buffers[name]
+        method(name, "cuda", 0, kind, list(buffer.shape), buffer.data_ptr())
 
     def run(feed: dict[str, Any]) -> list[Any]:
         for name, array in feed.items():
-            buffers[name].copy_(torch.from_numpy(array))
+            # Torch keeps its pinned buffers for the next call. The last copy casts, on the GPU.
+            staged = torch.from_numpy(array).pin_memory().to("cuda:0", non_blocking=True)
+            buffer_for(name, array.shape).copy_(staged)
         torch.cuda.synchronize()
-        bind(binding.bind_input, manifest["inputs"])  # One that a CPU kernel reads is copied now.
+        for name, array in feed.items():  # One that a CPU kernel reads is copied now.
+            if array.size:
+                bind(binding.bind_input, name)
+            else:  # An empty buffer has no address.
+                binding.bind_cpu_input(name, array.astype(items[name]["runtime_dtype"]))
+        if not specialised:
+            for item in manifest["outputs"]:
+                binding.bind_output(item["name"], "cpu")
         session.run_with_iobinding(binding)
+        if not specialised:
+            return binding.copy_outputs_to_cpu()
         outputs = ((buffers[x["name"]], getattr(torch, x["dtype"])) for x in manifest["outputs"])
-        return [buffer.to("cpu", dtype).numpy() for buffer, dtype in outputs]
+        return [buffer.to(dtype).to("cpu", copy=True).numpy() for buffer, dtype in outputs]
 
-    bind(binding.bind_output, manifest["outputs"])
+    for item in manifest["outputs"] if specialised else ():
+        buffer_for(item["name"], item["measured_shape"])
+        bind(binding.bind_output, item["name"])
     return run

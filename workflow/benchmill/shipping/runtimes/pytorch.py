@@ -95,8 +95,10 @@ def _type(tensor: torch.Tensor) -> str:
 
 
 def _open(artifact: Path, manifest: dict[str, Any], specialised: bool) -> Callable[..., Any]:
+    import ctypes
     import importlib
     import os
+    import platform
 
     import torch
 
@@ -113,6 +115,11 @@ def _open(artifact: Path, manifest: dict[str, Any], specialised: bool) -> Callab
         importlib.import_module("torch._inductor.config").freezing = settings["freezing"]  # type: ignore[attr-defined]
     module: Any = torch.export.load(artifact).module()
     module = torch.compile(module, dynamic=False) if settings["compile"] else module
+    if place.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        # glibc would return each large tensor to the kernel, and every call would fault it in anew.
+        mmap_max, trim_threshold, top_pad = -4, -1, -2
+        for option, value in ((mmap_max, 0), (trim_threshold, -1), (top_pad, 2**26)):
+            ctypes.CDLL(None).mallopt(option, value)
     amp = {"amp-fp16": torch.float16, "amp-bf16": torch.bfloat16}.get(precision)
     last = {4: torch.channels_last, 5: torch.channels_last_3d}
     layouts = last if settings["memory_format"] == "channels_last" else {}
@@ -120,7 +127,10 @@ def _open(artifact: Path, manifest: dict[str, Any], specialised: bool) -> Callab
 
     def placed(name: str, array: Any) -> torch.Tensor:
         layout = layouts.get(array.ndim, torch.contiguous_format)
-        return torch.as_tensor(array).to(place, types[name], memory_format=layout, copy=True)
+        tensor = torch.as_tensor(array)
+        if place.type == "cuda":  # Torch keeps its pinned buffers. The GPU then does the cast.
+            tensor = tensor.pin_memory().to(place, non_blocking=True)
+        return tensor.to(types[name], memory_format=layout, copy=place.type == "cpu")
 
     @torch.no_grad()
     @torch.autocast(place.type, amp, enabled=amp is not None, cache_enabled=False)
@@ -148,6 +158,6 @@ def _open(artifact: Path, manifest: dict[str, Any], specialised: bool) -> Callab
         outputs = zip(
             call([placed(*pair) for pair in feed.items()]), manifest["outputs"], strict=True
         )
-        return [x.to("cpu", getattr(torch, item["dtype"])).numpy() for x, item in outputs]
+        return [x.to(getattr(torch, item["dtype"])).cpu().numpy() for x, item in outputs]
 
     return run

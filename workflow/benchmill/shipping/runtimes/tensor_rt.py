@@ -59,9 +59,11 @@ def _open(artifact: Path, manifest: dict[str, Any], specialised: bool) -> Callab
     def run(feed: dict[str, Any]) -> list[Any]:
         with torch.cuda.stream(stream):
             for name, array in feed.items():
-                buffers[name].copy_(torch.from_numpy(array))
+                # Torch keeps its pinned buffers for the next call. The last copy casts, on the GPU.
+                staged = torch.from_numpy(array).pin_memory().to(place, non_blocking=True)
+                buffers[name].copy_(staged)
             launch()
             pairs = ((buffers[x["name"]], getattr(torch, x["dtype"])) for x in manifest["outputs"])
-            return [buffer.to("cpu", dtype, copy=True).numpy() for buffer, dtype in pairs]
+            return [buffer.to(dtype).to("cpu", copy=True).numpy() for buffer, dtype in pairs]
 
     return run

@@ -1,0 +1,11 @@
+import pytest
+
+from benchmill.shipping import check
+
+
+@pytest.fixture(scope="package", autouse=True)
+def brief_timing():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(check, "_WARM_UP", (0, 1))
+        patch.setattr(check, "_TIMED", (0, 2))
+        yield

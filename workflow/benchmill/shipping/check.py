@@ -1,0 +1,76 @@
+"""Check a package from the raw samples to the answer, and time it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from benchmill.models.reference import BATCHES
+from benchmill.results.status import TargetError
+from benchmill.shipping.manifest import Figure, Manifest
+from benchmill.shipping.session import PackageSession
+from benchmill.tasks.inference.run import Inference
+
+_CHECKED = ("output_error", "top1", "agreement")
+# The seconds and the fewest calls, to warm up and then to time.
+_WARM_UP, _TIMED = (0.3, 2), (1.0, 5)
+
+Batches = Sequence[dict[str, Any]]
+"""The arguments of `encode` for each batch of the reference."""
+
+
+def check_package(
+    manifest: Manifest, workload: Inference, session: PackageSession, raw: Batches
+) -> None:
+    """Put the package's errors and its speed in the manifest, or raise `TargetError`."""
+    how, reference = manifest.preprocess or {}, workload.reference
+    batches = [session.arrays(reference.inputs(number)) for number in range(BATCHES)]
+    ids = [name for name, field in how.get("fields", {}).items() if field == "input_ids"]
+    length = batches[0][ids[0]].shape[1] if ids else None
+    for number, arguments in enumerate(raw):
+        measured = session.arrays(reference.inputs(number))
+        for name, array in session.call("encode", **arguments, length=length).items():
+            given = measured[name]
+            if array.shape != given.shape or not np.allclose(array, given, rtol=0, atol=1e-4):
+                raise TargetError(f"its `encode` makes another {name} than the target was given")
+    # The package takes the place of the runtime, and so gets the very check that it got.
+    metrics = workload.inspect().metrics
+    manifest.check |= {name: metrics[name] for name in _CHECKED if name in metrics}
+    if length and how["min_length"] < length:
+        error = _error_with_less_padding(workload, session, raw, ids[0], length)
+        if error <= workload.limit:
+            manifest.check["output_error"] = max(manifest.check["output_error"], error)
+        else:
+            how["min_length"] = length
+    latency = _milliseconds(session, "predict", batches)
+    manifest.figures["package_latency"] = Figure(value=latency, unit="ms")
+    throughput = 1000 * workload.samples_per_call / latency
+    manifest.figures["package_throughput"] = Figure(value=throughput, unit="samples/s")
+    if raw:
+        encoding = _milliseconds(session, "encode", [x | {"length": length} for x in raw])
+        manifest.figures["package_encode_time"] = Figure(value=encoding, unit="ms")
+
+
+def _error_with_less_padding(
+    workload: Inference, session: PackageSession, raw: Batches, ids: str, length: int
+) -> float:
+    """Return the error of `predict(**encode(texts))`, for the outputs that keep their shape."""
+    sums = []
+    for number, arguments in enumerate(raw):
+        expected, given = workload.reference.outputs(number), workload.reference.inputs(number)
+        try:
+            if (short := session.call("encode", **arguments))[ids].shape[1] >= length:
+                continue
+            found = session.predict(session.arrays(given) | short)
+        except TargetError:  # A graph may name an axis, and still work at one size only.
+            return np.inf
+        pairs = zip(found, expected, strict=True)
+        outputs = tuple(x if x.shape == y.shape else y for x, y in pairs)
+        sums.append(workload.comparison.sums(outputs, expected, workload.samples_per_call))
+    return workload.pooled(sums).error if sums else 0.0
+
+
+def _milliseconds(session: PackageSession, name: str, batches: Batches) -> float:
+    for seconds, least in (_WARM_UP, _TIMED):
+        times = session.call("timed", name=name, batches=batches, seconds=seconds, least=least)
+    return float(np.mean(times)) / 1e6
