@@ -11,6 +11,7 @@ from benchmarks import (
     coverage,
     decisions,
     diagnose,
+    engines,
     generation,
     generation_limits,
     hardware,
@@ -61,6 +62,7 @@ PARTS: dict[str, Callable[[], None]] = {
     "planning": planning.report,
     "refusal": refusal.report,
     "kills": kills.report,
+    "engines": engines.report,
 }
 
 # Or Snakemake's Slurm plugin would look for a controller as it loads.

@@ -50,7 +50,8 @@ class ModelKeys(Frozen):
     static_shapes: bool = False
     """Make a graph for each batch size and length, with no dynamic axis."""
     files: tuple[Name, ...] = ()
-    """Further files or folders; editing one measures the model again."""
+    """Files or folders that benchmill cannot see the model read, such as those of a subprocess.
+    Editing one measures the model again."""
     preprocess: Preprocess | None = None
     """How to prepare the images of `data_dir`: `resize`, `interpolation`, `mean` and `std`."""
     classes: tuple[Name, ...] | None = None
