@@ -2,12 +2,13 @@
 
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
 from huggingface_hub import constants, hf_hub_url
 
 from benchmill.config import ConfigError, load_suite, parse_overrides
-from benchmill.config.quick import suited_precisions
+from benchmill.config.quick import suited_precisions, with_data
 from benchmill.machine.fingerprint import this_machine
 from benchmill.machine.gpus import Gpus
 from benchmill.pipeline.quick import load_argument, require_loadable, save_config
@@ -45,6 +46,35 @@ def test_the_matrix_suits_the_device_and_what_is_installed():
     machine = this_machine(look_for_gpus=False).model_copy(update=update)
     assert list(suited_precisions(machine, "auto", False)) == ["pytorch", "onnxruntime", "tensorrt"]
     assert suited_precisions(machine, "cpu", is_onnx=True) == {"onnxruntime": ["fp32", "int8"]}
+
+
+@pytest.mark.parametrize(
+    ("capability", "is_onnx", "floats"),
+    [
+        ((7, 5), False, ["fp32", "fp16"]),
+        ((8, 0), False, ["fp32", "tf32", "fp16", "bf16"]),
+        ((9, 0), True, ["fp32", "tf32", "fp16"]),
+    ],
+)
+def test_tf32_and_bf16_are_tried_from_ampere_on(capability, is_onnx, floats):
+    gpus = Gpus(usable=(GPU.model_copy(update={"capability": capability}),))
+    update = {"gpus": gpus, "packages": {"onnxruntime": "1", "tensorrt": "11"}}
+    suited = suited_precisions(this_machine(False).model_copy(update=update), "auto", is_onnx)
+    assert (suited["onnxruntime"], suited["tensorrt"]) == (floats, [*floats, "int8"])
+
+
+def test_run_takes_the_data_that_recommend_asks_for(tmp_path):
+    (tmp_path / "images").mkdir()
+    (tmp_path / "other").mkdir()
+    overrides = with_data(parse_overrides(["device=cpu"]), Path("images"))
+    targets = load_argument("resnet18", overrides).suite.targets
+    assert {target.settings.data_dir for target in targets} == {tmp_path / "images"}
+    for options, message in [
+        (["--data", "absent"], "there is no file or folder absent"),
+        (["--data", "images", "--set", "data_dir=other"], "keep one"),
+    ]:
+        result = command("run", "resnet18", *options)
+        assert result.exit_code == 2 and message in result.stderr
 
 
 def test_set_takes_the_keys_of_a_benchmark_and_of_a_model():

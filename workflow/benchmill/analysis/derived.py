@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from benchmill.analysis import ceilings
 from benchmill.analysis.baselines import rebased
-from benchmill.analysis.measurements import Measurement, group
+from benchmill.analysis.measurements import Measurement, chosen_settings, group
 from benchmill.analysis.speedups import NO_SPEEDUP, missing_speedups
 from benchmill.results.rows import UNITS, Row
 
@@ -39,7 +39,8 @@ def with_derived(rows: Sequence[Row]) -> list[Row]:
 
 def _workload(row: Row) -> str:
     """What must be equal for two targets to be compared."""
-    params = {key: value for key, value in json.loads(row.params).items() if key not in _LAUNCH}
+    chosen = chosen_settings(row.task, row.params)
+    params = {key: value for key, value in chosen.items() if key not in _LAUNCH}
     what = [row.model, row.precision, row.batch_size, row.device_name, params]
     return json.dumps(what, sort_keys=True)
 

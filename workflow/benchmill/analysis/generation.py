@@ -20,7 +20,7 @@ from benchmill.analysis.recommend import (
     fastest_first,
     tail_metric,
 )
-from benchmill.analysis.workloads import notable_settings, workload_of
+from benchmill.analysis.workloads import workload_of
 
 # These only decide which requests count, and are no way to run a model.
 _UNNAMED = ("seed", "concurrency", "request_rate", "stall_timeout", "max_error_rate")
@@ -53,7 +53,7 @@ def way_of(m: Measurement) -> str:
         load = f"{rate:g} requests/s"
     else:
         load = users_text(load_of(m)) + " by search" * (m.row.scenario == "search")
-    keys = [k for k in notable_settings(m) if k in m.task.deployment_keys and k not in _UNNAMED]
+    keys = [k for k in m.chosen if k in m.task.deployment_keys and k not in _UNNAMED]
     return ", ".join([load, *(f"{key}={m.settings[key]}" for key in keys)])
 
 

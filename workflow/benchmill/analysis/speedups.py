@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from benchmill.analysis.measurements import Measurement, group_by
 from benchmill.analysis.ratios import speed_ratio
-from benchmill.analysis.workloads import notable_settings
 
 NO_SPEEDUP = "no-speedup"
 _BITS = {"fp32": 32, "tf32": 19, "fp16": 16, "bf16": 16, "int8": 8, "int4": 4}
@@ -53,16 +52,16 @@ def _bits(m: Measurement) -> int:
 
 
 def _layout(m: Measurement) -> object:
-    return notable_settings(m).get("memory_format")
+    return m.chosen.get("memory_format")
 
 
 def _compiled_alike(narrow: Measurement, wide: Measurement) -> bool:
-    same = bool(narrow.settings.get("compile")) == bool(wide.settings.get("compile"))
+    same = narrow.chosen.get("compile") == wide.chosen.get("compile")
     return same or narrow.row.precision == "int8"
 
 
 def _all_but_precision(m: Measurement) -> Hashable:
     row = m.row
-    params = {key: value for key, value in notable_settings(m).items() if key not in _OF_PRECISION}
+    params = {key: value for key, value in m.chosen.items() if key not in _OF_PRECISION}
     what = row.task, row.model, row.runtime, row.scenario, row.batch_size, row.ranks, row.case
     return m.source, row.node, row.device, what, json.dumps(params, sort_keys=True)

@@ -88,7 +88,7 @@ class RoundRunner:
 
     def _suite_of(self, label: str, targets: Sequence[Target]) -> Suite:
         config: dict[str, Any] = {"interleave": True, "models": self._suite.config.get("models")}
-        matrices = [portable(t.settings) | portable(t.effort) for t in targets]
+        matrices = [t.settings.applied(t.model) | portable(t.effort) for t in targets]
         update = {
             "name": f"{self._suite.name}-tune-{label}",
             "targets": tuple(targets),

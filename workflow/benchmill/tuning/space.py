@@ -17,7 +17,6 @@ from benchmill.runtimes.registry import RUNTIMES
 from benchmill.spec.hashing import digest
 from benchmill.spec.target import Suite, Target
 from benchmill.spec.task import Contradiction, Task
-from benchmill.spec.values import portable
 
 Goal = Literal["latency", "throughput"]
 
@@ -80,7 +79,7 @@ def inference_targets(suite: Suite) -> list[Target]:
 def _workload(target: Target) -> list[object]:
     settings = target.settings
     how = set(settings.deployment_keys) - {"data_dir", "seed"}
-    return [{k: v for k, v in portable(settings).items() if k not in how}, target.placement.device]
+    return [settings.model_dump(mode="json", exclude=how), target.placement.device]
 
 
 def value_of(target: Target, key: str) -> Any:
@@ -216,9 +215,8 @@ class Space:
             return None
         if settings.skip_reason(model, self._device, self._gpu):
             return None
-        name = settings.target_name(BENCHMARK, model)
-        update = {"benchmark": BENCHMARK, "name": name, "settings": settings, "variant": {}}
-        return target.model_copy(update=update)
+        update = {"benchmark": BENCHMARK, "settings": settings, "variant": {}}
+        return target.model_copy(update=update).named()
 
 
 def _named_keys(config: Mapping[str, Any]) -> set[str]:
