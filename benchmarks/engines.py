@@ -11,7 +11,8 @@ import time
 from pathlib import Path
 
 from benchmarks import rtx
-from benchmill.config import find_config, load_suite
+from benchmill.config import load_suite
+from benchmill.config.reading import find_config
 from benchmill.machine.fingerprint import this_machine
 from benchmill.pipeline.plan import Plan
 from benchmill.pipeline.restore import run_build
