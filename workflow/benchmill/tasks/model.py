@@ -5,10 +5,9 @@ from typing import Any, Literal
 from benchmill.models.catalog import FAMILIES, SEQ_LEN, built_in, usual_image_size
 from benchmill.models.model_files import layout_of
 from benchmill.runtimes.registry import lacks_precision
-from benchmill.spec.hashing import digest, slug
 from benchmill.spec.model import SIZE_KEYS, ModelInstance, ModelSpec
 from benchmill.spec.task import Contradiction, Task
-from benchmill.spec.values import Count, DeviceKind, Gpu, Name, portable
+from benchmill.spec.values import Count, DeviceKind, Gpu, Name
 
 MODEL_METRICS = (
     "throughput", "device_time", "parameters", "flops_per_sample", "min_flops_per_sample", "flops",
@@ -102,16 +101,6 @@ class ModelTask(Task):
             raise Contradiction("num_classes", f"the head of {model.name} has a size of its own")
         if (folder := self.__dict__.get("data_dir")) and not folder.is_dir():
             raise Contradiction("data_dir", f"data_dir: there is no folder {folder}")
-
-    def target_name(self, benchmark: str, model: ModelSpec | None) -> str:
-        assert model
-        # The family is our own bookkeeping, and `files` only decides when to measure again.
-        definition = {k: v for k, v in portable(model).items() if k not in ("family", "files")}
-        measured: list[object] = [self.task, portable(self), definition]
-        if slug(benchmark) != benchmark:
-            measured.append(benchmark)
-        parts = [slug(benchmark), slug(model.name), *filter(None, self.name_parts())]
-        return "-".join([*parts, digest(measured, 8)])
 
     def smoke_values(self, model: ModelSpec | None) -> dict[str, Any]:
         assert model
