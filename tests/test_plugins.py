@@ -106,8 +106,12 @@ def test_a_plugins_keys_are_validated(site, tmp_path, keys, message):
     assert done.returncode == 2 and message in done.stderr
 
 
-def test_a_broken_plugin_stops_only_a_config_that_names_it(site, tmp_path):
+@pytest.mark.parametrize("code", ["import missing", "import sys; sys.exit(0)"])
+def test_a_broken_plugin_stops_only_a_config_that_names_it(site, tmp_path, code):
+    (site / "nowhere.py").write_text(code)
     declare(site, "tasks", "odd = nowhere:Odd")
-    assert benchmill("plan", write_config(tmp_path, SORT), cwd=tmp_path).returncode == 0
+    done = benchmill("plan", write_config(tmp_path, SORT), cwd=tmp_path)
+    assert (done.returncode, "2 targets" in done.stdout) == (0, True)
+    assert "warning: the entry point 'odd'" in done.stderr
     done = benchmill("plan", write_config(tmp_path, {"b": {"task": "odd"}}), cwd=tmp_path)
     assert done.returncode == 2 and "test.yaml:" in done.stderr and "nowhere" in done.stderr

@@ -2,9 +2,13 @@
 
 import csv
 import io
+import signal
+import subprocess
+import sys
 
 import numpy as np
 import onnx
+import psutil
 import pytest
 import torch
 from typer.testing import CliRunner
@@ -18,7 +22,7 @@ from benchmill.results.run import Run, TargetFiles
 from benchmill.results.status import Invalid, Status, TargetError
 from benchmill.spec.jobs import JOB_FILE
 from benchmill.tasks.inference.profiling import profile_of
-from tests.support import build_for, job_for, workload
+from tests.support import build_for, job_for, wait_until, workload
 from tests.tasks.test_check import HARD_NETS
 
 ORT = {"runtime": "onnxruntime", "precision": "int8"}
@@ -93,14 +97,40 @@ def test_keys_that_cannot_apply(folder):
     assert "only for a CPU" in job.skip
 
 
-def test_the_command_finds_where_fp16_overflows(folder):
-    _, job = job_for(folder, **keys_for("overflowing_mlp", precision="fp16"))
+def stored_run(job):
     run, name = job.folder.parents[2], job.target.name
     (job.folder / JOB_FILE).write_text(job.model_dump_json())
     write_rows(run / "results.csv", [status_row(job.target, Status.INVALID, "NaN")])
     files = {name: TargetFiles.of(run, job.folder, None)}
     Run(name="test", config={}, software={}, machines=[], targets=files).save(run)
+    return run, name
 
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_no_process_outlives_the_command(tmp_path, how):
+    (tmp_path / "slow.py").write_text(
+        "import pathlib, time\n"
+        "def build(_):\n    pathlib.Path(__file__).with_name('began').touch()\n    time.sleep(600)"
+    )
+    _, job = job_for(tmp_path, models={"m": {"factory": "slow.py:build"}}, model="m")
+    command = [sys.executable, "-m", "benchmill", "profile", *stored_run(job)]
+    with subprocess.Popen(command, cwd=tmp_path) as process:
+        wait_until((tmp_path / "began").exists, process)
+        started = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(how)
+
+    def ended(each):
+        try:
+            return each.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    assert started
+    wait_until(lambda: all(map(ended, started)), seconds=60)
+
+
+def test_the_command_finds_where_fp16_overflows(folder):
+    run, name = stored_run(job_for(folder, **keys_for("overflowing_mlp", precision="fp16"))[1])
     done = CliRunner().invoke(app, ["profile", str(run), "fp16", "--csv"])
     assert done.exit_code == 0, done.output
     rows = {row["layer"]: row for row in csv.DictReader(io.StringIO(done.stdout))}

@@ -6,9 +6,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmill.analysis.sources import Source, load_source
+from benchmill.analysis.sources import Source
+from benchmill.config import ConfigError
 from benchmill.machine.lock import machine_lock
-from benchmill.machine.sources import require_same_content
+from benchmill.pipeline.restore import restored_job
 from benchmill.results.csvfile import ResultsError
 from benchmill.results.files import mask_log, write_text
 from benchmill.results.outcome import read_outcome
@@ -17,19 +18,14 @@ from benchmill.results.status import TargetError
 from benchmill.runner import failures
 from benchmill.runner.environment import worker_environment
 from benchmill.runner.lifetime import PARENT
-from benchmill.spec.jobs import JOB_FILE, MeasureJob, needs, read_job
+from benchmill.spec.jobs import JOB_FILE, MeasureJob
 
 _LOG_FILE = "profile.log"
 _MAX_NAMES = 10
 
 
-def blamed_layers(results: Path, target: str) -> list[str]:
-    """Return the layers at which a target's error enters, the worst first, for `float_layers`."""
-    return profile_job(job_of(load_source(results), target)).blamed
-
-
 def job_of(source: Source, part: str) -> MeasureJob:
-    """Return the job of the one target that has `part` in its name."""
+    """Return the job of the one target that has `part` in its name, with its builds in place."""
     if source.run is None or source.folder is None:
         raise ResultsError(f"{source.file}: has no run.json beside it; name the run's folder")
     targets = source.run.targets
@@ -38,13 +34,10 @@ def job_of(source: Source, part: str) -> MeasureJob:
         problem = f"{len(names)} targets have" if names else "no target has"
         listed = "".join(f"\n  {name}" for name in (names or list(targets))[:_MAX_NAMES])
         raise ResultsError(f"{problem} {part!r} in the name; choose one, such as:{listed}")
-    folder = source.folder / targets[names[0]].folder
     try:
-        job = read_job(folder / JOB_FILE)
-    except (OSError, ValueError):
-        raise ResultsError(f"{folder / JOB_FILE} cannot be read; run the config again") from None
-    assert isinstance(job, MeasureJob)
-    return job.model_copy(update={"folder": folder.absolute()})
+        return restored_job(source.folder / targets[names[0]].folder)
+    except ConfigError as error:
+        raise ResultsError(str(error)) from None
 
 
 def profile_job(job: MeasureJob, seconds: float | None = None) -> Profile:
@@ -88,16 +81,6 @@ def _require_runnable(job: MeasureJob) -> None:
         raise ResultsError(f"{name} cannot be profiled, since it is no inference target")
     if job.skip:
         raise ResultsError(f"{name} was skipped: {job.skip}")
-    if missing := [path for path in needs(job) if not path.exists()]:
-        build = read_outcome(missing[0].parent)
-        why = build.reason if build and build.status.fails else "run the config again to build it"
-        raise ResultsError(f"{name} needs {missing[0]}, which is missing: {why}")
-    try:
-        require_same_content(job.model.sources)
-    except (OSError, TargetError):
-        raise ResultsError(
-            f"the model or the data of {name} has changed since the run; run the config again"
-        ) from None
 
 
 def _say_waiting(holder: str) -> None:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import sys
 from collections.abc import Mapping
 from itertools import count
@@ -23,11 +22,11 @@ from benchmill.models.model_files import layout_of
 from benchmill.pipeline.commits import with_commits
 from benchmill.pipeline.jobs import JobMaker
 from benchmill.pipeline.resources import find_config, shipped_configs
+from benchmill.pipeline.restore import run_build
 from benchmill.results.files import write_text
 from benchmill.results.outcome import LOG_FILE, read_outcome
 from benchmill.results.status import Status, TargetError
-from benchmill.runner.lifetime import PARENT
-from benchmill.spec.jobs import JOB_FILE, FetchJob, StoredModel
+from benchmill.spec.jobs import FetchJob, StoredModel
 from benchmill.spec.model import ModelSpec
 from benchmill.spec.target import Suite
 
@@ -113,19 +112,16 @@ def require_loadable(
         return stored
     name = model.text if model else stored.instance.spec.name
     print(f"Loading {name}", flush=True)
+    job = FetchJob(folder=stored.folder, model=stored, timeout=seconds)
     try:
-        job = FetchJob(folder=stored.folder, model=stored, timeout=seconds)
-        write_text(job.folder / JOB_FILE, job.model_dump_json(indent=1))
+        if run_build(job):
+            return stored
     except OSError as error:
         raise ConfigError(
             f"results cannot be written to {suite.results}: {error.strerror}"
         ) from None
-    command = [sys.executable, "-P", "-m", "benchmill.runner.entry", str(job.folder / JOB_FILE)]
-    done = subprocess.run(command, env=os.environ | {PARENT: str(os.getpid())}, capture_output=True)
-    if done.returncode == 0:
-        return stored
     outcome = read_outcome(job.folder)
-    cause = outcome.reason if outcome else f"its process ended with {done.returncode}"
+    cause = outcome.reason if outcome else "its process failed"
     if outcome and outcome.status == Status.TIMEOUT:
         raise TargetError(f"{name} was still loading when the time ran out; raise --budget")
     raise ConfigError(f"{name} cannot be loaded: {cause} (log: {job.folder / LOG_FILE})")
