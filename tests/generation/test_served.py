@@ -69,7 +69,7 @@ def test_the_search_finds_the_users_that_the_server_admits(tmp_path):
     assert found.values["users"] == 3
     assert "rate-limited" in found.flags
     assert "429 Too Many Requests" in trials[2]["error"]
-    assert (none.row.status, none.row.reason[:25]) == ("skipped", "not even one user is held")
+    assert (none.row.status, none.row.reason[:25]) == ("failed", "not even one user is held")
 
 
 @pytest.mark.parametrize(

@@ -118,17 +118,17 @@ def recommend(
     max_top1_loss: MaxTop1Loss = None,
     max_memory: MaxMemory = None,
     max_ttft: Annotated[
-        float | None, _bound("MS", "Highest p99 time to first token, for a language model.")
+        float | None, _bound("MS", "Highest p99 time to first token, or else the slowest.")
     ] = None,
     max_tpot: Annotated[
-        float | None, _bound("MS", "Highest p99 time per output token, for a language model.")
+        float | None, _bound("MS", "Highest p99 time per output token, or else the slowest.")
     ] = None,
     csv: Csv = False,
 ) -> None:
     """Name each model's fastest runtime, precision and batch size within your bounds."""
     from benchmill.analysis import recommend as analysis
     from benchmill.analysis.generation import recommend_generation
-    from benchmill.report.answers import show_advice
+    from benchmill.commands.advice import show_with_exports
 
     bounds = analysis.Bounds(max_latency, max_error, max_top1_loss, max_memory, max_ttft, max_tpot)
     with exit_on_bad_results():
@@ -139,7 +139,7 @@ def recommend(
             raise ResultsError(
                 f"{source.file}: has no inference results, and none of generation, to choose from"
             )
-    show_advice(advice, csv, source.folder)
+    show_with_exports(advice, source, csv)
     raise typer.Exit(int(any(one.best is None for one in advice)))
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from benchmill.commands import ConfigOrModel, Csv, Pairs
+from benchmill.commands import ConfigOrModel, Csv, Data, Pairs
 from benchmill.config import ConfigError, exit_on_bad_input, parse_overrides
 from benchmill.pipeline.bounds import describe_bound, format_duration
 from benchmill.results.csvfile import ResultsError, csv_text
@@ -25,6 +25,7 @@ def run(
     context: typer.Context,
     config: ConfigOrModel,
     pairs: Pairs = None,
+    data: Data = None,
     verbose: Annotated[
         bool, typer.Option("--verbose", help="Show Snakemake's log in place of the progress bar.")
     ] = False,
@@ -45,20 +46,23 @@ def run(
       benchmill run a100 --set device=cpu --set smoke=true  # try it, tiny
       benchmill run a100 --profile profiles/slurm  # on a Slurm cluster
     """
+    from benchmill.config.quick import require_data_used, with_data
     from benchmill.pipeline.launch import launch
     from benchmill.pipeline.ownership import require_own_folder
     from benchmill.pipeline.quick import load_argument, require_loadable, save_config
 
     flags, more_pairs = _take_config_pairs(context.args)
     with exit_on_bad_input():
-        suite, model, native = load_argument(config, parse_overrides([*(pairs or []), *more_pairs]))
+        overrides = with_data(parse_overrides([*(pairs or []), *more_pairs]), data)
+        suite, model, native = load_argument(config, overrides)
+        require_data_used(suite, data)
         if model and native and _DRY_RUN.isdisjoint(flags):
             require_own_folder(suite)
             require_loadable(suite, model)
             print(f"The config of this run is {save_config(native)}; edit it to measure more.")
     ending = launch(suite, flags, verbose)
     if model and ending.results:
-        from benchmill.report.answers import show_fastest
+        from benchmill.commands.advice import show_fastest
 
         show_fastest(ending.results)
     raise typer.Exit(ending.exit_code)
