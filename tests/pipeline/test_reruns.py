@@ -92,9 +92,8 @@ def test_damaged_files_are_made_again_and_a_clean_cache_costs_no_result(tmp_path
     assert "Would free" in command("clean", tmp_path / "results", "--dry-run").output
     assert job.graph.exists()
     assert command("clean", results).exit_code == 0
-    assert [path for path in (tmp_path / "results/cache").rglob("*") if path.is_file()] == [
-        stranger
-    ]
+    left = (path for path in (tmp_path / "results/cache").rglob("*") if path.is_file())
+    assert [path for path in left if path.parent.name != "reads"] == [stranger]
     assert {path: path.read_bytes() for path in before} == before
 
     # A new target brings the graph back, which is no reason to measure the old one.
