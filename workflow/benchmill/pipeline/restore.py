@@ -18,10 +18,11 @@ from benchmill.spec.secrets import missing_secret
 _AGAIN = "run the config again"
 
 
-def restored_job(folder: Path) -> MeasureJob:
+def restored_job(folder: Path, build: bool = True) -> MeasureJob:
     """Return the job of a target's folder, with its weights, graph and engines in the cache.
 
-    Raise `ConfigError` if what would be built or run is no longer what was measured.
+    Raise `ConfigError` if what would be built or run is no longer what was measured. Without
+    `build`, only check that.
     """
     folder = folder.resolve()
     try:
@@ -41,13 +42,15 @@ def restored_job(folder: Path) -> MeasureJob:
     _require_unchanged(job, runs_its_code=bool(builds) or not job.graph)
     if builds:
         _require_same_software(job)
+        if not build:
+            return job
         print(f"note: building {job.target.name} again, as it was cleaned away", file=sys.stderr)
-    for build in builds:
-        if not run_build(build):
-            outcome = read_outcome(build.folder)
+    for each in builds:
+        if not run_build(each):
+            outcome = read_outcome(each.folder)
             cause = outcome.reason if outcome else "its process failed"
             raise ConfigError(
-                f"{job.target.name} cannot be built again: {cause} (log: {build.folder / LOG_FILE})"
+                f"{job.target.name} cannot be built again: {cause} (log: {each.folder / LOG_FILE})"
             )
     if lost := [path for path in needs(job) if not path.exists()]:  # An earlier release's job.
         raise ConfigError(f"{lost[0]} is no longer in the cache; {_AGAIN}")
