@@ -89,8 +89,11 @@ def test_a_matrix_gets_what_it_needs_from_slurm(cluster, tmp_path):
 
 def test_a_group_is_one_job_on_one_node(cluster, tmp_path):
     benchmarks = {"mm": {"task": "matmul", "size": 32, "precision": ["fp32", "fp64"]}}
-    run = cluster.run(write_config(tmp_path, benchmarks, defaults=ONCE, interleave=True))
+    defaults = ONCE | {"env": {"A_TOKEN": "MADEUP"}}  # A job that does not get it fails.
+    run = cluster.run(write_config(tmp_path, benchmarks, defaults=defaults, interleave=True))
     assert run.returncode == 0, run.output()
+    written = (path for path in tmp_path.glob("*/**/*") if path.is_file())
+    assert not any(b"MADEUP" in path.read_bytes() for path in written)
     paired = [row for row in read_rows(tmp_path / "results/test") if row.metric == "speedup"]
     assert len(paired) == 2 and paired[0].node == paired[1].node
     assert named(cluster.jobs(), "measure_group")

@@ -127,6 +127,12 @@ def test_a_later_command_takes_the_variable_unless_it_changes_the_work(name, lat
     assert (env == {name: later}, missing_secret(env) is None) == (taken, taken)
 
 
+def test_the_process_that_read_the_config_can_read_a_job_that_another_wrote(tmp_path):
+    load_suite(write_config(tmp_path, {"b": MATMUL | {"env": {"HF_TOKEN": TOKEN}}}), {})
+    stored = json.dumps({"env": hidden({"HF_TOKEN": TOKEN})})
+    assert Placement.model_validate_json(stored).env == {"HF_TOKEN": TOKEN}
+
+
 def test_a_run_and_its_profile_after_clean_use_a_token_and_keep_it_nowhere(tmp_path):
     (tmp_path / "net.py").write_text(NET)
     models = {name: {"factory": "net.py:build"} for name in ("good", "bad")}

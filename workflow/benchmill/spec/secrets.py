@@ -1,7 +1,7 @@
 """Keep the values of `env` and `extra_body` that may be secrets out of all that is written.
 
-In memory, a target has the real values. Its JSON has a placeholder for each, and the process that
-writes it passes the value on in its environment, which jobs inherit, under Slurm too.
+In memory, a target has the real values. Its JSON has a placeholder for each, and a process that
+knows the value passes it on in its environment, which jobs inherit, under Slurm too.
 """
 
 import json
@@ -143,6 +143,7 @@ def _pass_on(name: str, value: Any) -> Any:
 def _recover(name: str, value: Any) -> Any:
     """Return a placeholder's value, or the placeholder where this process was not given it."""
     if not _PLACEHOLDER.fullmatch(str(value)):
+        _pass_on(name, value)  # `tune` reads the jobs that the processes it starts have written.
         return value
     if passed_on := os.environ.get(_PASSED_ON + digest([name, value])):
         return json.loads(passed_on)
