@@ -39,10 +39,6 @@ def read_labels(path: Path, columns: Columns, classes: Classes) -> list[int] | N
     return None if set(outputs.values()) == {UNLABELLED} else [outputs[label] for label in labels]
 
 
-def label_indices(path: Path, samples: Sequence[Sample], classes: Sequence[str]) -> list[int]:
-    return read_labels(path, Columns(), Classes(classes)) or [UNLABELLED] * len(samples)
-
-
 def _are_scores(labels: Sequence[str]) -> bool:
     """STS-B's pairs have a similarity from 0 to 5. A stray fraction among classes is a mistake."""
     fractions = sum(bool(_FRACTION.search(label)) for label in labels)

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from benchmill.models.catalog import FAMILIES
-from benchmill.models.classes import class_names  # noqa: F401
 from benchmill.spec.model import ModelSpec
 
 _FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json")

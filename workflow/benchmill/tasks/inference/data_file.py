@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from benchmill.data import texts
-from benchmill.data.columns import USUAL_COLUMNS
 from benchmill.models.catalog import FAMILIES
 from benchmill.models.classes import planned_classes
 from benchmill.models.model_files import layout_of
@@ -14,7 +13,7 @@ from benchmill.spec.task import Contradiction
 
 
 def check_data_file(
-    path: Path, model: ModelSpec, calibration_samples: int, columns: Columns = USUAL_COLUMNS
+    path: Path, model: ModelSpec, calibration_samples: int, columns: Columns
 ) -> None:
     try:
         count = _sample_count(path, model, columns)
