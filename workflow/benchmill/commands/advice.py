@@ -10,7 +10,7 @@ from benchmill.analysis.recommend import Advice, Bounds, recommend
 from benchmill.analysis.sources import Source, load_source
 from benchmill.config import ConfigError
 from benchmill.report.answers import show_advice
-from benchmill.shipping.package import find_exportable
+from benchmill.shipping.package import require_exportable
 from benchmill.spec.hashing import slug
 
 
@@ -29,10 +29,9 @@ def show_fastest(results: Path) -> None:
 
 
 def export_offer(source: Source, m: Measurement) -> str | None:
-    if source.folder is None:
-        return None
+    """Return the command that ships a target, or None if `export` would refuse it."""
     try:
-        find_exportable(source, m.row.target)
+        require_exportable(source, m)
     except ConfigError:
         return None
     words = [str(source.folder), m.row.target, "--output", f"{slug(m.row.model)}-package"]

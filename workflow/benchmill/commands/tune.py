@@ -94,6 +94,7 @@ def tune(
         record: dict[str, object] = {"goal": chosen, "bounds": asdict(bounds), "budget": budget}
         record |= {"confirmed": result.confirmed, "tried": answer.tried(result)}
         files = {answer.CHART_FILE: answer.chart(winner.measurement.row.model, result, bounds)}
-        manifest = package.export(winner.source, winner.measurement, output, record, files)
+        source, measurement = winner.source, winner.measurement
+        manifest = package.export(source, measurement, output, record, files, result.speedup)
     show_package(manifest, output)
     print(f"Chart: {output / answer.CHART_FILE}")
