@@ -125,7 +125,7 @@ def _model_piece(
         keys |= scenario_keys(given.batch_size) | {"cuda_graph": False}
     else:
         keys |= {"batch_size": given.batch_size, "bn_weight_decay": kind == "cnn" or None}
-        keys["fused_optimizer"] = False
+        keys["fused_optimizer"] = False if kind in ("bert", "gpt2") else None
     keys |= {key: getattr(given, source) for key, source in _SIZES[kind].items()}
     keys["image_size"] = keys.get("image_size") or common_image_size(names)
     if not given.exclude_copy_time:

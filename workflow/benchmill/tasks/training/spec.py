@@ -131,6 +131,7 @@ class TrainingSettings(ModelTask, Ranked):
             ("lr_schedule", "warmup_epochs"): values.get("epochs"),
             ("end_lr",): values.get("epochs") and values.get("lr_schedule") == "cosine",
             ("momentum",): optimizer != "adamw",
+            ("fused_optimizer",): optimizer == "adamw",
             ("nesterov",): optimizer == "sgd",
             ("rmsprop_alpha", "rmsprop_eps"): optimizer == "rmsprop",
             ("loss_scale",): values.get("precision") == "amp-fp16",
