@@ -17,7 +17,7 @@ from benchmill.pipeline.plan import Plan
 from benchmill.pipeline.resources import find_config
 from benchmill.pipeline.restore import run_build
 from benchmill.results.outcome import read_outcome
-from benchmill.spec.jobs import JOB_FILE, EngineJob, Job, needs, read_job
+from benchmill.spec.jobs import JOB_FILE, EngineJob, Job, QuantizeJob, needs, read_job
 
 _FOLDER = Path("results/engines")
 # TensorRT-RTX cannot build for an H100, and SM89 is the first with fp8.
@@ -61,6 +61,8 @@ def _build_needs(plan: Plan, job: Job) -> str | None:
     for build in (plan.jobs[path.parent] for path in needs(job)):
         if problem := _build_needs(plan, build):
             return problem
+        if isinstance(build, QuantizeJob) and plan.memory_mib(build) > plan.machine.memory_mib:
+            return f"quantizing takes about {plan.memory_mib(build) / 1024:.0f} GiB"
         if not run_build(build):
             outcome = read_outcome(build.folder)
             return f"{build.kind} failed: {outcome.reason if outcome else 'it was killed'}"
