@@ -16,7 +16,7 @@ from tokenizers.processors import TemplateProcessing
 
 from benchmill.data.images import load_batch
 from benchmill.models import from_hf, from_timm, vision
-from benchmill.models.hf_images import require_recipe
+from benchmill.models.hf_images import file_preprocess, require_recipe
 from benchmill.models.tokens import read_tokens, tokenize
 from benchmill.results.status import TargetError
 from benchmill.spec.model import ModelInstance, ModelSpec
@@ -188,3 +188,13 @@ def test_memory_grows_with_the_tokens_and_not_with_the_longest_text(tmp_path):
     tracemalloc.stop()
     assert peak < len(texts) * 512  # Under one byte for each padded place.
     assert tokens.arrays["attention_mask"][[0, 5000]].sum(1).tolist() == [4, 512]
+
+
+def test_a_model_file_takes_the_image_processor_that_a_hub_keeps_above_it(tmp_path):
+    processor = transformers.BitImageProcessorPil(size=SHORT, crop_size=CROP)
+    model, shapes = instance("onnx", "", path=tmp_path / "onnx/model.onnx"), [(1, 3, 32, 32)]
+    assert file_preprocess(model, shapes) is None
+    processor.save_pretrained(tmp_path)
+    ours = load_batch(IMAGES, shapes[0][1:], file_preprocess(model, shapes))
+    theirs = processor(IMAGES, return_tensors="pt")["pixel_values"]
+    torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-4)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol, cast
 
 from benchmill.spec.model import ModelInstance, ModelSpec, Preprocess
@@ -159,6 +160,12 @@ _PRETRAINED_SIZES = {
 def built_in(family: str, source: str) -> BuiltIn | None:
     entry = BUILT_IN.get(source)
     return entry if entry and entry.family == family else None
+
+
+def processor_file(spec: ModelSpec) -> Path | None:
+    """Return the image processor beside a model's file, or above it, where a hub keeps it."""
+    folders = spec.path.parents[:2] if spec.path and FAMILIES[spec.family].one_file else ()
+    return next(filter(Path.is_file, (x / "preprocessor_config.json" for x in folders)), None)
 
 
 def is_fake_int8(spec: ModelSpec) -> bool:

@@ -78,9 +78,10 @@ class HubModel(Named):
 
 
 class TextModel(HubModel):
+    _counts_positions = False
+
     def __init__(self, body: PreTrainedModel) -> None:
         super().__init__(body)
-        self._counts_positions = False
         self._feeds_decoder = len(self.input_names) > 1 and not _name(body).endswith(
             _OWN_DECODER_INPUT
         )
@@ -227,8 +228,8 @@ def sample(model: ModelInstance, module: HubModel, batch: int) -> Tensors:
 def preprocess(model: ModelInstance, module: HubModel) -> Preprocess | None:
     if not (isinstance(module, ImageModel) and module.recipe):
         return None
-    one_image = len(module.input_names) == 1 and len(module.sample_shape(model)) == 3
-    return module.recipe.how if one_image else None
+    is_video = len(module.sample_shape(model)) > 3
+    return None if is_video else module.recipe.how
 
 
 def _read_config(name: str, folder: Path, num_classes: int | None) -> Any:

@@ -1,5 +1,6 @@
 """Read a Hugging Face image processor as a `Preprocess`, and prove that the two agree."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,6 +8,7 @@ from PIL import Image
 from pydantic import ValidationError
 
 from benchmill.data.encoding import image_input
+from benchmill.models.catalog import processor_file
 from benchmill.models.hub import folder_of
 from benchmill.results.status import TargetError
 from benchmill.spec.model import ModelInstance, Preprocess
@@ -23,11 +25,23 @@ class Recipe(NamedTuple):
     """The height and width of the model's input."""
 
 
+def file_preprocess(model: ModelInstance, shapes: Sequence[Sequence[int]]) -> Preprocess | None:
+    """Return the recipe of the image processor beside a model's file, at its input's size."""
+    images = [shape for shape in shapes if len(shape) == 4 and shape[1] == 3]
+    if not (images and processor_file(model.spec)):
+        return None
+    try:
+        return _scaled(require_recipe(model), (images[0][2], images[0][3])).how
+    except TargetError:  # It can still be timed. `data_dir` raises this error.
+        return None
+
+
 def require_recipe(model: ModelInstance) -> Recipe:
     """Return how the model's images are prepared, or raise an error that says why it is unknown."""
     from transformers import AutoImageProcessor
 
-    source, folder = model.spec.path or model.spec.source, folder_of(model.spec)
+    source, file = model.spec.path or model.spec.source, processor_file(model.spec)
+    folder = file.parent if file else folder_of(model.spec)
     advice = f"set `preprocess` on the model {model.spec.name!r}"
     try:
         processor = AutoImageProcessor.from_pretrained(
@@ -36,15 +50,19 @@ def require_recipe(model: ModelInstance) -> Recipe:
     except (OSError, ValueError, ImportError):
         raise TargetError(f"{source} has no image processor that can be loaded; {advice}") from None
     try:
-        how, sides = _read(processor)
+        recipe = _read(processor)
     except ValueError as error:
         name = type(processor).__name__.removesuffix("Pil")
         cause = "has settings that benchmill lacks" if isinstance(error, ValidationError) else error
         raise TargetError(f"the {name} of {source} {cause}; {advice}") from None
-    if not (side := model.image_size):
-        return Recipe(how, sides)
-    resize = tuple(round(x) for x in np.multiply(how.resize or sides, side) / sides)
-    return Recipe(how.model_copy(update={"resize": resize}), (side, side))
+    return _scaled(recipe, (side, side)) if (side := model.image_size) else recipe
+
+
+def _scaled(recipe: Recipe, sides: tuple[int, int]) -> Recipe:
+    if sides == recipe.sides:
+        return recipe
+    resize = np.multiply(recipe.how.resize or recipe.sides, sides) / recipe.sides
+    return Recipe(recipe.how.model_copy(update={"resize": tuple(map(round, resize))}), sides)
 
 
 def _read(processor: Any) -> Recipe:

@@ -87,6 +87,8 @@ class _Padded:
 def read_tokens(folder: Path, name: str = TOKENS_FILE) -> Tokens:
     with np.load(folder / name) as file:
         arrays = dict(file)
+    if "how" not in arrays:
+        raise TargetError("an earlier release tokenised its texts; run the config again")
     return Tokens(how=json.loads(str(arrays.pop("how"))), **arrays)
 
 

@@ -67,14 +67,14 @@ def why_not_exportable(m: Measurement) -> str | None:
     return None
 
 
-def require_exportable(source: Source, m: Measurement) -> Path:
-    """Return the target's folder, or raise a `ConfigError` that says why it cannot be exported."""
+def require_exportable(source: Source, m: Measurement, build: bool = False) -> MeasureJob:
+    """Return the target's job, or raise a `ConfigError` that says why it cannot be exported."""
     if reason := why_not_exportable(m):
         raise ConfigError(reason)
     files = source.run.targets.get(m.row.target) if source.run else None
     if not (files and source.folder):
         raise ConfigError(f"{source.file} has no artifacts; give the folder of the run itself")
-    return source.folder / files.nodes.get(m.row.node, files).folder
+    return restored_job(source.folder / files.nodes.get(m.row.node, files).folder, build)
 
 
 def export(
@@ -87,7 +87,7 @@ def export(
 ) -> Manifest:
     """Write the package, or nothing. Raises `TargetError` if it fails its check."""
     require_empty(output)
-    job = restored_job(require_exportable(source, measurement))
+    job = require_exportable(source, measurement, build=True)
     speedup = speedup or speedup_over_plain(measurement, source.measurements)
     job, draft = _describe(measurement, job, speedup)
     draft.tuning = tuning

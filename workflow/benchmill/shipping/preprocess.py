@@ -8,7 +8,6 @@ import torch
 
 from benchmill.models import store
 from benchmill.models.classes import class_names
-from benchmill.models.hf_images import require_recipe
 from benchmill.models.tokens import length_limit, load_tokenizer, read_tokens, text_recipe
 from benchmill.runtimes.session import Request
 from benchmill.shipping.manifest import Manifest
@@ -31,19 +30,19 @@ def arguments_of(raw: Sequence[Any]) -> dict[str, list[Any]]:
 
 
 def pack_preprocessing(
-    manifest: Manifest, request: Request, kinds: Sequence[str], other: Sequence[Any], folder: Path
+    manifest: Manifest, request: Request, of_texts: bool, other: Sequence[Any], folder: Path
 ) -> None:
     """Set the manifest's `preprocess`, and save the tokenizer.
 
-    `kinds` are the arguments of `encode` that the target's samples have, and `other` is a second
-    batch of inputs, which shows those that never change.
+    `other` is a second batch of inputs, which shows those that never change.
     """
     model, facts = request.job.model.instance, request.facts
     how: dict[str, Any] = {}
     try:
-        if "images" in kinds or facts.preprocess:
-            how |= _images(request)
-        if "texts" in kinds:
+        if facts.preprocess:
+            how |= facts.preprocess.model_dump()
+            how["image_input"] = _image_input(request)
+        if of_texts:
             how |= _texts(manifest, request, folder)
         if not how:
             raise NoEncode("its target ran on no texts or images")
@@ -58,13 +57,12 @@ def pack_preprocessing(
     manifest.preprocess = how or None
 
 
-def _images(request: Request) -> dict[str, Any]:
-    how = request.facts.preprocess or require_recipe(request.job.model.instance).how
+def _image_input(request: Request) -> str:
     inputs = zip(request.facts.input_names, request.inputs, strict=True)
     names = [name for name, x in inputs if x.ndim == 4 and {x.shape[1], x.shape[3]} & {1, 3}]
     if len(names) != 1:
         raise NoEncode(f"the model has {len(names)} inputs with the shape of images")
-    return how.model_dump() | {"image_input": names[0]}
+    return names[0]
 
 
 def _texts(manifest: Manifest, request: Request, folder: Path) -> dict[str, Any]:

@@ -84,8 +84,8 @@ def _pack(
     packed: Packed = runtime.pack(request, folder)
     manifest.artifact, manifest.inputs = packed.artifact, packed.inputs
     manifest.outputs, manifest.settings = packed.outputs, manifest.settings | packed.settings
-    kinds = list(raw[0]) if raw else []
-    pack_preprocessing(manifest, request, kinds, workload.reference.inputs(1), folder)
+    of_texts = any("texts" in arguments for arguments in raw)
+    pack_preprocessing(manifest, request, of_texts, workload.reference.inputs(1), folder)
     needed = {"tokenizer": "tokenizers", "image_input": "pillow"}
     libraries = [name for key, name in needed.items() if key in (manifest.preprocess or {})]
     lines = requirements(["numpy", *packed.packages, *libraries], manifest)
