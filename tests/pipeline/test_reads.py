@@ -214,6 +214,27 @@ def test_what_a_factory_writes_or_benchmill_makes_is_no_input(tmp_path, answer):
     assert planned(tmp_path)[1].folder == before.folder
 
 
+def test_a_download_is_made_once_and_then_counts(tmp_path, answer):
+    write_net(
+        tmp_path,
+        "os.makedirs('hub', exist_ok=True)\n"
+        "if not os.listdir('hub'):\n"
+        "    Path('part').write_text('2'), os.rename('part', 'hub/gain')\n"
+        "return Path('hub/gain').read_text()",
+    )
+    assert answer() == 2
+    (tmp_path / "hub/gain").write_text("3")
+    assert answer() == 3
+
+
+def test_a_factory_may_export_a_module_that_reads_a_variable(tmp_path, answer):
+    write_net(tmp_path, "return float(os.environ.get('GAIN', 2))", weight="1", factor="gain()")
+    with (tmp_path / "net.py").open("a") as file:
+        file.write("def traced(batch):\n    net, x = build(batch)\n")
+        file.write("    return torch.export.export(net, x, strict=True), x\n")
+    assert answer("net.py:traced") == 2
+
+
 def test_an_edit_between_two_jobs_of_a_run_is_named(tmp_path, answer):
     write_net(tmp_path, "return (HERE / 'gain').read_text()")
     (tmp_path / "gain").write_text("2")

@@ -21,7 +21,7 @@ from benchmill.spec.values import Frozen
 
 READS_FILE = "reads.json"
 """In a target's folder, the record as it was when the target had been measured."""
-ABSENT = "absent"
+ABSENT, NO_FILE = "absent", "no file"
 
 
 class Read(Frozen):
@@ -60,7 +60,7 @@ def file_read(path: Path, by_content: bool = True) -> Read:
     """Of a folder, this reads only that it is there."""
     found, stamp = _stat(path), ""
     if found is None or not stat.S_ISREG(found.st_mode):
-        value = "no file" if found else ABSENT
+        value = NO_FILE if found else ABSENT
     elif by_content and os.access(path, os.R_OK):
         value = _content(path, stamp := _stamp(found))
     else:

@@ -36,7 +36,7 @@ _IMPORTERS = ("importlib._bootstrap", "_frozen_importlib", "importlib.metadata",
 # These write through native code, as `torch.save` does.
 _WRITERS = ("save", "save_file", "export")
 _EVENTS = {"open", "os.rename", "os.remove", "os.listdir", "os.scandir", "import", "exec"}
-_EVENTS |= {"ctypes.dlopen", "sqlite3.connect"}
+_EVENTS |= {"os.symlink", "ctypes.dlopen", "sqlite3.connect"}
 # A build hashes this much. Further files, such as a data set's, are known by size and time.
 _HASHED_BYTES = 2**32
 
@@ -73,17 +73,22 @@ def record_imports(build_folder: Path) -> None:
     """Add the user's modules that this process has, such as one that only a GPU's path imports."""
     record = reads.record_of(build_folder)
     files = {name: _file_of(module) for name, module in list(sys.modules.items())}
-    caches = [os.environ.get(f"{name}_CACHE_DIR") for name in ("TORCHINDUCTOR", "TRITON")]
     users = {
         file
         for name, file in files.items()
         # A library also generates modules, under its own name or in its cache.
         if is_users(file)
         and is_users(files.get(name.partition(".")[0]) or file)
-        and not (name.startswith("_remote_module") or file.startswith(tuple(filter(None, caches))))
+        and not (name.startswith("_remote_module") or _is_compiled(file))
     }
     new = users - {read.name for read in reads.load_record(record)} if users else ()
     reads.add_to_record(record, (reads.file_read(_holder(Path(file))) for file in new))
+
+
+def _is_compiled(file: str) -> bool:
+    """Check for a file in the cache of a compiler."""
+    caches = (os.environ.get(f"{name}_CACHE_DIR") for name in ("TORCHINDUCTOR", "TRITON"))
+    return file.startswith(tuple(filter(None, caches)))
 
 
 def _file_of(module: object) -> str:
@@ -102,7 +107,7 @@ class _Watch:
         self._variables, self._start = dict(os.environ), reads.working_folder_read()
         self._search_path = list(sys.path)
         self._files: dict[Path, Read] = {}
-        self._listings: dict[Path, set[str]] = {}
+        self._listings: dict[Path, list[str]] = {}
         self._others: set[Read] = set()
         self._imported: set[str] = set()
         self._written: set[Path] = set()
@@ -117,15 +122,17 @@ class _Watch:
         elif event == "import":
             if _is_users_frame(frame):
                 self._import(first.partition(".")[0])
-        elif event == "os.rename":
-            self._write(self._path(first, frame))
+        elif event in ("os.rename", "os.symlink"):
+            self._write(self._path(first, frame) if event == "os.rename" else None)
             self._write(self._path(arguments[1], frame))
         elif event == "os.remove" or (event == "open" and arguments[2] & os.O_ACCMODE):
             self._write(self._path(first, frame))
         elif event not in ("os.listdir", "os.scandir"):
             self._read(self._path(first, frame))
-        elif (folder := self._path(first or ".", frame)) and not _in_output(folder):
-            self._listings.setdefault(folder, set(reads.names_in(folder)))
+        elif (folder := self._path("." if first is None else first, frame)) and not _in_output(
+            folder
+        ):
+            self._listings.setdefault(folder, reads.names_in(folder))
 
     def probe(self, arguments: tuple[Any, ...], frame: FrameType) -> None:
         """Note a path that is tested, as a library does before it hands it to native code."""
@@ -161,10 +168,13 @@ class _Watch:
             self._others.add(self._start)
         # A file that was absent at first has been downloaded or made since, if it is there now.
         files = [r.now() if r.value == reads.ABSENT else r for r in self._files.values()]
-        for folder, names in self._listings.items():
-            own = {path.name for path in self._written if path.parent == folder}
-            kept = (names - own) | own.intersection(reads.names_in(folder))
-            files.append(reads.listing_read(folder, kept))
+        # A folder that is there counts by what is read from it. Many are a job's temporary ones.
+        files = [read for read in files if read.value != reads.NO_FILE]
+        filled = {path.parent for path in self._written}
+        for folder, names in self._listings.items():  # What the code adds itself is no change.
+            files.append(
+                reads.listing_read(folder, reads.names_in(folder) if folder in filled else names)
+            )
         return [*files, *map(reads.file_read, self._installations()), *self._others]
 
     def _installations(self) -> Iterator[Path]:
@@ -206,7 +216,7 @@ class _Watch:
         return None if Path(file).is_relative_to(self._cache) else Path(file)
 
     def _read(self, path: Path | None) -> None:
-        if path is None or path in self._files or path in self._rewritten:
+        if not path or path in self._files or path in self._rewritten or _is_compiled(str(path)):
             return
         size = os.path.getsize(path) if os.path.isfile(path) else 0
         by_content = size <= self._bytes_left
@@ -251,7 +261,7 @@ def _users_doing(innermost: FrameType) -> bool:
 
 def _in_output(path: Path) -> bool:
     """Check for a path that a search of the project finds in benchmill's own results."""
-    made = (".git", ".snakemake", "__pycache__")
+    made = (".git", ".scratch", ".snakemake", "__pycache__")
     return any(x.name in made or os.path.exists(x / ".state") for x in (path, *path.parents))
 
 
@@ -300,9 +310,12 @@ def _wrapping() -> Iterator[None]:
 
 
 def _wrapped(original: Callable[..., Any], method: str) -> Callable[..., Any]:
+    is_traced = sys.modules["torch"].compiler.is_dynamo_compiling
+
     @wraps(original, updated=())
     def call(*arguments: Any, **named: Any) -> Any:
-        _tell(method, (*arguments, *named.values()))
+        if not is_traced():  # A factory may call torch.export, which cannot follow the watch.
+            _tell(method, (*arguments, *named.values()))
         return original(*arguments, **named)
 
     if isinstance(original, type):  # It stays a class, for annotations such as `safe_open | None`.
