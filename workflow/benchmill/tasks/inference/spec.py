@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from benchmill.data.texts import holds_text
-from benchmill.models.catalog import FAMILIES
+from benchmill.models.catalog import FAMILIES, processor_file
 from benchmill.runtimes.registry import RUNTIMES, lacks_precision
 from benchmill.spec.metrics import standard
 from benchmill.spec.model import Columns, ModelInstance, ModelSpec
@@ -228,7 +228,7 @@ def _check_images(model: ModelSpec) -> None:
     family = FAMILIES[model.family]
     if family.sizes == ("seq_len",):
         raise Contradiction("data_dir", f"data_dir holds images, which {model.name} does not take")
-    if model.preprocess is None and not family.knows_preprocess:
+    if model.preprocess is None and not (family.knows_preprocess or processor_file(model)):
         raise Contradiction(
             "data_dir",
             f"data_dir needs `preprocess` on the model {model.name!r}, such as "
