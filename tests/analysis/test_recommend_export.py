@@ -1,20 +1,49 @@
 """What `recommend` says of exporting, and of what was not valid."""
 
+import json
 import shlex
 
-from benchmill.results.run import Run
+import pytest
+
+from benchmill.results.run import Run, TargetFiles
+from benchmill.spec.jobs import JOB_FILE
 from tests.analysis.made import command, ended, figure, records, saved
+from tests.support import job_for
 
 SHARED = {"model": "m", "runtime": "onnxruntime", "scenario": "online"}
 
 
-def test_it_prints_the_command_that_ships_its_choice(tmp_path):
-    folder = tmp_path / "my run"
-    saved(folder, [figure("the-one", 10, precision="fp32", **SHARED)])
-    assert "benchmill export" not in command("recommend", folder).stdout
-    Run(name="r", config={}, software={}, machines=[]).save(folder)
-    printed = command("recommend", folder).stdout.partition("to ship it: ")[2]
-    assert shlex.split(printed)[:5] == ["benchmill", "export", str(folder), "the-one", "--output"]
+@pytest.fixture
+def offer(tmp_path):
+    """Return what `recommend` offers for the one target of a run, which has these columns."""
+    (tmp_path / "net.py").write_text("")
+    models = {"m": {"factory": "net.py:build"}}
+    plan, job = job_for(tmp_path, model="m", models=models)
+    (job.folder / JOB_FILE).write_text(job.model_dump_json())
+    files = {"the one": TargetFiles.of(plan.folder, job.folder, None)}
+    Run(name="r", config={}, software={}, machines=[], targets=files).save(plan.folder)
+
+    def offer(**columns):
+        row = figure("the one", 10, precision="fp32", **SHARED)
+        saved(plan.folder, [row.model_copy(update=columns)])
+        result = command("recommend", plan.folder)
+        assert result.exit_code == 0
+        return shlex.split(result.stdout.partition("to ship it: ")[2])
+
+    return offer
+
+
+def test_it_prints_the_command_that_ships_its_choice(offer, tmp_path):
+    folder = str(tmp_path / "results/test")
+    assert offer() == ["benchmill", "export", folder, "the one", "--output", "m-package"]
+
+
+def test_it_offers_no_export_that_would_be_refused(offer, tmp_path):
+    assert offer(params=json.dumps({"weights": "random"})) == []
+    assert offer(runtime="a-plugins") == []
+    assert offer(task="generation", metric="token_throughput") == []
+    (tmp_path / "net.py").write_text("# Edited since the run.")
+    assert offer() == []
 
 
 def test_it_tells_of_a_workload_with_nothing_valid_and_of_invalid_options(tmp_path):

@@ -2,12 +2,9 @@
 
 import dataclasses
 import math
-import os
-import shlex
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from benchmill.analysis.findings import Finding
@@ -21,13 +18,11 @@ from benchmill.analysis.measurements import (
     unit_of,
     value_text,
 )
-from benchmill.analysis.recommend import Advice, Bounds, Option, recommend
-from benchmill.analysis.sources import load_source
+from benchmill.analysis.recommend import Advice, Option
 from benchmill.report.measurements import device_text, devices_text
 from benchmill.report.terminal import console, print_table
 from benchmill.report.verdicts import show_verdicts
 from benchmill.results.csvfile import csv_text
-from benchmill.spec.hashing import slug
 
 if TYPE_CHECKING:  # These two import SciPy, which `recommend` can do without.
     from benchmill.analysis.compare import Change, Comparison
@@ -46,8 +41,7 @@ _CHANGE_COLUMNS = (
 _MAX_QUIET_LINES = 30
 
 
-def show_advice(advice: Sequence[Advice], csv: bool, run: Path | None = None) -> None:
-    """`run` is the folder that the targets can be exported from, if there is one."""
+def show_advice(advice: Sequence[Advice], csv: bool) -> None:
     if csv:
         generates = any(isinstance(one.best, GenerationOption) for one in advice)
         columns = (*_ADVICE_COLUMNS, *(_GENERATION_COLUMNS if generates else ()))
@@ -66,18 +60,8 @@ def show_advice(advice: Sequence[Advice], csv: bool, run: Path | None = None) ->
                 lines.append(one.best.over(plain).against(plain.name))
             if others := [f"({option.name})" for option in one.tied if option is not plain]:
                 lines.append(f"tied with {list_text(others)}")
-        lines += one.notes
-        if one.best and run:
-            words = [str(run), one.best.measurement.row.target, "--output", slug(one.model)]
-            lines.append(f"to ship it: benchmill export {shlex.join(words)}-package")
-        for line in lines:
+        for line in (*lines, *one.notes):
             out.print(f"  {line}", soft_wrap=True)
-
-
-def show_fastest(results: Path) -> None:
-    """Print what `recommend` would say of a run without bounds, where anything is valid."""
-    advice = recommend(load_source(results).measurements, Bounds())
-    show_advice([one for one in advice if one.best], csv=False, run=Path(os.path.relpath(results)))
 
 
 def evidence_of(option: Option) -> str:
