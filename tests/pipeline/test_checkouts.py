@@ -41,7 +41,7 @@ def test_the_base_is_measured_with_its_own_library(tmp_path, monkeypatch):
     configs, _, _ = two_checkouts(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "new/src"))
     (row,) = csv.DictReader(benchmill("ab", *configs, "--csv", cwd=tmp_path).stdout.splitlines())
-    assert "flops_per_sample +900" in row["note"] and "env" not in row["note"]
+    assert "(+900.0%)" in row["note"] and "env" not in row["note"]
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from typing import Any
 from benchmill.machine import reads
 from benchmill.machine.reads import Read
 from benchmill.machine.software import distribution_of
+from benchmill.machine.sources import require_same_content
 from benchmill.machine.variables import is_set_for_each_job
 from benchmill.spec.jobs import StoredModel
 
@@ -55,17 +56,18 @@ def is_users(file: str) -> bool:
 def recording(stored: StoredModel) -> Iterator[None]:
     """Add what the block reads to the model's record, if the block succeeds."""
     global _watch
-    if stored.instance.spec.family == "factory":
-        _add_audit_hook()
-        with _wrapping():
-            _watch = watch = _Watch(stored)
-            try:
-                yield
-            finally:
-                _watch = None
-        reads.add_to_record(reads.record_of(stored.folder), watch.finish())
-    else:
-        yield
+    watch = _Watch(stored)
+    with ExitStack() as undo:
+        if stored.instance.spec.family == "factory":
+            _add_audit_hook()
+            _wrap_unaudited(undo)
+            _watch = watch
+        try:
+            yield
+        finally:
+            _watch = None
+    require_same_content(stored.sources)  # Or this is not the model that the record is for.
+    reads.add_to_record(reads.record_of(stored.folder), watch.finish())
     record_imports(stored.folder)
 
 
@@ -284,8 +286,7 @@ def _add_audit_hook() -> None:
     sys.addaudithook(hook)
 
 
-@contextmanager
-def _wrapping() -> Iterator[None]:
+def _wrap_unaudited(undo: ExitStack) -> None:
     import safetensors
 
     # It is native from the first call on, and many modules have imported it by name.
@@ -301,12 +302,10 @@ def _wrapping() -> Iterator[None]:
         (os, "getcwd", "working_folder"),
         (type(os.environ), "__getitem__", "variable"),
     ]
-    with ExitStack() as undo:
-        for owner, name, method in places:
-            undo.callback(setattr, owner, name, original := getattr(owner, name))
-            setattr(owner, name, _wrapped(original, method))
-        os.supports_follow_symlinks.add(os.stat)  # shutil looks it up there.
-        yield
+    for owner, name, method in places:
+        undo.callback(setattr, owner, name, original := getattr(owner, name))
+        setattr(owner, name, _wrapped(original, method))
+    os.supports_follow_symlinks.add(os.stat)  # shutil looks it up there.
 
 
 def _wrapped(original: Callable[..., Any], method: str) -> Callable[..., Any]:
