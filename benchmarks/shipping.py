@@ -1,8 +1,6 @@
-"""The fastest online targets against the first release, and `tune` against a whole matrix."""
+"""The fastest online targets against eager PyTorch, and `tune` against a whole matrix."""
 
 import json
-import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -12,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from benchmarks.targets import job_for, write_config
+from benchmarks.targets import job_for
 from benchmill.analysis.measurements import Measurement, group
 from benchmill.analysis.ratios import speed_ratio
 from benchmill.analysis.recommend import Bounds, name_of, recommend
@@ -23,9 +21,8 @@ from benchmill.results.csvfile import read_rows
 from benchmill.results.outcome import RESULT_FILE
 from benchmill.results.profile import by_operator
 from benchmill.runner.turns import Member, take_turns
-from benchmill.spec.jobs import FUSED_FILE, GRAPH_FILE, MeasureJob
+from benchmill.spec.jobs import MeasureJob
 
-_RELEASE = "36674be"
 _ORT_INT8 = {"runtime": "onnxruntime", "precision": "int8"}
 _MODELS: dict[str, dict[str, Any]] = {
     "resnet50": {"model": "resnet50"},
@@ -39,40 +36,22 @@ _CONTENDERS = 4
 
 
 def best(*models: str, repeats: int = 7) -> None:
-    """The release's own code makes its graph, which today's ONNX Runtime target then runs."""
+    """Measure each runtime's int8 in turns with eager fp32, and profile the fastest."""
     for name in models or _MODELS:
         keys = _MODELS[name] | {"repeats": repeats}
         choices = [{}, _ORT_INT8, {"runtime": "openvino", "precision": "int8"}]
         jobs = [job_for(**keys, **choice) for choice in choices]
-        with tempfile.TemporaryDirectory() as folder:
-            graph = _released_graph(Path(folder), _MODELS[name])
-            old = jobs[1].model_copy(update={"graph": graph, "folder": Path(folder, "target")})
-            old = old.model_copy(update={"target": old.target.model_copy(update={"name": "old"})})
-            take_turns([Member(job) for job in (old, *jobs)], quiet=True)
-            released, eager, *others = map(_measurement, (old, *jobs))
+        take_turns([Member(job) for job in jobs], quiet=True)
+        eager, *others = map(_measurement, jobs)
         for m in others:
             print(
                 f"{name}, {name_of(m)}: {m.shown('latency_mean')} ms, output error "
-                f"{m.value('output_error'):.3f}; {speed_ratio(m, released).cell} times the "
-                f"release's int8, {speed_ratio(m, eager).cell} times eager fp32"
+                f"{m.value('output_error'):.3f}; {speed_ratio(m, eager).cell} times eager fp32"
             )
         fastest = max(others, key=lambda m: m.positive("speedup"))
         spent = by_operator(profile_job(jobs[1 + others.index(fastest)]).times)
         shares = (f"{kind} {ms / sum(spent.values()):.0%}" for kind, ms in list(spent.items())[:5])
         print(f"  the time of {name_of(fastest)}: {', '.join(shares)}", flush=True)
-
-
-def _released_graph(folder: Path, model: dict[str, Any]) -> Path:
-    root = Path(__file__).parents[1]
-    archive = subprocess.run(
-        ["git", "archive", _RELEASE], cwd=root, capture_output=True, check=True
-    )
-    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
-    config = write_config(str(folder / "results"), **model, **_ORT_INT8)
-    environment = os.environ | {"PYTHONPATH": str(folder / "workflow")}
-    _benchmill(folder, "run", config, "--until", "quantize", env=environment)
-    (graph,) = folder.glob(f"results/cache/int8/*/{GRAPH_FILE}")
-    return shutil.copyfile(graph, graph.with_name(FUSED_FILE)).with_name(GRAPH_FILE)
 
 
 def _measurement(job: MeasureJob) -> Measurement:
@@ -125,10 +104,10 @@ def _config(folder: Path, name: str, benchmark: object, **top: object) -> Path:
     return path
 
 
-def _benchmill(folder: Path, *arguments: object, env: dict[str, str] | None = None) -> float:
+def _benchmill(folder: Path, *arguments: object) -> float:
     """Return the seconds that the command took."""
     start, command = time.perf_counter(), [sys.executable, "-m", "benchmill", *map(str, arguments)]
-    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(done.stdout + done.stderr)
     return time.perf_counter() - start

@@ -47,7 +47,9 @@ def test_each_measurement_has_its_own_name_in_any_config(targets):
     keys += [{"runtime": "ort", "memory_format": x} for x in ("contiguous", "channels_last")]
     alone = [targets(RESNET | each)[0].name for each in keys]
     assert len(set(alone)) == len(keys)
-    assert [target.name for target in targets(*(RESNET | each for each in keys))] == alone
+    together = targets(*(RESNET | each for each in keys))
+    assert [target.name for target in together] == alone
+    assert [t.variant["variant.env.OMP_NUM_THREADS"] for t in together[6:8]] == ["1", "2"]
 
 
 def test_a_models_definition_is_in_its_name(targets):

@@ -108,8 +108,10 @@ def _differences(a: _Side, b: _Side) -> dict[str, tuple[Any, Any]]:
             continue
         if key.startswith(f"{PREFIX}env.") and not (a.former or b.former):
             continue
-        # That a row says more of its model than the other could is no sign of a change.
-        defines = key in DEFINITION_KEYS and key not in ("weights", *former_defaults(a.task))
+        # That a row says more of its model than the other could is no sign of a change. One
+        # key stands for all such.
+        told = "weights" if "weights" in a.values.keys() | b.values.keys() else "source"
+        defines = key in DEFINITION_KEYS and key not in (told, *former_defaults(a.task))
         unsaid = defines and any(x.is_silent_on(key) and key not in x.values for x in (a, b))
         if not (unsaid or _same(key, *values)):
             differences[key] = values

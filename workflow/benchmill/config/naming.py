@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from benchmill.spec.hashing import digest
 from benchmill.spec.target import Target
-from benchmill.spec.variants import traits_of, variants_of
+from benchmill.spec.variants import plain_numbers, traits_of, variants_of
 
 Part = TypeVar("Part")
 
@@ -17,25 +17,26 @@ def with_names(parts: Mapping[Part, list[Target]]) -> dict[Part, list[Target]]:
     """Name the targets of each matrix, and keep the first of those that are equal."""
     longer = _longer_paths(target for targets in parts.values() for target in targets)
     alike: dict[str, dict[str, Target]] = defaultdict(dict)
-    named: dict[Part, list[Target]] = {part: [] for part in parts}
+    kept: dict[Part, list[Target]] = {part: [] for part in parts}
     for part, targets in parts.items():
         for target in targets:
+            params = target.settings.applied(target.model)
             paths = {
                 key: longer[path]
                 for key, path in _paths(target).items()
-                if path in longer and target.params.get(key) == path.name
+                if path in longer and params.get(key) == path.name
             }
-            target = (target.model_copy(update={"variant": paths}) if paths else target).named()
+            target = target.model_copy(update={"variant": paths}) if paths else target
             traits = digest(traits_of(target.effort, target.placement))
-            if alike[target.name].setdefault(traits, target) is target:
-                named[part].append(target)
-    renamed = {}
-    for same in (list(same.values()) for same in alike.values() if len(same) > 1):
-        variants = variants_of([traits_of(target.effort, target.placement) for target in same])
-        for target, variant in zip(same, variants, strict=True):
-            update = {"variant": target.variant | variant}
-            renamed[id(target)] = target.model_copy(update=update).named()
-    return {part: [renamed.get(id(t), t) for t in targets] for part, targets in named.items()}
+            same = alike[digest([target.benchmark, plain_numbers(params) | paths], 32)]
+            if same.setdefault(traits, target) is target:
+                kept[part].append(target)
+    varied = {}
+    for twins in (list(same.values()) for same in alike.values() if len(same) > 1):
+        variants = variants_of([traits_of(target.effort, target.placement) for target in twins])
+        for target, variant in zip(twins, variants, strict=True):
+            varied[id(target)] = target.model_copy(update={"variant": target.variant | variant})
+    return {part: [varied.get(id(t), t).named() for t in targets] for part, targets in kept.items()}
 
 
 def _paths(target: Target) -> dict[str, Path]:

@@ -12,7 +12,7 @@ from benchmill.spec.registry import TASKS
 from benchmill.spec.settings import Effort, Placement
 from benchmill.spec.task import Task
 from benchmill.spec.values import DeviceKind, Frozen
-from benchmill.spec.variants import COMMITS, definition_of, shown_env
+from benchmill.spec.variants import definition_of, named_by, shown_env
 
 
 class Target(Frozen):
@@ -49,14 +49,7 @@ class Target(Frozen):
 
     def named(self) -> "Target":
         """Return it under its name: readable parts, and a hash that is the same on each machine."""
-        settings, params = self.settings, self.params
-        # A variable that holds a secret or a path is likely to differ between machines.
-        params["env"] = {k: v for k, v in params.get("env", {}).items() if v[:1] != "#"}
-        hashed = {
-            key: int(value) if isinstance(value, float) and value.is_integer() else value
-            for key, value in params.items()
-            if key not in COMMITS
-        }
+        settings, hashed = self.settings, named_by(self.params)
         what = self.model.name if self.model else settings.task * (settings.task != self.benchmark)
         parts = map(slug, filter(None, [what, *settings.name_parts()]))
         name = "-".join([slug(self.benchmark), *parts, digest([self.benchmark, hashed], 10)])

@@ -52,6 +52,29 @@ def shown_env(env: Mapping[str, str]) -> dict[str, str]:
     return shown
 
 
+def named_by(params: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of a target's `params` that its name hashes.
+
+    A secret or a path in `env` is likely to differ between machines, so it counts only where it
+    tells two targets apart. The rest of `env`, and `numa`, always count, and so not in a variant.
+    """
+    env = params.get("env", {})
+    plain = {name: value for name, value in env.items() if not value.startswith("#")}
+    unplain = {f"{PREFIX}env.{name}" for name in env.keys() - plain.keys()}
+    left_out = (f"{PREFIX}numa", *COMMITS)
+    hashed = {
+        key: value
+        for key, value in plain_numbers(params).items()
+        if key in unplain or not (key in left_out or key.startswith(f"{PREFIX}env."))
+    }
+    return hashed | {"env": plain}
+
+
+def plain_numbers(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Write 99.0 as 99, so that the two hash alike."""
+    return {k: int(v) if isinstance(v, float) and v.is_integer() else v for k, v in values.items()}
+
+
 def traits_of(effort: Effort, placement: Placement) -> dict[str, Any]:
     """Flatten a target's effort and placement into keys of `params`."""
     traits = dict(effort) | dict(placement)
