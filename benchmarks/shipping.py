@@ -13,8 +13,9 @@ import yaml
 from benchmarks.targets import job_for
 from benchmill.analysis.measurements import Measurement, group
 from benchmill.analysis.ratios import speed_ratio
-from benchmill.analysis.recommend import Bounds, name_of, recommend
+from benchmill.analysis.recommend import Bounds, recommend
 from benchmill.analysis.sources import load_source
+from benchmill.analysis.workloads import name_of
 from benchmill.machine import host
 from benchmill.pipeline.profile import profile_job
 from benchmill.results.csvfile import read_rows
@@ -88,7 +89,7 @@ def tune(*models: str, batches: tuple[int, ...] = (1, 2, 4, 8)) -> None:
             matrices = [fixed | {key: each[key] for key in keys} for each in chosen]
             _benchmill(folder, "run", _config(folder, "judge", matrices, interleave=True))
             judged = load_source(folder / "results/judge").measurements
-        pick = next(m for m in judged if m.row.target in m.metrics["speedup"].reason)
+        pick = judged[0]
         winner = max(judged, key=lambda m: m.positive("speedup"))
         print(
             f"{name}: tune chose {name_of(pick)} in {search:.0f} s, {search / whole:.0%} of the "
