@@ -19,8 +19,8 @@ RESNET = {"task": "inference", "model": "resnet50", "runtime": "onnxruntime"}
 
 @pytest.fixture
 def today(tmp_path):
-    def write(name, parts, values=(), **defaults):
-        config = {"defaults": defaults, "benchmarks": {"m": parts}}
+    def write(name, parts, values=(), models=None, **defaults):
+        config = {"defaults": defaults, "models": models, "benchmarks": {"m": parts}}
         targets = load_mapping(config, tmp_path, {}).targets
         speeds = zip(targets, values or [100] * len(targets), strict=True)
         rows = [figure(value=value, **plan_columns(target)) for target, value in speeds]
@@ -46,7 +46,9 @@ def numbered(tmp_path):
         folder, rows, files = tmp_path / "numbered", [], {}
         for letter, number in zip(order, ("", "-2", "-3"), strict=False):
             name, (keys, value) = f"m-matmul-fp32-0a3ff239{number}", TWINS[letter]
-            rows.append(figure(name, value, benchmark="m", task="matmul", precision="fp32"))
+            rows.append(
+                figure(name, value, benchmark="m", task="matmul", precision="fp32", ranks=1)
+            )
             files[name] = TargetFiles(folder=name, log=None)
             target = {"effort": {"steps": keys.get("steps")}, "placement": {"env": keys["env"]}}
             (folder / name).mkdir(parents=True)
@@ -93,6 +95,19 @@ def test_what_cannot_be_told_apart_gets_no_ratio(numbered, twins, before):
     assert "do not record which" in command("compare", base, new).stderr
 
 
+def test_a_target_does_not_vanish_because_its_match_is_in_doubt(tmp_path, today):
+    """Today `auto` and the explicit layout ran alike, so neither old row is surely either."""
+    columns = {"benchmark": "m", "scenario": "online", "batch_size": 1, "precision": "fp32"}
+    name, last = "m-resnet50-onnxruntime-fp32-online-b1-0000000", {"memory_format": "channels_last"}
+    rows = [
+        figure(f"{name}{n}", 100, params=json.dumps(keys | {"image_size": 224}), **columns | RESNET)
+        for n, keys in enumerate([{}, last])
+    ]
+    new = today("new", [RESNET, RESNET | last])
+    new.write_text(new.read_text().replace('format"": ""auto', 'format"": ""channels_last'))
+    assert verdicts(saved(tmp_path / "base", rows), new) == ["inconclusive"] * 2
+
+
 def test_a_change_of_env_is_named(today):
     base, new = (
         today(str(n), [{"task": "matmul", "env": {"OMP_NUM_THREADS": n}}], [100 * n])
@@ -127,6 +142,17 @@ def test_a_layout_that_onnx_runtime_once_ignored_is_named(tmp_path, today):
     assert "memory_format contiguous -> channels_last" in row["note"]
     both = today("two", [RESNET | {"memory_format": ["channels_last", "contiguous"]}], [200, 100])
     assert verdicts(base, both) == ["appeared", "same"]
+
+
+@pytest.mark.parametrize(("size", "paired"), [(224, True), (64, False)])
+def test_a_default_size_that_follows_the_weights_is_named(tmp_path, today, size, paired):
+    keys = RESNET | {"model": "net"}
+    columns = {"benchmark": "m", "scenario": "online", "batch_size": 1, "precision": "fp32", **keys}
+    name, params = "m-net-onnxruntime-fp32-online-b1-06b7acb0", json.dumps({"image_size": size})
+    base = saved(tmp_path / "base", [figure(name, 100, params=params, **columns)])
+    new = today("new", [keys], models={"net": {"torchvision": "efficientnet_b4"}})
+    assert ("image_size 224 -> 380" in command("compare", base, new, "--csv").stdout) == paired
+    assert command("compare", base, new).exit_code == (0 if paired else 2)
 
 
 def test_a_fleet_of_several_releases_pairs_twins_by_their_env(numbered, twins):

@@ -132,6 +132,13 @@ def test_keys_without_effect_are_noted(load):
     assert ["seq_len has no effect" in notes[0], "no target matches" in notes[1]] == [True, True]
 
 
+def test_turning_off_what_a_runtime_lacks_is_no_error(load):
+    (note,) = load(one("runtime: tensorrt, memory_format: contiguous")).notes
+    assert "memory_format has no effect" in note
+    with pytest.raises(benchmill.ConfigError, match="memory_format has no effect"):
+        load(one("runtime: tensorrt, memory_format: channels_last"))
+
+
 def test_plan_csv_has_the_columns_of_results_up_to_params():
     result = CliRunner().invoke(app, ["plan", "demo", "--csv", "--set", "only=^train"])
     (row,) = csv.DictReader(io.StringIO(result.stdout))

@@ -73,7 +73,8 @@ def test_the_rows_keep_their_names_and_values(run):
 
 def test_recommend_chooses_as_it_did(run):
     old = saved(printed(run, "recommend.csv"))
-    columns = old[0].keys() - {"params", "note", "tied_with"}
+    # With too few requests for a p99, `ttft` and `tpot` once held a median, and are now empty.
+    columns = old[0].keys() - {"params", "note", "tied_with", "ttft", "tpot"}
     new = records(command("recommend", run, "--csv"))
     assert [{key: x[key] for key in columns} for x in new] == without(old, *old[0].keys() - columns)
 
@@ -121,6 +122,8 @@ def test_each_row_is_paired_with_todays_target_of_its_config(run, tmp_path, kept
             "memory_format" in target.params
         )
         model, unknown = target.model and target.model.name, "not recorded"
+        if target.benchmark == "train" and kept == "results.csv":  # Its family sets the optimizer.
+            expected += [f"momentum {unknown} -> 0.9", f"nesterov {unknown} -> true"]
         if model == "mlp" and kept != "folder":
             expected += [f"source {unknown} -> factory:nets.py:mlp"]
         if model == "net":

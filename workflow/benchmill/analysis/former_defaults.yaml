@@ -1,5 +1,6 @@
 # Each task's defaults in version 0.1.0, whose `params` left out a key that had its default.
-# The keys in the first entry belong to every task.
+# The keys in the first entry belong to every task. A later key is listed if it has replaced
+# the behaviour of that version.
 all:
   {threads: null, seed: 0}
 collective:
@@ -67,7 +68,8 @@ training:
    mode: converge, epoch_steps: null, epoch_batches: null, checkpoints: true, optimizer: null,
    lr: 1.0e-05, momentum: 0.9, nesterov: true, weight_decay: null, bn_weight_decay: false,
    rmsprop_alpha: 0.9, rmsprop_eps: 0.001, lr_schedule: constant, warmup_epochs: 0,
-   end_lr: 0.0, label_smoothing: 0.0, mixup: 0.0, loss_scale: 65536.0, optimizer_batch_size: null}
+   end_lr: 0.0, label_smoothing: 0.0, mixup: 0.0, loss_scale: 65536.0, optimizer_batch_size: null,
+   fused_optimizer: false}
 unsupported:
   {}
 vector:

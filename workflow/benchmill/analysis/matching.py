@@ -11,7 +11,9 @@ from typing import Any
 
 from benchmill.analysis.measurements import Measurement, group_by
 from benchmill.analysis.migrate import former_defaults, former_name
+from benchmill.models.catalog import BUILT_IN, built_in, usual_image_size
 from benchmill.results.rows import Row
+from benchmill.spec.model import ModelSpec
 from benchmill.spec.registry import task_named
 from benchmill.spec.variants import COMMITS, DEFINITION_KEYS, PREFIX, fingerprint
 
@@ -19,6 +21,7 @@ _HASH = re.compile(r"-[0-9a-f]{10}$|-[0-9a-f]{8}(-[0-9]{1,5})?$")
 # The same config can give other values to these, or they change how it is measured and not what.
 _FREE_KEYS = (PREFIX, "env.", "numa", *COMMITS)
 _NEW_IN_DEFINITION = ("revision", *COMMITS)
+_UNKNOWN = "not recorded"
 _ABSENT: Any = object()
 
 
@@ -88,7 +91,8 @@ class _Side:
 
     def text(self, key: str) -> str:
         if (value := self.values.get(key)) is None:
-            return "not recorded" if self.is_silent_on(key) or PREFIX in key else "unset"
+            unset = not self.former or former_defaults(self.task).get(key) is None
+            return "unset" if unset and not (self.is_silent_on(key) or PREFIX in key) else _UNKNOWN
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
@@ -132,11 +136,22 @@ def _could_be_one_config(a: _Side, b: _Side, key: str) -> bool:
     if key.startswith(_FREE_KEYS):
         return True
     if key in a.values and key in b.values:
-        return a.had_former_default(key) or b.had_former_default(key)
+        usual_size = key == "image_size" and (_has_usual_sizes(a, b) or _has_usual_sizes(b, a))
+        return usual_size or a.had_former_default(key) or b.had_former_default(key)
     today = task_named(a.task).model_fields.get(key)
     # With no default, a key has a value only where the config gives one.
     optional = today.default is None if today else key in DEFINITION_KEYS
     return not optional or (b if key in a.values else a).is_silent_on(key)
+
+
+def _has_usual_sizes(old: _Side, new: _Side) -> bool:
+    """Tell whether both have their release's image size for a pretrained torchvision model."""
+    family, _, source = str(new.values.get("source")).partition(":")
+    if not (old.former and new.values.get("weights") == "pretrained" and built_in(family, source)):
+        return False
+    model = ModelSpec(name=source, family=family, source=source, weights="pretrained")
+    usual = BUILT_IN[source].image_size, usual_image_size(model)
+    return (old.values["image_size"], new.values["image_size"]) == usual
 
 
 def _match(
@@ -148,15 +163,11 @@ def _match(
     candidates: set[str] = set()
     links = group_by(_links(rows, known, names), lambda link: link[0])
     for distance in sorted(links):
-        taken = candidates.union(names.values())
-        free = [
-            (name, other)
-            for _, name, other in links[distance]
-            if name not in names and name not in unsure and other not in taken
-        ]
+        taken = set(names.values())
+        free = [(a, b) for _, a, b in links[distance] if a not in names and b not in taken]
         own, others = Counter(name for name, _ in free), Counter(other for _, other in free)
         for name, other in free:
-            if own[name] == others[other] == 1:
+            if own[name] == others[other] == 1 and name not in unsure and other not in candidates:
                 names[name] = other
             else:
                 unsure.add(name)

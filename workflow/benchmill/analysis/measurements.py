@@ -12,6 +12,7 @@ from benchmill.results.status import Status
 from benchmill.spec.metrics import METRICS
 from benchmill.spec.registry import task_named
 from benchmill.spec.task import Display, Task
+from benchmill.spec.values import asks_for_nothing
 from benchmill.spec.variants import DEFINITION_KEYS
 
 Item = TypeVar("Item")
@@ -22,8 +23,6 @@ _TIMES = ("latency", "latency_mean", "step_time", "latency_p50")
 _HEADLINES = (*RATES, *_TIMES)
 _ONLINE_HEADLINES = ("latency_mean", *_HEADLINES)
 _SHARED_KEYS = {*DEFINITION_KEYS, "env", "numa"}
-# What `auto` comes to where it changes nothing.
-_LEFT_PLAIN = (False, "contiguous")
 
 
 @dataclass(eq=False, slots=True)
@@ -146,9 +145,7 @@ def chosen_settings(task: str, params: str) -> Mapping[str, Any]:
     return {
         key: value
         for key, value in _parsed(params).items()
-        if is_setting(task, key)
-        and value != plain.get(key, ...)
-        and not (plain.get(key) == "auto" and value in _LEFT_PLAIN)
+        if is_setting(task, key) and not (key in plain and asks_for_nothing(value, plain[key]))
     }
 
 

@@ -18,7 +18,7 @@ from benchmill.spec.registry import TASKS, PluginError
 from benchmill.spec.settings import Effort, Placement
 from benchmill.spec.target import Target
 from benchmill.spec.task import Contradiction, Task
-from benchmill.spec.values import DeviceChoice
+from benchmill.spec.values import DeviceChoice, asks_for_nothing
 
 Rule = dict[str, list[Any]]
 
@@ -196,7 +196,8 @@ class Matrix:
     def _report_unused(self, keys: set[str], rules: list[Rule], axes: dict[str, list[Any]]) -> None:
         for key in sorted(keys):
             message = f"{key} has no effect on any target of {self._name!r}"
-            if key in self._settings.unused_errors and axes[key] != [self._defaults[key]]:
+            plain = all(asks_for_nothing(value, self._defaults[key]) for value in axes[key])
+            if key in self._settings.unused_errors and not plain:
                 raise self._own[key].error(f"{message}: {self._settings.unused_errors[key]}")
             self._context.notes.append(f"{self._own[key].where}: {message}")
         for rule in rules:

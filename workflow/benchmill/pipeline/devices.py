@@ -27,9 +27,7 @@ def resolved_on(target: Target, gpus: Gpus) -> Target:
     """Return the target with what depends on the machine resolved, such as `ranks: all`."""
     settings = target.settings
     changes = settings.resolved(device_of(target, gpus), gpus.usable, target.smoke)
-    if not changes:
-        return target
-    return target.model_copy(update={"settings": settings.model_copy(update=changes)})
+    return target.applying(changes) if changes else target
 
 
 def memory_shortage(target: Target, machine: Machine) -> str | None:

@@ -83,7 +83,7 @@ class Display(NamedTuple):
     plateau: tuple[str, str] | None = None
     """A metric that levels off as the size grows, and the key of that size in a case's name."""
     reaches_peak: bool = False
-    """It is built to come near the vendor's peak, so `fleet` may hold it to that."""
+    """It is built to come near the vendor's peak, so the report sets it against that."""
     passes_peak: bool = False
     """Its FLOPs are nominal, and a fast algorithm may beat the peak."""
     marker: str = ""

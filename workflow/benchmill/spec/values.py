@@ -64,6 +64,11 @@ class Gpu(Frozen):
     serial: str = ""
 
 
+def asks_for_nothing(value: object, default: object) -> bool:
+    """Tell whether a value is its key's default, or turns off what `auto` may turn on."""
+    return value == default or (default == "auto" and value in (False, "contiguous"))
+
+
 def portable(spec: Frozen) -> dict[str, Any]:
     """Return the values that are set, defaults included, with each path cut to its last part."""
     values = spec.model_dump(exclude_none=True)
