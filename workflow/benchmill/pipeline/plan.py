@@ -21,7 +21,7 @@ from benchmill.spec.target import Suite, Target
 from benchmill.summary.saved import SUMMARY_CODE
 
 # Peak memory of an export or a quantization: the imports, and this many copies of the weights.
-_BASE_MIB, _COPIES = 1500, {"export": 3, "quantize": 6}
+_BASE_MIB, _COPIES = 1500, {"export": 3, "quantize": 10}
 _HUB_MODEL_MIB = 1000
 
 
