@@ -17,7 +17,7 @@ from benchmill.machine.gpus import Gpu
 from benchmill.machine.reads import current_folder
 from benchmill.machine.sources import recorded, snapshot
 from benchmill.machine.variables import speed_variables
-from benchmill.models.catalog import FAMILIES
+from benchmill.models.catalog import FAMILIES, processor_file
 from benchmill.models.classes import config_files
 from benchmill.models.tokenizer_source import tokenizer_files, tokenizer_source
 from benchmill.pipeline.devices import device_of, memory_shortage, resolved_on
@@ -173,7 +173,8 @@ class JobMaker:
             given = spec.tokenizer_folder
             whole = given and not self._results.resolve().is_relative_to(given.resolve())
             tokenizer = [given] if whole else tokenizer_files(spec)
-            paths = filter(None, (*spec.paths, instance.texts, *tokenizer, *config_files(spec)))
+            beside = (*config_files(spec), processor_file(spec))
+            paths = filter(None, (*spec.paths, instance.texts, *tokenizer, *beside))
             sources = tuple(self._snapshot(path, True) for path in paths)
             packages = ["torch", "pillow", "scikit-image", *FAMILIES[spec.family].packages]
             key = [
