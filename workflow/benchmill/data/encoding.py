@@ -69,8 +69,8 @@ def _fitted(image: Any, height: int, width: int, how: Mapping[str, Any]) -> Any:
 
 
 def token_inputs(
-    ids: Sequence[Sequence[int]],
-    types: Sequence[Sequence[int]],
+    ids: Sequence[Any],
+    types: Sequence[Any],
     length: int,
     how: Mapping[str, Any],
 ) -> dict[str, np.ndarray]:
@@ -80,7 +80,7 @@ def token_inputs(
     positions = np.arange(length) - starts[:, None]
     real = (positions >= 0) & (positions < counts[:, None])
 
-    def padded(rows: Sequence[Sequence[int]], filler: int) -> np.ndarray:
+    def padded(rows: Sequence[Any], filler: int) -> np.ndarray:
         array = np.full(real.shape, filler, np.int64)
         array[real] = np.concatenate(rows)
         return array

@@ -87,7 +87,7 @@ def _read(processor: Any) -> Recipe:
         how = Preprocess(
             **_resizing(processor, sides),
             crop_rounding="down",
-            interpolation=Image.Resampling(processor.resample).name.lower(),  # type: ignore[arg-type]
+            interpolation=Image.Resampling(processor.resample).name.lower(),
             bgr=bool(getattr(processor, "do_flip_channel_order", False)),
             mean=_tidy(-low / (high - low)),
             std=_tidy(1 / (high - low)),

@@ -245,7 +245,7 @@ def _encoded(
 ) -> list[tuple[list[int], list[int]]]:
     """Return the ids and the token types of each text."""
     options = {"truncation": bool(most), "max_length": most, "return_token_type_ids": True}
-    rows = {}
+    rows: dict[int, tuple[list[int], list[int]]] = {}
     for paired in (False, True):
         if places := [n for n, text in enumerate(texts) if isinstance(text, tuple) == paired]:
             chosen = [texts[n] for n in places]
