@@ -11,6 +11,7 @@ from benchmill.models.catalog import FAMILIES, built_in
 from benchmill.models.flops import Count, count_flops, linear_flops
 from benchmill.models.input_rules import describe_guesses, guesses
 from benchmill.models.inputs import input_names
+from benchmill.models.known_inputs import KnownInputs, find_known_inputs
 from benchmill.models.layouts import is_convnet, runs_channels_last
 from benchmill.models.model_files import layout_of
 from benchmill.models.tensors import Tensors, flatten, output_names
@@ -41,6 +42,7 @@ class Facts(BaseModel):
     """The operator that keeps its FLOPs from being known."""
     channels_last: bool = False
     """It is a convnet of images or volumes, and runs in that layout."""
+    known_inputs: KnownInputs = KnownInputs()
 
 
 def measure_facts(
@@ -74,6 +76,7 @@ def measure_facts(
         output_names=header.outputs if header else output_names(result, names),
         guessed_inputs=guessed,
         uncounted=count.uncounted,
+        known_inputs=find_known_inputs(model, names, inputs, batch, bool(preprocess), guessed),
         channels_last=is_convnet(counted, count.convolution_flops, count.flops)
         and (spec.family == "onnx" or runs_channels_last(module, counted)),
     )

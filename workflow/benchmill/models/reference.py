@@ -9,8 +9,8 @@ from filelock import FileLock
 
 from benchmill.machine.sources import require_same_content
 from benchmill.models import store
+from benchmill.models.built_in import BuiltIn, Samples, open_samples
 from benchmill.models.catalog import FAMILIES, built_in
-from benchmill.models.labelled import open_dataset
 from benchmill.models.tensors import Tensors, flatten
 from benchmill.results.files import atomic
 from benchmill.results.status import TargetError
@@ -26,20 +26,23 @@ _SYNTHETIC_CALIBRATION_BATCHES = 4
 # The most samples to check, and the FLOPs that their reference may cost.
 _USUAL, _FEW_VALUES, _REAL = (16, 2e10), (64, 1e12), (1024, 4e12)
 _MIN_VALUES = 256
+# Built-in samples are checked until they hold so many values, and are so many at least.
+_BUILT_IN_VALUES, _BUILT_IN_SAMPLES = 1024, 64
 _MAX_BYTES = 2**28
 # About what a parameter costs, in FLOPs: to build again, or to use where FLOPs are not counted.
 _FLOPS_PER_PARAMETER = 256
 
 
 class Reference:
-    def __init__(self, stored: StoredModel, batch: int, data: Dataset | None) -> None:
+    def __init__(self, stored: StoredModel, batch: int, data: Samples | None) -> None:
         self._batch, self._tiled = batch, _tiled(stored)
         # Mapped, so that the batches which a process does not use stay out of its memory.
         saved = torch.load(_path(stored, batch, data), weights_only=True, mmap=True)
         self._pairs: list[tuple[Tensors, Tensors]] = saved["pairs"]
         self.samples: int = saved["samples"]
         """How many different samples its batches hold."""
-        self.batches = _batch_count(self.samples, batch)
+        self._timed: int = saved.get("timed", 0)
+        self.batches = _batch_count(self.samples, batch, self._timed)
         self.computed_at = _DISTINCT_SAMPLES if self._tiled else batch
         """The batch size of `distinct_outputs` and `reruns`."""
         self.reruns: list[tuple[Tensors, Tensors]] = [
@@ -55,7 +58,7 @@ class Reference:
 
     def rows(self, number: int) -> list[int]:
         """Return which samples a batch holds. Those of real data count from its first scored."""
-        return _rows(number, self._batch, self.samples)
+        return _rows(number, self._batch, self.samples, self._timed)
 
     def distinct_outputs(self) -> list[Tensors]:
         """Return all outputs as they were computed, whatever the target's batch size."""
@@ -70,7 +73,7 @@ class Reference:
 
 
 @torch.no_grad()
-def ensure_reference(stored: StoredModel, batch: int, data: Dataset | None) -> None:
+def ensure_reference(stored: StoredModel, batch: int, data: Samples | None) -> None:
     facts = store.ensure(stored)
     path, tiled, spec = _path(stored, batch, data), _tiled(stored), stored.instance.spec
     with FileLock(stored.folder / ".lock"):
@@ -79,7 +82,8 @@ def ensure_reference(stored: StoredModel, batch: int, data: Dataset | None) -> N
         size = _DISTINCT_SAMPLES if tiled else batch
         module = store.load_module(stored, size)
         example = store.draw(stored.instance, module, size, 0)
-        real = open_dataset(stored, data) if data else None
+        real = open_samples(stored, data) if data else None
+        timed = real.full_length if real else 0
 
         def run(inputs: Tensors) -> Tensors:
             # Copies both ways, for a model that writes to its input or reuses its output.
@@ -88,27 +92,30 @@ def ensure_reference(stored: StoredModel, batch: int, data: Dataset | None) -> N
             except Exception as error:
                 if data is None:
                     raise
+                source = "the built-in samples" if isinstance(data, BuiltIn) else data.path
                 raise TargetError(
-                    f"{spec.name} runs on synthetic inputs, but fails on those of {data.path}, "
+                    f"{spec.name} runs on synthetic inputs, but fails on those of {source}, "
                     f"as it would on a value outside one of its tables: {error}"
                 ) from error
             return tuple(tensor.clone() for tensor in outputs)
 
-        def inputs_of(number: int) -> Tensors:
+        def inputs_of(number: int, samples: int) -> Tensors:
             if real:
-                rows = _rows(number, size, len(real.held_out), consecutive=tiled)
+                rows = _rows(number, size, samples, timed)
+                rows = _span(number * size, size, samples) if tiled else rows
                 return real.inputs([real.held_out[row] for row in rows], example)
             # The draws that follow the first few are the calibration's.
             skipped = _SYNTHETIC_CALIBRATION_BATCHES if number >= BATCHES else 0
             return store.draw(stored.instance, module, size, number + skipped)
 
-        first = inputs_of(0) if real else example
+        first = inputs_of(0, len(real.held_out)) if real else example
         pairs = [(first, run(first))]
-        wanted = _samples_to_check(stored, facts, pairs[0], size, bool(real))
-        count = max(math.ceil(wanted / size), 1 if tiled else BATCHES)
+        wanted = _samples_to_check(stored, facts, pairs[0], size, data) + timed
+        count = max(math.ceil(wanted / size), 1 if tiled or timed else BATCHES)
         samples = min(count * size, len(real.held_out)) if real else count * size
-        count = math.ceil(samples / size) if tiled else _batch_count(samples, size)
-        pairs += [(inputs, run(inputs)) for inputs in map(inputs_of, range(1, count))]
+        count = math.ceil(samples / size) if tiled else _batch_count(samples, size, timed)
+        batches = (inputs_of(number, samples) for number in range(1, count))
+        pairs += [(inputs, run(inputs)) for inputs in batches]
         known = built_in(spec.family, spec.source)  # None of these is random.
         reruns = [] if known else [run(first)]
         if reruns and not _equal(reruns[0], pairs[0][1]):
@@ -117,14 +124,18 @@ def ensure_reference(stored: StoredModel, batch: int, data: Dataset | None) -> N
             reruns = []
         require_same_content(stored.sources)
         with atomic(path) as partial, partial.open("wb") as file:
-            torch.save({"pairs": pairs, "samples": samples, "reruns": reruns}, file)
+            torch.save({"pairs": pairs, "samples": samples, "timed": timed, "reruns": reruns}, file)
 
 
 def calibration_batches(stored: StoredModel, batch: int, data: Dataset | None) -> Iterator[Tensors]:
-    """The user's calibration samples, or else synthetic inputs other than the checked ones."""
+    """Yield the user's calibration samples, or else built-in ones, or else synthetic inputs.
+
+    None of them is checked.
+    """
     module = store.load_module(stored, batch)
-    if data:
-        real, example = open_dataset(stored, data), store.draw(stored.instance, module, batch, 0)
+    if data or store.read_facts(stored).known_inputs:
+        real = open_samples(stored, data or BuiltIn())
+        example = store.draw(stored.instance, module, batch, 0)
         yield from (inputs for inputs, _ in real.input_batches(real.calibration, batch, example))
         return
     for number in range(_SYNTHETIC_CALIBRATION_BATCHES):
@@ -132,18 +143,24 @@ def calibration_batches(stored: StoredModel, batch: int, data: Dataset | None) -
 
 
 def _samples_to_check(
-    stored: StoredModel, facts: store.Facts, pair: tuple[Tensors, Tensors], size: int, real: bool
+    stored: StoredModel,
+    facts: store.Facts,
+    pair: tuple[Tensors, Tensors],
+    size: int,
+    data: Samples | None,
 ) -> int:
     """Return enough samples that a few do not decide, as far as they are cheap."""
     rebuilt = _FLOPS_PER_PARAMETER * facts.parameters
     # Each synthetic batch of a factory builds its model again.
-    drawn = stored.instance.spec.family == "factory" and not real
+    drawn = stored.instance.spec.family == "factory" and not data
     cost = max((facts.flops or rebuilt) + drawn * rebuilt / size, 1)
     values = min((x.numel() for x in pair[1] if x.numel()), default=size) / size
     wanted = [min(most, flops / cost) for most, flops in (_USUAL, _FEW_VALUES, _REAL)]
-    count = wanted[2] if real else max(wanted[0], min(wanted[1], _MIN_VALUES / values))
+    count = wanted[2] if data else max(wanted[0], min(wanted[1], _MIN_VALUES / values))
+    if isinstance(data, BuiltIn):
+        count = min(count, max(_BUILT_IN_SAMPLES, _BUILT_IN_VALUES / values))
     memory = sum(x.nbytes for side in pair for x in side) / size
-    return int(min(count, _MAX_BYTES / max(memory, 1)))
+    return max(int(min(count, _MAX_BYTES / max(memory, 1))), 1)
 
 
 def _equal(first: Tensors, second: Tensors) -> bool:
@@ -158,13 +175,22 @@ def _norm(tensor: torch.Tensor) -> float:
     return float(torch.linalg.vector_norm(tensor.double()))
 
 
-def _batch_count(samples: int, batch: int) -> int:
+def _batch_count(samples: int, batch: int, timed: int) -> int:
+    if timed:
+        return BATCHES + math.ceil(max(samples - min(timed, BATCHES * batch), 0) / batch)
     return max(math.ceil(samples / batch), BATCHES)
 
 
-def _rows(number: int, batch: int, samples: int, consecutive: bool = False) -> list[int]:
-    """A batch that holds all samples is shifted by one, so that it differs from the last."""
-    start = number * (batch if consecutive or batch < samples else 1)
+def _rows(number: int, batch: int, samples: int, timed: int) -> list[int]:
+    """Return a batch's samples. With `timed`, the timed batches hold only so many, the first."""
+    if timed and number >= BATCHES:
+        return _span(min(timed, BATCHES * batch) + (number - BATCHES) * batch, batch, samples)
+    # A batch that holds all samples is shifted by one, so that it differs from the last.
+    count = timed or samples
+    return _span(number * (batch if batch < count else 1), batch, count)
+
+
+def _span(start: int, batch: int, samples: int) -> list[int]:
     return [(start + row) % samples for row in range(batch)]
 
 
@@ -172,7 +198,7 @@ def _tiled(stored: StoredModel) -> bool:
     return FAMILIES[stored.instance.spec.family].independent_samples
 
 
-def _path(stored: StoredModel, batch: int, data: Dataset | None) -> Path:
+def _path(stored: StoredModel, batch: int, data: Samples | None) -> Path:
     size = "" if _tiled(stored) else f"-b{batch}"
     samples = f"-{data.key}{data.half or ''}" if data else ""
     return stored.folder / f"reference{size}{samples}.pt"

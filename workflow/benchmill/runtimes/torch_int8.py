@@ -60,8 +60,7 @@ def inspect(events: Sequence[Any], request: Request) -> Findings:
     metrics = share_of(sum(flops for _, flops in counted), request)
     require_int8_share(metrics["int8_share"], "the kernels that the compiler chose")
     kernels = Counter(name for name, flops in counted if flops)
-    flags = ["random-calibration"] if is_static(request) and not request.job.dataset else []
-    return Findings(metrics=metrics, flags=flags, evidence={"int8_kernels": dict(kernels)})
+    return Findings(metrics=metrics, evidence={"int8_kernels": dict(kernels)})
 
 
 def _on_x86(request: Request) -> bool:

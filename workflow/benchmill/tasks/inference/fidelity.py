@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from benchmill.models.padding import Masks, masked
 from benchmill.models.tensors import Tensors
 from benchmill.results.status import Invalid
 from benchmill.tasks.inference.parts import Part, find_parts, varying_axes
@@ -48,43 +49,63 @@ class Comparison:
         floats = [part for part in parts if _is_float(first[part.output])]
         return parts if self._exact or not floats else floats
 
-    def of_one_batch(self, outputs: Tensors, expected: Tensors) -> torch.Tensor:
+    def of_one_batch(self, outputs: Tensors, expected: Tensors, masks: Masks = ()) -> torch.Tensor:
         """Return the largest error of any whole output, without waiting for the device."""
-        return output_error(*self._aligned(outputs, expected), self._exact)
+        return output_error(*self._answers(outputs, expected, masks), self._exact)
 
-    def sums(self, outputs: Tensors, expected: Tensors, batch: int) -> Sums:
-        outputs, expected = self._aligned(tuple(x.cpu() for x in outputs), expected)
-        _require_same_shapes(outputs, expected)
+    def sums(self, outputs: Tensors, expected: Tensors, batch: int, masks: Masks = ()) -> Sums:
+        outputs, expected = self._answers(tuple(x.cpu() for x in outputs), expected, masks)
+        answers = masked(
+            tuple(torch.ones_like(x, dtype=torch.bool) for x in expected), self._fitting(masks)
+        )
         sums = {}
         for part in self._parts:
-            x, y = part.of(outputs[part.output]), part.of(expected[part.output])
+            x, y, counted = (part.of(side[part.output]) for side in (outputs, expected, answers))
             by_sample = x.shape[:1] == (batch,) and 0 not in {
                 part.axis,
                 *self._varying[part.output],
             }
-            x, y = (z.reshape(batch if by_sample else 1, -1) for z in (x, y))
+            x, y, counted = (z.reshape(batch if by_sample else 1, -1) for z in (x, y, counted))
+            count = counted.sum(1).double()
             if _is_float(y):
                 squares = [_squares(z) for z in (x.to(y.dtype) - y, y, x.to(y.dtype))]
-                least = part.min_scale**2 * y.shape[1]
+                least = part.min_scale**2 * count
                 squares[1] = torch.where(squares[2] > 0, squares[1].clamp(min=least), squares[1])
             else:
-                squares = [(x != y).sum(1).double(), *[torch.full((len(y),), y.shape[1] * 1.0)] * 2]
+                squares = [(x != y).sum(1).double(), count, count]
             sums[part] = torch.stack(squares, 1)
         return sums
 
-    def worst(self, batches: Iterable[Sums], outliers: float = 0.0) -> Worst:
-        """Pool the batches, leaving out this share of the samples with the largest errors."""
+    def worst(self, batches: Iterable[Sums], samples: Sequence[int] = ()) -> Worst:
+        """Pool the batches. `samples` says which sample each of their rows is.
+
+        One that was run several times counts once, with its largest error.
+        """
         listed, results = list(batches), []
         for part in self._parts:
             rows = torch.cat([sums[part] for sums in listed])
             if not rows.isfinite().all():
                 return Worst(math.inf, part)
-            kept = rows[rows[:, 0].argsort()[: len(rows) - int(outliers * len(rows))]]
-            wrong, expected, output = kept.sum(0).tolist()
+            if len(rows) == len(samples):
+                largest = {samples[row]: row for row in rows[:, 0].argsort().tolist()}
+                rows = rows[list(largest.values())]
+            wrong, expected, output = rows.sum(0).tolist()
             share = wrong / (expected or 1)
             is_float = _is_float(self._references[0][part.output])
             results.append(Worst(math.sqrt(share) if is_float else share, part, not output))
         return max(results, key=lambda worst: worst.error)
+
+    def _answers(
+        self, outputs: Tensors, expected: Tensors, masks: Masks
+    ) -> tuple[Tensors, Tensors]:
+        """Return both in the same shapes, and with zeros where the input was padding."""
+        outputs, expected = self._aligned(outputs, expected)
+        _require_same_shapes(outputs, expected)
+        return masked(outputs, self._fitting(masks)), masked(expected, self._fitting(masks))
+
+    def _fitting(self, masks: Masks) -> Masks:
+        """An output whose rows depend on the input's values has none for each token."""
+        return [None if axes & {0, 1} else x for x, axes in zip(masks, self._varying, strict=False)]
 
     def _aligned(self, outputs: Tensors, expected: Tensors) -> tuple[Tensors, Tensors]:
         """Pad with zeros where the size depends on the input, so that a missing row is an error."""

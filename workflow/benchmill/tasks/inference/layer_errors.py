@@ -10,6 +10,8 @@ from collections.abc import Collection, Sequence
 
 import torch
 
+from benchmill.models.facts import Facts
+from benchmill.models.padding import answer_masks
 from benchmill.models.taps import Tap
 from benchmill.models.tensors import Tensors
 from benchmill.results.profile import LayerError
@@ -30,6 +32,7 @@ def errors_by_layer(
     batches: Sequence[Tensors],
     size: int,
     comparison: Comparison,
+    facts: Facts,
     unclipped: Collection[str] = (),
 ) -> tuple[list[LayerError], float]:
     """Return each layer's errors, and the error of the rounded model's output.
@@ -42,7 +45,8 @@ def errors_by_layer(
     for inputs in batches:
         expected, wanted = exact.run(inputs, {}, record=True)
         outputs, passed_on = rounded.run(inputs, {}, record=True)
-        whole.append(comparison.sums(outputs, expected, size))
+        masks = answer_masks(facts, inputs, expected)
+        whole.append(comparison.sums(outputs, expected, size, masks))
         wanted = {k: x for k, x in wanted.items() if k in passed_on and x.numel()}
         wanted = {k: x for k, x in wanted.items() if passed_on[k].shape == x.shape}
         own = dict(rounded.run(inputs, wanted, record=True)[1])
@@ -58,7 +62,7 @@ def errors_by_layer(
         for key in sorted(errors, key=lambda key: -errors[key])[:_MAX_TRIED]:
             if errors[key] > _MIN_OWN_ERROR:
                 changed, _ = exact.run(inputs, {key: own[key]}, record=False)
-                alone[key].append(comparison.sums(changed, expected, size))
+                alone[key].append(comparison.sums(changed, expected, size, masks))
     layers: dict[str, LayerError] = {}
     for key, (name, operator) in exact.layers.items():
         if key in squares:

@@ -48,7 +48,7 @@ def profile_of(task: Inference) -> Profile:
     batches = [reference.inputs(number) for number in worst_first[: math.ceil(_SAMPLES / size)]]
     exact, rounded, unclipped = _taps(request)
     profile.errors, reproduced = errors_by_layer(
-        exact, rounded, batches, size, task.comparison, unclipped
+        exact, rounded, batches, size, task.comparison, request.facts, unclipped
     )
     if error > limit and reproduced <= min(limit, error / 2):
         profile.notes.append(
@@ -116,8 +116,7 @@ def _fault_in_fp32(task: Inference) -> str:
 
     plain, _ = taps_of(request.job.graph, request.job.graph, request.job.scratch)
     outputs, _ = plain.run(reference.inputs(0), {}, record=False)
-    sums = task.comparison.sums(outputs, reference.outputs(0), request.settings.batch_size)
-    error = task.comparison.worst([sums]).error
+    error = task.comparison.worst([task.sums(outputs, 0)]).error
     if error > task.limit:
         return (
             f"The graph is off by {error:.3g} with no optimisation too, so the error enters in the "

@@ -11,8 +11,11 @@ import torch
 
 from benchmill.machine.device import Device, open_device
 from benchmill.machine.gpus import Gpu
+from benchmill.models import store
+from benchmill.models.built_in import real_data, samples_of
 from benchmill.models.catalog import built_in, is_fake_int8
 from benchmill.models.decoders import config_on_disk, is_causal
+from benchmill.models.padding import Masks, answer_masks
 from benchmill.models.reference import BATCHES, Reference, ensure_reference
 from benchmill.models.tensors import Tensors
 from benchmill.results.files import write_text
@@ -28,6 +31,7 @@ from benchmill.runtimes.session import (
     open_at_best,
     require_int8_share,
 )
+from benchmill.runtimes.torch_int8 import is_static
 from benchmill.spec.jobs import MeasureJob
 from benchmill.tasks.inference.boundary import Feeder
 from benchmill.tasks.inference.fidelity import Comparison, Sums, Worst, limit_of
@@ -41,9 +45,6 @@ from benchmill.tasks.running import model_work
 _PARTIAL_INT8 = 0.8
 # References closer to each other than this come from a model that ignores its input.
 _MIN_REACTION = 1e-3
-# int8 may flip a real input that lies near a decision. `agreement` counts those, and this share
-# of the samples is left out of `output_error`.
-_INT8_OUTLIERS = 0.05
 
 
 def _settings(job: MeasureJob) -> InferenceSettings:
@@ -62,7 +63,12 @@ def prepare(job: MeasureJob) -> None:
 
         if (share := int8_share(job.graph, settings.batch_size)) is not None:
             require_int8_share(share, "its ONNX graph")
-    ensure_reference(job.model, settings.batch_size, job.dataset)
+    _ensure_reference(job)
+
+
+def _ensure_reference(job: MeasureJob) -> None:
+    store.ensure(job.model)  # Its facts say whether it takes the built-in samples.
+    ensure_reference(job.model, _settings(job).batch_size, samples_of(job))
 
 
 class Inference:
@@ -79,9 +85,9 @@ class Inference:
         self._job, self._device = job, device
         self._settings = settings = _settings(job)
         # A model that rounds to int8 by itself turns any last bit into a whole step.
-        self._coarsest = "int8" if is_fake_int8(job.model.instance.spec) else settings.precision
-        self.limit = job.target.effort.max_error or limit_of(self._coarsest)
-        self.reference = reference = Reference(job.model, settings.batch_size, job.dataset)
+        coarsest = "int8" if is_fake_int8(job.model.instance.spec) else settings.precision
+        self.limit = job.target.effort.max_error or limit_of(coarsest)
+        self.reference = reference = Reference(job.model, settings.batch_size, samples_of(job))
         self.comparison = Comparison(
             reference.distinct_outputs(), reference.computed_at, settings.precision == "fp32"
         )
@@ -103,7 +109,7 @@ class Inference:
             model_clock=settings.device_clock == "model",
             shapes_vary=shapes_vary,
         )
-        self._expected: dict[int, Tensors] = {}
+        self._expected: dict[int, tuple[Tensors, Masks]] = {}
         self._errors: dict[int, torch.Tensor] = {}
         self._errors_file = job.scratch / f"errors-{device.place.index}.json"
         self._shapes_differed = False
@@ -134,9 +140,10 @@ class Inference:
 
     def describe(self) -> Findings:
         shapes = [list(x.shape) for x in self._session.inputs]
+        inputs = "your data" if self._job.dataset else self._facts.known_inputs.title
         findings = Findings(
             metrics={"parameters": self._facts.parameters},
-            evidence={"input_shapes": shapes, "error_limit": self.limit},
+            evidence={"inputs": inputs, "input_shapes": shapes, "error_limit": self.limit},
         )
         if is_causal(config_on_disk(self._job.model.instance.spec)):
             findings.flags.append("forward-pass")
@@ -148,7 +155,8 @@ class Inference:
     def inspect(self) -> Findings:
         job, settings, reference = self._job, self._settings, self.reference
         findings = self._judge_reference() | self.describe()
-        scores = job.dataset and Scores(job.model, job.dataset, self._facts, reference)
+        real = real_data(job)
+        scores = real and Scores(real, job.dataset, self._facts, reference)
         errors: list[float] = []
         to_others: list[float] = []
 
@@ -177,8 +185,10 @@ class Inference:
             share = findings.metrics.get("int8_share")
             if share is None or share < _PARTIAL_INT8:
                 findings.flags.append("unverified-int8" if share is None else "partial-int8")
-            if job.graph and settings.quantization == "static" and not job.dataset:
+            static = settings.quantization == "static" if job.graph else is_static(self.request)
+            if static and real is None:
                 findings.flags.append("random-calibration")
+                findings.notes += filter(None, [self._facts.known_inputs.obstacle])
         if self._facts.attention_layers:
             findings.evidence["attention_layers"] = self._facts.attention_layers
             if not (fused := findings.evidence.get("fused_attention")):
@@ -191,16 +201,20 @@ class Inference:
         for number in range(self.reference.batches):
             # The first few are the feeder's own, which the timed calls will be given.
             outputs = self._call_on(None if number < BATCHES else self.reference.inputs(number))
-            expected = self.reference.outputs(number)
-            self._note_shapes(outputs, expected)
-            sums.append(self.comparison.sums(outputs, expected, self.samples_per_call))
+            self._note_shapes(outputs, self.reference.outputs(number))
+            sums.append(self.sums(outputs, number))
             if look:
                 look(number, outputs)
         return sums
 
+    def sums(self, outputs: Tensors, number: int) -> Sums:
+        expected, masks = self._answers(number)
+        return self.comparison.sums(outputs, expected, self.samples_per_call, masks)
+
     def pooled(self, sums: Sequence[Sums]) -> Worst:
-        spared = self._job.dataset and self._coarsest == "int8"
-        return self.comparison.worst(sums, _INT8_OUTLIERS if spared else 0.0)
+        """Return the error over all samples. `sums` are those of every batch."""
+        samples = [row for number in range(len(sums)) for row in self.reference.rows(number)]
+        return self.comparison.worst(sums, samples)
 
     def layer_times(self, calls: int) -> list[LayerTime]:
         return layer_times(self._session, calls)
@@ -211,17 +225,23 @@ class Inference:
         self._device.synchronize()
         return self._feeder.outputs()
 
+    def _answers(self, number: int) -> tuple[Tensors, Masks]:
+        expected = self.reference.outputs(number)
+        return expected, answer_masks(self._facts, self.reference.inputs(number), expected)
+
     def _error(self, outputs: Tensors, number: int) -> float:
-        return float(self.comparison.of_one_batch(outputs, self.reference.outputs(number)))
+        return float(self.comparison.of_one_batch(outputs, *self._answers(number)))
 
     def _compare(self) -> None:
         """Note the latest call's error, without waiting for the device."""
         number, outputs = self._feeder.number, self._feeder.outputs()
         if number not in self._expected:
             place = outputs[0].device if outputs else "cpu"
-            self._expected[number] = tuple(x.to(place) for x in self.reference.outputs(number))
-        self._note_shapes(outputs, self._expected[number])
-        error = self.comparison.of_one_batch(outputs, self._expected[number])
+            expected, masks = self._answers(number)
+            placed = [None if mask is None else mask.to(place) for mask in masks]
+            self._expected[number] = tuple(x.to(place) for x in expected), placed
+        self._note_shapes(outputs, self._expected[number][0])
+        error = self.comparison.of_one_batch(outputs, *self._expected[number])
         self._errors[number] = torch.maximum(error, self._errors.get(number, error))
 
     def _invalid(self, worst: Worst, names: Sequence[str] = ()) -> Invalid:
@@ -280,5 +300,5 @@ def profile(job: MeasureJob, gpu: Gpu | None, threads: int) -> Profile:
     from benchmill.tasks.inference.profiling import profile_of  # It imports this module.
 
     os.environ.update(getattr(RUNTIMES[_settings(job).runtime].backend(), "PROFILE_ENV", {}))
-    ensure_reference(job.model, _settings(job).batch_size, job.dataset)
+    _ensure_reference(job)
     return profile_of(Inference(job, open_device(gpu), threads))
