@@ -27,12 +27,15 @@ def _folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="benchmill-")
 
 
-def write_config(results: str = "results", **keys: Any) -> Path:
+def write_config(results: str = "results", models: Mapping[str, Any] = {}, **keys: Any) -> Path:
     folder = Path(_folder().name)
     config = {
         "device": "cpu",
         "results": str(folder / results),
-        "models": {"spinner": {"factory": f"{Path(__file__).with_name('spinner.py')}:build"}},
+        "models": {
+            "spinner": {"factory": f"{Path(__file__).with_name('spinner.py')}:build"},
+            **models,
+        },
         "benchmarks": {"b": {"task": "inference", **keys}},
     }
     (folder / "bench.yaml").write_text(yaml.safe_dump(config))
