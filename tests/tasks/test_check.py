@@ -22,9 +22,9 @@ def load(tmp_path_factory):
     )
 
 
-def worst(outputs, expected, outliers=0.0):
+def worst(outputs, expected, samples=()):
     comparison = Comparison([(expected,)], len(expected), exact=False)
-    return comparison.worst([comparison.sums((outputs,), (expected,), len(expected))], outliers)
+    return comparison.worst([comparison.sums((outputs,), (expected,), len(expected))], samples)
 
 
 @pytest.mark.parametrize(
@@ -58,9 +58,15 @@ def test_samples_are_pooled():
     expected = torch.tensor([[3.0, -4.0]] * 39 + [[0.003, -0.004]])
     assert worst(expected + 0.1, expected).error == pytest.approx(0.1 * (80 / 975) ** 0.5, rel=1e-3)
     flipped = torch.cat([-expected[:1], expected[1:]])
-    assert (worst(flipped, expected).error > 0.3, worst(flipped, expected, 0.05).error) == (True, 0)
+    assert worst(flipped, expected, range(40)).error == pytest.approx((100 / 975) ** 0.5)
     flipped[0] = torch.nan
-    assert worst(flipped, expected, 0.05).error == torch.inf
+    assert worst(flipped, expected).error == torch.inf
+
+
+def test_a_sample_that_fills_many_rows_counts_once_with_its_largest_error():
+    expected = torch.ones(10, 1)
+    outputs = torch.tensor([1.0] * 8 + [2.0, 1.0])[:, None]
+    assert worst(outputs, expected, [0] * 9 + [1]).error == pytest.approx(0.5**0.5)
 
 
 def test_a_detectors_scores_survive_int8_and_dead_ones_are_invalid(load):
