@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from benchmill.models.catalog import FAMILIES, built_in
 from benchmill.models.flops import Count, count_flops, linear_flops
+from benchmill.models.hf_images import file_preprocess
 from benchmill.models.input_rules import describe_guesses, guesses
 from benchmill.models.inputs import input_names
 from benchmill.models.known_inputs import KnownInputs, find_known_inputs
@@ -61,6 +62,7 @@ def measure_facts(
     preprocess = spec.preprocess
     if preprocess is None and family.knows_preprocess:
         preprocess = family.builder().preprocess(model, module)
+    preprocess = preprocess or file_preprocess(model, [x.shape for x in inputs])
     return Facts(
         parameters=header.parameters if header else _parameters(module),
         flops=count.flops / samples,
