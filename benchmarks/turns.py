@@ -2,9 +2,7 @@
 
 import csv
 import math
-import multiprocessing
 import os
-import random
 import subprocess
 import sys
 import tempfile
@@ -16,6 +14,7 @@ from statistics import median
 
 import yaml
 
+from benchmarks.neighbour import bursts
 from benchmarks.targets import job_for, run
 from benchmill.analysis.uncertainty import combined, error_of
 from benchmill.results.csvfile import read_rows
@@ -62,32 +61,16 @@ def gate(*layers: int, runs: int = 20) -> None:
 
     Identical code spends its whole budget, so four of those run at once, and add to the load.
     """
-    loads = [multiprocessing.Process(target=_bursts, args=(seed,), daemon=True) for seed in (0, 1)]
-    for load in loads:
-        load.start()
-    try:
+    with bursts(seeds=(0, 1), seconds=0.5, busy=0.5):
         for count in layers or (27, _LAYERS):
             with ThreadPoolExecutor(4 if count == _LAYERS else 1) as pool:
                 started = [pool.submit(_ab, LAYERS=count) for _ in range(runs)]
                 verdicts = Counter(each.result() for each in started)
             print(f"{count / _LAYERS - 1:.0%} more work: {dict(verdicts)}")
-    finally:
-        for load in loads:
-            load.kill()
 
 
 def stall() -> None:
     print(f"one call in 200 stalls for 0.2 s: {_ab(STALL_SHARE=0.005)}")
-
-
-def _bursts(seed: int) -> None:
-    """Be busy for half of the time, in bursts of half a second on average."""
-    times = random.Random(seed)
-    while True:
-        end = time.monotonic() + times.expovariate(2)
-        while time.monotonic() < end:
-            pass
-        time.sleep(times.expovariate(2))
 
 
 def _ab(**change: float) -> str:

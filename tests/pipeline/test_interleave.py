@@ -5,7 +5,10 @@ import sys
 
 import pytest
 
+from benchmill.machine.fingerprint import this_machine
+from benchmill.pipeline import estimate
 from benchmill.results.csvfile import read_rows
+from benchmill.runner.members import with_baselines
 from benchmill.spec.jobs import units
 from tests.support import NETS, benchmill, plan_of, write_config
 
@@ -28,19 +31,41 @@ def groups(plan):
     ],
 )
 def test_a_group_runs_one_workload_in_several_ways(tmp_path, keys, sizes):
-    assert groups(plan_of(write_config(tmp_path, {"b": MLP | keys}, interleave=True))) == sizes
+    assert groups(plan_of(write_config(tmp_path, {"b": MLP | keys}))) == sizes
 
 
-def test_no_result_is_shared_between_different_groups(tmp_path):
-    config = write_config(tmp_path, {"b": MLP | {"threads": [1, 2, 3]}}, interleave=True)
-    whole, apart = plan_of(config), plan_of(config, interleave=False)
-    first, second, _ = (job.target.name for job in whole.measures)
-    part = plan_of(config, only=f"{first}|{second}")
-    assert len({plan.measures[0].folder for plan in (whole, apart, part)}) == 3
-    assert part.measures[2].folder == whole.measures[2].folder
+def test_a_members_result_depends_on_its_baseline_and_on_no_other_member(tmp_path):
+    def folders(threads, **overrides):
+        plan = plan_of(write_config(tmp_path, {"b": MLP | {"threads": threads}}), **overrides)
+        return {job.target.settings.threads: job.folder for job in plan.selected}
+
+    three = folders([1, 2, 3])
+    assert folders([1, 2]).items() < three.items()
+    assert folders([1, 2, 3], only=three[3].parent.name) == {3: three[3]}
+    assert len({three[3], folders([2, 3])[3], folders([1, 2, 3], interleave=False)[3]}) == 3
 
 
-def test_a_group_survives_a_failed_export_and_is_reused_whole(tmp_path):
+def test_the_baseline_is_the_plain_fp32_member(tmp_path):
+    keys = {"runtime": ["onnxruntime", "pytorch"], "precision": ["int8", "fp32"]}
+    plan = plan_of(write_config(tmp_path, {"b": MLP | keys | {"compile": [True, False]}}))
+    first, *others = with_baselines(plan.selected)
+    settings = first.target.settings
+    assert (settings.runtime, settings.precision, settings.compile) == ("pytorch", "fp32", False)
+    assert [job.baseline for job in others] == [first] * 4
+
+
+def test_a_group_that_would_not_fit_is_split_and_each_part_has_the_baseline(tmp_path, monkeypatch):
+    keys = {"scenario": "offline", "batch_size": list(range(1, 61))}
+    small = this_machine().model_copy(update={"memory_mib": 8192})
+    plan = plan_of(write_config(tmp_path, {"b": MLP | keys}), small)
+    parts = [with_baselines(unit) for unit in units(plan.selected)]
+    assert max(map(len, parts)) * 430 < 8192 and sum(len(part) - 1 for part in parts) == 59
+    assert {part[0].target.settings.batch_size for part in parts} == {1}
+    monkeypatch.setattr(estimate, "this_machine", lambda _: small)
+    assert f"in {len(parts)} parts, to fit in memory" in estimate.describe_estimate(plan.suite)
+
+
+def test_a_group_survives_a_failed_export_and_one_member_is_measured_again_alone(tmp_path):
     benchmarks = {
         "mm": {"task": "matmul", "size": 32, "precision": ["fp32", "fp64"]},
         "train": {"task": "training", "model": "nets:classifier", "batch_size": [2, 4]},
@@ -50,7 +75,7 @@ def test_a_group_survives_a_failed_export_and_is_reused_whole(tmp_path):
             "runtime": ["onnxruntime", "pytorch"],
         },
     }
-    config = write_config(tmp_path, benchmarks, interleave=True)
+    config = write_config(tmp_path, benchmarks)
     assert benchmill("run", config, cwd=tmp_path).returncode == 1
     rows = read_rows(tmp_path / "results/test")
     assert [(row.benchmark, row.runtime) for row in rows if row.fails] == [("odd", "onnxruntime")]
@@ -64,9 +89,15 @@ def test_a_group_survives_a_failed_export_and_is_reused_whole(tmp_path):
         plan = plan_of(config)
         return sorted(job.target.benchmark for job in plan.selected if plan.is_due(job))
 
-    assert due() == ["odd", "odd"]
+    assert due() == ["odd"]
+    (baseline,) = tmp_path.glob("results/test/targets/mm-*fp32*/*/samples.json")
+    measured = baseline.read_bytes()
     next(tmp_path.glob("results/test/targets/mm-*fp64*/*/result.csv")).unlink()
-    assert due() == ["mm", "mm", "odd", "odd"]
+    assert due() == ["mm", "odd"]
+    assert benchmill("run", config, "--set", "only=^mm", cwd=tmp_path).returncode == 0
+    again = [row for row in read_rows(tmp_path / "results/test") if row.metric == "speedup"]
+    assert [row.reason for row in again if row.precision == "fp64"] == [paired[0].reason]
+    assert baseline.read_bytes() == measured and not list(tmp_path.rglob(".baseline"))
 
 
 def checkout(folder, width, extra=""):

@@ -1,8 +1,9 @@
 """Targets through the guard, the worker and its forks."""
 
 import json
+import re
 from collections import Counter
-from statistics import fmean, stdev
+from statistics import fmean, median, stdev
 
 import psutil
 import pytest
@@ -58,6 +59,26 @@ def test_a_noisy_target_stops_with_an_interval_and_a_flag(tmp_path):
     assert len(device.repeats) == 3 or sum(x.measuring_seconds for x in device.repeats[:-1]) < 1
     assert "noisy" in rows[0].flags
     assert rows[0].ci_high > rows[0].value >= 5
+
+
+def test_a_call_faults_in_no_memory_and_the_peak_leaves_out_what_loading_freed(tmp_path):
+    (tmp_path / "net.py").write_text(
+        "import resource, torch\n"
+        "class Net(torch.nn.Linear):\n"
+        "    def forward(self, x):\n"
+        "        before = resource.getrusage(0).ru_minflt\n"
+        "        torch.ones(2**24)\n"
+        "        print('faults', resource.getrusage(0).ru_minflt - before)\n"
+        "        return super().forward(x)\n"
+        "def build(batch):\n"
+        "    torch.ones(2**27)\n"
+        "    return Net(8, 8), (torch.randn(batch, 8),)\n"
+    )
+    models = {"m": {"factory": "net.py:build"}}
+    job, rows = measure(tmp_path, models=models, model="m", repeats=1, steps=20)
+    faults = re.findall(r"faults (\d+)", (job.folder / "log").read_text())
+    assert median(map(int, faults[-10:])) == 0  # Each call's 64 MiB would take 16,384.
+    assert 64 <= figures(rows)["peak_memory"] < 200
 
 
 def test_fresh_interpreters_work_too(tmp_path):

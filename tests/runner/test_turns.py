@@ -13,7 +13,7 @@ import pytest
 
 from benchmill.pipeline.aggregate import manifest_of, rows_of
 from benchmill.results.samples import read_samples
-from benchmill.runner.turns import Member, take_turns
+from benchmill.runner.turns import Member, own_rules, take_turns
 from tests.support import plan_of, wait_until, write_config
 
 EFFORT = {"repeats": 2, "warmup_steps": 1, "steps": 8}
@@ -89,6 +89,26 @@ def test_a_member_times_out_alone_and_only_its_own_time_counts(tmp_path):
     take_turns(members, nearly_out_of_time)
     base, hung = (rows_of(entry)[0] for entry in manifest_of(plan).entries)
     assert ({row.status for row in base}, hung[0].status) == ({"ok"}, "timeout")
+
+
+def test_a_baseline_that_hangs_part_way_is_ended_and_replaced(tmp_path):
+    plan = plan_of(config_of(tmp_path, ["base"] * 3, repeats=3, hang_timeout=4))
+    members = [Member(job) for job in plan.selected]
+
+    def freeze_the_baseline(waiting):
+        if members[0] in waiting and members[0].rounds:
+            guards = psutil.Process().children()
+            (guard,) = (
+                x for x in guards if x.cmdline()[-1:] == [f"{members[0].job.folder}/job.json"]
+            )
+            guard.children()[0].suspend()
+        return own_rules(waiting)
+
+    take_turns(members, freeze_the_baseline)
+    hung, second, third = (rows_of(entry)[0] for entry in manifest_of(plan).entries)
+    assert (hung[0].status, hung[0].reason[:7]) == ("timeout", "it hung")
+    assert speedup(third).reason == speedup(second).reason == f"against {second[0].target}"
+    assert third[0].repeats == 3 and speedup(third).repeats in (1, 2)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])

@@ -23,6 +23,9 @@ _KEEP_FREED_MEMORY = {
     "MALLOC_TRIM_THRESHOLD_": str(2**40),
     "MALLOC_TOP_PAD_": str(2**26),
 }
+# Aligning a tensor leaves a sliver beside it. While glibc caches that, the tensor's place is too
+# small for the next one, and the heap grows to several times what is in use.
+_FEW_CACHED_SLIVERS = "glibc.malloc.tcache_count=1:glibc.malloc.mxfast=0"
 
 
 def threads_of(job: MeasureJob) -> int:
@@ -50,6 +53,8 @@ def worker_settings(job: Job) -> dict[str, str]:
     }
     if isinstance(job, MeasureJob):
         settings |= dict.fromkeys(_THREAD_COUNTS, str(threads_of(job)))
+        tunables = (_FEW_CACHED_SLIVERS, os.environ.get("GLIBC_TUNABLES"))
+        settings["GLIBC_TUNABLES"] = ":".join(filter(None, tunables))
         settings |= _KEEP_FREED_MEMORY | job.target.placement.env
     elif model := model_of(job):
         settings |= model.env
