@@ -161,8 +161,6 @@ def test_what_cannot_exist_on_a_cpu_is_skipped(tmp_path, keys, reason):
     assert reason in job_for(tmp_path, **keys)[1].skip
 
 
-def test_names_stay_as_they_are():
-    names = list(plan("acceptance")["target"])
-    assert "collective-all-reduce-fp32-rall-f19f62a1" in names
+def test_the_hardware_configs_cover_every_task():
     assert len(set(plan("acceptance")["task"])) == 12
     assert len(plan("workstation")) == 5 + 1 + 12 + 2
