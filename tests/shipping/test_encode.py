@@ -89,6 +89,16 @@ def test_a_model_that_sees_its_padding_gets_the_padding_that_was_measured(tmp_pa
     assert module["encode"](["w1"])["input_ids"].shape == (1, 16)
 
 
+def test_with_no_data_the_built_in_texts_check_the_package_and_it_keeps_its_own_limit(tmp_path):
+    _, models = text_model(tmp_path)
+    tokenizer = save_tokenizer(tmp_path / "m", model_max_length=40)
+    manifest, module = shipped(built(tmp_path, models), tmp_path)
+    assert "package_encode_time" in manifest.figures
+    for text in ("w1", "w2 " * 50):
+        theirs = tokenizer([text], truncation=True)["input_ids"]
+        assert module["encode"]([text])["input_ids"].tolist() == theirs
+
+
 def test_a_tokenizer_that_gives_other_tokens_than_were_measured_fails_the_check(tmp_path):
     _, models = text_model(tmp_path)
     job = built(tmp_path, models, data_file="pairs.csv")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from benchmill.models.reference import BATCHES
 from benchmill.results.status import TargetError
@@ -37,7 +38,9 @@ def check_package(
     metrics = workload.inspect().metrics
     manifest.check |= {name: metrics[name] for name in _CHECKED if name in metrics}
     if length and how["min_length"] < length:
-        error = _error_with_less_padding(workload, session, raw, ids[0], length)
+        error = _error_with_less_padding(
+            workload, session, raw, ids[0], how["padding"]["direction"]
+        )
         if error <= workload.limit:
             manifest.check["output_error"] = max(manifest.check["output_error"], error)
         else:
@@ -52,22 +55,32 @@ def check_package(
 
 
 def _error_with_less_padding(
-    workload: Inference, session: PackageSession, raw: Batches, ids: str, length: int
+    workload: Inference, session: PackageSession, raw: Batches, ids: str, side: str
 ) -> float:
-    """Return the error of `predict(**encode(texts))`, for the outputs that keep their shape."""
+    """Return the error of `predict(**encode(texts))`, with texts cut as the target's were."""
     sums = []
     for number, arguments in enumerate(raw):
-        expected, given = workload.reference.outputs(number), workload.reference.inputs(number)
+        given = session.arrays(workload.reference.inputs(number))
         try:
-            if (short := session.call("encode", **arguments))[ids].shape[1] >= length:
-                continue
-            found = session.predict(session.arrays(given) | short)
+            short = session.call("encode", **arguments)
+            fits = short[ids].shape[1] < given[ids].shape[1]
+            found = session.predict(given | short if fits else given)
         except TargetError:  # A graph may name an axis, and still work at one size only.
             return np.inf
-        pairs = zip(found, expected, strict=True)
-        outputs = tuple(x if x.shape == y.shape else y for x, y in pairs)
-        sums.append(workload.comparison.sums(outputs, expected, workload.samples_per_call))
-    return workload.pooled(sums).error if sums else 0.0
+        pairs = zip(found, workload.reference.outputs(number), strict=True)
+        sums.append(workload.sums(tuple(_widened(x, y, side) for x, y in pairs), number))
+    return workload.pooled(sums).error
+
+
+def _widened(output: torch.Tensor, expected: torch.Tensor, side: str) -> torch.Tensor:
+    """Give an output for each token the padding's places back, with the expected values."""
+    sizes = list(zip(output.shape, expected.shape, strict=True))
+    if any(own > full for own, full in sizes):
+        return output
+    whole = expected.clone()
+    places = (slice(full - own, full) if side == "left" else slice(own) for own, full in sizes)
+    whole[tuple(places)] = output
+    return whole
 
 
 def _milliseconds(session: PackageSession, name: str, batches: Batches) -> float:

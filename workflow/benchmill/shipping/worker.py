@@ -18,6 +18,7 @@ from typing import Any, cast
 from benchmill.data import encoding
 from benchmill.machine.cuda_probe import list_gpus
 from benchmill.machine.device import Cpu, Device, open_device
+from benchmill.models.built_in import real_data
 from benchmill.models.labelled import open_dataset
 from benchmill.results.files import write_text
 from benchmill.results.status import TargetError
@@ -71,7 +72,7 @@ def write_package(
 
 def _raw_batches(job: MeasureJob, workload: inference.Inference) -> list[dict[str, Any]]:
     reference = workload.reference
-    if not (real := job.dataset and open_dataset(job.model, job.dataset)):
+    if not (real := real_data(job)):
         return []
     batches = ([real.held_out[row] for row in reference.rows(n)] for n in range(reference.batches))
     return [arguments_of(raw) for raw in map(real.raw, batches) if raw]
