@@ -1,5 +1,6 @@
 """Commands that plan and run a config."""
 
+import json
 import sys
 import time
 from collections import Counter
@@ -71,6 +72,7 @@ def run(
 @commands.command()
 def plan(config: ConfigOrModel, pairs: Pairs = None, csv: Csv = False) -> None:
     """List a config's targets and estimate how long a run takes, without running anything."""
+    from benchmill.analysis.measurements import chosen_settings
     from benchmill.pipeline.estimate import describe_estimate, describe_shortages
     from benchmill.pipeline.quick import load_argument
 
@@ -87,7 +89,8 @@ def plan(config: ConfigOrModel, pairs: Pairs = None, csv: Csv = False) -> None:
         return
     width = max(len(record["target"]) for record in records)
     for record in records:
-        params = "" if record["params"] == "{}" else record["params"]
+        chosen = chosen_settings(record["task"], record["params"])
+        params = json.dumps(chosen, ensure_ascii=False) if chosen else ""
         print(f"{record['target']:{width}}  {printable(params)}".rstrip())
     bound = describe_bound(selected, fleet=suite.fleet is not None)
     print(f"{len(records)} target{'s' if len(records) != 1 else ''}: {bound}", flush=True)

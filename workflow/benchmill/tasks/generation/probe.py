@@ -17,7 +17,7 @@ from benchmill.tasks.generation.stream import Reply
 _BAD_REQUEST = (400, 422)
 _NO_SUCH_MODEL = (400, 404)
 # vLLM and SGLang can count the tokens in each chunk.
-_USAGE_OPTIONS = (
+_USAGE_OPTIONS: tuple[dict[str, Any], ...] = (
     {"stream_options": {"include_usage": True, "continuous_usage_stats": True}},
     {"stream_options": {"include_usage": True}},
     {},
