@@ -14,6 +14,7 @@ from benchmill.data.images import load_batch
 from benchmill.data.labels import UNLABELLED
 from benchmill.data.listing import draw_apart, label_images, list_images, number_classes
 from benchmill.models.batch_axes import batch_axes
+from benchmill.models.catalog import processor_file
 from benchmill.models.classes import classes_of
 from benchmill.models.hf_images import require_recipe
 from benchmill.models.store import read_facts
@@ -62,7 +63,8 @@ class RealData(ABC):
 class LabelledImages(RealData):
     def __init__(self, stored: StoredModel, data: ImageData) -> None:
         facts, model = read_facts(stored), stored.instance
-        if facts.preprocess is None and facts.input_names == ["pixel_values"]:
+        of_hf = model.spec.family == "hf" and facts.input_names == ["pixel_values"]
+        if facts.preprocess is None and (of_hf or processor_file(model.spec)):
             require_recipe(model)  # It says why its image processor cannot be followed.
         if len(facts.input_shapes) != 1 or facts.preprocess is None:
             raise TargetError(
