@@ -69,7 +69,8 @@ def test_ambiguous_labels(labels, names):
     "expected", [IMAGENETTE, {"tench": 0, "English_springer": 217}, {"2": 2, "10": 10, "999": 999}]
 )
 def test_some_of_imagenets_folders(tmp_path, model, expected):
-    assert number_classes(folders(tmp_path, expected), classes_of(model)) == (expected, 1000)
+    found = number_classes(folders(tmp_path, expected), classes_of(model))
+    assert (found.outputs, found.count) == (expected, 1000)
 
 
 def test_synsets_are_timms_for_any_model_of_that_size():

@@ -7,11 +7,11 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from benchmill.config import ConfigError
+from benchmill.config import ConfigError, load_suite
 from benchmill.data import arrays, tables, texts
 from benchmill.data.images import load_batch, open_image
 from benchmill.spec.model import Columns, Preprocess
-from tests.support import NETS, job_for
+from tests.support import NETS, job_for, write_config
 
 CLEAN = 'text,label\n"Fine, really",good\nNo café; sad,bad\n"Say ""hi""",good\n'
 SAMPLES = [("Fine, really", "good"), ("No café; sad", "bad"), ('Say "hi"', "good")]
@@ -85,6 +85,14 @@ def test_a_fence_is_no_sample_where_no_label_would_show_it(tmp_path):
     for name, content in [("a.csv", "text\nFine"), ("a.jsonl", '{"text": "Fine"}')]:
         samples = texts.read_texts(written(tmp_path, name, f"```\n{content}\n```"))
         assert [sample.text for sample in samples] == ["Fine"]
+
+
+def test_a_key_names_the_column_of_prompts(tmp_path):
+    pd.DataFrame({"ask": ["Why?", "How?"], "label": [[1], []]}).to_parquet(tmp_path / "a.parquet")
+    models = {"m": {"endpoint": "http://127.0.0.1:1/v1", "served_model": "m"}}
+    keys = {"task": "generation", "model": "m", "data_file": "a.parquet", "text_column": "ask"}
+    (target,) = load_suite(write_config(tmp_path, {"b": keys}, models=models), {}).targets
+    assert target.settings.texts() == ["Why?", "How?"]
 
 
 def test_keys_name_the_columns(tmp_path):

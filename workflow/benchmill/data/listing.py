@@ -2,8 +2,9 @@
 
 import random
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from benchmill.data.labels import Classes, outputs_of_folders, require_one_order
 from benchmill.results.status import TargetError
@@ -14,7 +15,8 @@ _SPLITS = {"train", "val", "valid", "validation", "test"}
 Item = TypeVar("Item")
 
 
-class Numbering(NamedTuple):
+@dataclass(frozen=True)
+class Numbering:
     outputs: dict[str, int]
     """The output that each class folder stands for."""
     count: int | None

@@ -133,4 +133,4 @@ def _lemmas() -> dict[str, str]:
 @cache
 def _timm_list(name: str) -> list[str]:
     file = distribution("timm").locate_file(f"timm/data/_info/{name}")
-    return file.read_text(encoding="utf-8").splitlines()
+    return Path(str(file)).read_text("utf-8").splitlines()
