@@ -4,13 +4,12 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from benchmill.models.labelled import RealData, open_dataset
+from benchmill.models.labelled import RealData
 from benchmill.models.reference import Reference
 from benchmill.models.store import Facts
 from benchmill.models.tensors import Tensors
 from benchmill.results.samples import Findings
 from benchmill.results.status import TargetError
-from benchmill.spec.jobs import StoredModel
 from benchmill.spec.model import Dataset, ImageData
 
 # An output with such a name is a vector of features, whose largest value predicts nothing.
@@ -30,7 +29,6 @@ class Scores:
 
     def __init__(self, real: RealData, data: Dataset | None, facts: Facts, reference: Reference):
         """`data` is the user's, where `real` is from. The built-in samples have no labels."""
-        real = open_dataset(real, data) if isinstance(real, StoredModel) else real
         self._data, self._real, self._reference = data, real, reference
         self._facts, self._batch = facts, len(reference.rows(0))
         first = [outputs[0] for outputs in reference.distinct_outputs()]
