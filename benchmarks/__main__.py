@@ -28,6 +28,7 @@ from benchmarks import (
     training,
     trend,
     turns,
+    unseen,
 )
 
 PARTS: dict[str, Callable[[], None]] = {
@@ -38,6 +39,7 @@ PARTS: dict[str, Callable[[], None]] = {
     "speedup": speedup.report,
     "best": shipping.best,
     "tune": shipping.tune,
+    "unseen": unseen.report,
     "attention": speedup.attention,
     "turns": turns.against_itself,
     "gate": turns.gate,

@@ -1,6 +1,6 @@
 """Write symmetric int8 Q/DQ pairs into a graph, and find out how much of a graph has them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -39,13 +39,13 @@ def insert_qdq(model: ir.Model, placement: Placement, limits: Mapping[str, float
     RemoveUnusedNodesPass()(model)
 
 
-def int8_share(path: Path, batch: int) -> float | None:
+def int8_share(path: Path, batch: int, like: Sequence[Sequence[int]] | None = None) -> float | None:
     """Return the share of a graph's FLOPs whose two operands are both int8, if they are known."""
     graph = onnx.load(path, load_external_data=False).graph
     restored = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
     quantized = {node.name for node in graph.node if restored.issuperset(node.input[:2])}
     quantized |= {node.name for node in graph.node if node.op_type in _DYNAMIC}
-    if not (work := graph_work(path, batch)):
+    if not (work := graph_work(path, batch, like)):
         return None
     return sum(x.flops for x in work if x.node in quantized) / sum(x.flops for x in work)
 
