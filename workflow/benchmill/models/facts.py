@@ -78,7 +78,7 @@ def measure_facts(
         output_names=header.outputs if header else output_names(result, names),
         guessed_inputs=guessed,
         uncounted=count.uncounted,
-        known_inputs=find_known_inputs(model, names, inputs, batch, bool(preprocess), guessed),
+        known_inputs=find_known_inputs(model, names, inputs, batch, bool(preprocess)),
         channels_last=is_convnet(counted, count.convolution_flops, count.flops)
         and (spec.family == "onnx" or runs_channels_last(module, counted)),
     )

@@ -1,6 +1,6 @@
 """Decide whether built-in texts and photographs can fill all of a model's inputs."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from pydantic import BaseModel
 
@@ -34,7 +34,6 @@ def find_known_inputs(
     example: Tensors,
     batch: int,
     has_preprocess: bool,
-    guessed: Collection[str],
 ) -> KnownInputs:
     """`example` is a synthetic batch of `batch` samples."""
     spec, inputs = model.spec, dict(zip(names, example, strict=True))
@@ -54,12 +53,12 @@ def find_known_inputs(
             if spec.tokenizer or spec.tokenizer_folder:  # The user named it, and expects its use.
                 raise
             return KnownInputs(obstacle=str(error))
-    fixed = {*guessed, *(name for name, given in spec.inputs.items() if given.value is not None)}
+    given = [name for name, each in spec.inputs.items() if each.value is not None]
     for name, tensor in inputs.items():
         if name in text:  # A mask of three or four axes is not the tokenizer's.
             known = tensor.shape in (batched[ids], (batch,))
         else:
-            constant = name in fixed or "mask" in name.lower() or not tensor.numel()
+            constant = name in (*given, "pixel_mask") or not tensor.numel()
             known = name == image or (constant and bool(text or image))
         if not known:
             return KnownInputs(obstacle=f"benchmill cannot know what its input {name!r} holds")
