@@ -61,7 +61,8 @@ def prepare(job: MeasureJob) -> None:
     if settings.precision == "int8" and job.graph:
         from benchmill.graphs.qdq import int8_share  # PyTorch targets need no onnx.
 
-        if (share := int8_share(job.graph, settings.batch_size)) is not None:
+        shapes = store.ensure(job.model).input_shapes
+        if (share := int8_share(job.graph, settings.batch_size, shapes)) is not None:
             require_int8_share(share, "its ONNX graph")
     _ensure_reference(job)
 
