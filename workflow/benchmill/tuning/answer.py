@@ -35,7 +35,8 @@ def sentences(result: TuneResult, bounds: Bounds) -> list[str]:
             scores += f", and {number_text(top1)}% are right"
         unseen = ", on samples that the search did not use" if result.confirmed else ""
         lines.append(scores + unseen)
-    lines += [f"tied with {option.name}" for option in result.advice.tied]
+    tied = (option.name for option in result.advice.tied)
+    lines += [f"tied with {name}" for name in tied if not (speedup and name == speedup[0])]
     return [*lines, *result.advice.notes, *result.notes]
 
 

@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any
 
 from benchmill.analysis.measurements import pluralize
-from benchmill.analysis.ratios import Ratio
+from benchmill.analysis.ratios import Ratio, paired_ratio
 from benchmill.analysis.recommend import Advice, Bounds, advise, data_note
 from benchmill.config import ConfigError
 from benchmill.pipeline.bounds import format_duration
@@ -50,8 +50,9 @@ class TuneResult:
         baseline = baseline_among(self.finalists if self.confirmed else self.screened)
         if not (winner and winner.option and baseline and baseline.option) or baseline is winner:
             return None
-        if winner.source is baseline.source:
+        if self.confirmed or paired_ratio(winner.measurement, baseline.measurement):
             return baseline.name, winner.option.over(baseline.option)
+        # Their rounds are joined only by a chain of references.
         return baseline.name, Ratio(winner.speed / baseline.speed, None)
 
 
