@@ -108,11 +108,11 @@ def compare(base: Source, new: Source, margin: float = 0.05) -> Comparison:
     names = [{m.row.device_name for m in s.measurements if m.ok} for s in (base, new)]
     measured = {_but_chosen_size(m) for m in later if m.ok}
     changes = []
-    for old, fresh in pairs:
-        if not (change := change_between(old, fresh, same_devices=names[0] == names[1])):
+    for before, after in pairs:
+        if not (change := change_between(before, after, same_devices=names[0] == names[1])):
             continue
-        if old and not fresh and _chosen_size(old) and _but_chosen_size(old) in measured:
-            change = Change(old.row, Verdict.UNMEASURED, notes=["benchmill chose other sizes"])
+        if before and not after and _chosen_size(before) and _but_chosen_size(before) in measured:
+            change = Change(before.row, Verdict.UNMEASURED, notes=["benchmill chose other sizes"])
         changes.append(change)
     changes += [change for old, fresh in both for change in further_changes(old, fresh)]
     # A target that is `ok` stays in the list, even if it has no speed metric.

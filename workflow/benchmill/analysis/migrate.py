@@ -5,7 +5,7 @@ That version left out each key that had its default, and all of a model's defini
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -15,7 +15,6 @@ import yaml
 from pydantic import ValidationError
 
 from benchmill.analysis.measurements import group_by
-from benchmill.config.spelling import spelled
 from benchmill.models.catalog import BUILT_IN, FAMILIES
 from benchmill.models.decoders import DECODERS
 from benchmill.results.rows import PLAN_COLUMNS, Row
@@ -40,7 +39,7 @@ def former_name(target: str) -> str | None:
 
 
 @cache
-def former_defaults(task: str) -> Mapping[str, Any]:
+def former_defaults(task: str) -> Json:
     """Return the keys that a task had. Those of a plugin are taken to be unchanged."""
     table = yaml.safe_load(Path(__file__).with_name("former_defaults.yaml").read_bytes())
     fields = task_named(task).model_fields
@@ -90,6 +89,8 @@ def _model_of(row: Row, job: Json, run: Run | None) -> tuple[ModelSpec | None, J
         return ModelSpec(name=name, family="endpoint", source="", endpoint=Endpoint(url="")), {}
     models = (run.config.get("models") or {}) if run else {}
     if entry := models.get(name):
+        from benchmill.config.spelling import spelled  # Its package imports SciPy.
+
         keys = {spelled(key, [*FAMILIES, "weights"]): value for key, value in entry.items()}
         family = next((family for family in FAMILIES if keys.get(family)), "factory")
         given = str(keys.get("weights") or "random")

@@ -48,7 +48,7 @@ def _longer_paths(targets: Iterable[Target]) -> dict[Path, str]:
     by_name: dict[str, dict[Path, tuple[str, ...]]] = defaultdict(dict)
     for path in {path for target in targets for path in _paths(target).values()}:
         by_name[path.name][path] = Path(os.path.normpath(path)).parts[1:]
-    longer = {}
+    longer: dict[Path, str] = {}
     for paths in by_name.values():
         whole, count = set(paths.values()), 1
         while len({parts[-count:] for parts in whole}) < len(whole):
