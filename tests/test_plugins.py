@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from benchmill.results.csvfile import read_rows
+from benchmill.results.csvfile import read_rows, write_rows
 from tests.support import QUICK, ROOT, benchmill, snakemake, write_config
 
 SORT = {"b": {"task": "sort", "size": [256, 512], "stable": True}}
@@ -82,7 +82,9 @@ def test_plugins_run_through_snakemake_and_their_rows_are_read(site, tmp_path):
     assert "Mkeys/s" in (run / "report.md").read_text()
     assert "Sorting" in (run / "report.html").read_text()
 
-    compared = benchmill("compare", run, run, "--csv", cwd=tmp_path)
+    earlier = [row.model_copy(update={"measured_at": "2020-01-01T00:00:00Z"}) for row in rows]
+    write_rows(tmp_path / "earlier.csv", earlier)
+    compared = benchmill("compare", "earlier.csv", run, "--csv", cwd=tmp_path)
     metrics = {line["metric"] for line in csv.DictReader(compared.stdout.splitlines())}
     assert compared.returncode == 0 and "sort_rate" in metrics
 
