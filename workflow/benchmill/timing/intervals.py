@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import stdtrit
 
 # The fewest samples of which, with 99% confidence, at least two lie above the true percentile.
 MIN_SAMPLES = {50: 1, 90: 64, 95: 130, 99: 662}
@@ -30,6 +29,8 @@ class Estimate:
 
 def student(values: Sequence[float]) -> Estimate:
     """The mean of one value for each process."""
+    from scipy.special import stdtrit  # Planning imports this module, and SciPy takes a second.
+
     count = len(values)
     mean = math.fsum(values) / count
     if count == 1:
