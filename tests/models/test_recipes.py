@@ -198,3 +198,18 @@ def test_a_model_file_takes_the_image_processor_that_a_hub_keeps_above_it(tmp_pa
     ours = load_batch(IMAGES, shapes[0][1:], file_preprocess(model, shapes))
     theirs = processor(IMAGES, return_tensors="pt")["pixel_values"]
     torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-4)
+
+
+def test_a_model_of_texts_and_images_has_its_limit_and_sees_padding_as_siglip_does(tmp_path):
+    tokenizer = save_tokenizer(tmp_path, model_input_names=["input_ids"])
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    text, image = {"vocab_size": 24, "max_position_embeddings": 20}, {"image_size": 32}
+    config = transformers.SiglipConfig(text_config=sizes | text, vision_config=sizes | image)
+    (theirs := transformers.SiglipModel(config).eval()).save_pretrained(tmp_path)
+    module = from_hf.build(model := in_folder(tmp_path, weights="pretrained"))
+    assert module.most_tokens == 20
+    batch = tokenize(model, module.input_names[:2], [(1, 20)] * 2, TEXTS).batch([0, 1])
+    pixels = torch.randn(2, 3, 32, 32)
+    given = tokenizer(TEXTS[:2], padding="max_length", max_length=20, return_tensors="pt")
+    ours = module(*map(torch.tensor, batch.values()), pixels)["text_embeds"]
+    torch.testing.assert_close(ours, theirs(**given, pixel_values=pixels).text_embeds)

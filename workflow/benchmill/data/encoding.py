@@ -90,6 +90,7 @@ def token_inputs(
         "token_type_ids": padded(types, padding["pad_type_id"]),
         "attention_mask": real.astype(np.int64),
         "padding_mask": (~real).astype(np.int64),
+        "ones": np.ones(real.shape, np.int64),
         "position_ids": positions.clip(0),
         "lengths": counts,
     }

@@ -41,6 +41,8 @@ class HubModel(Named):
 
     usual_length: int | None = None
     """The default of `seq_len`, or None if the model takes no sequence."""
+    most_tokens: int | None = None
+    """The longest text that it takes, if it has a limit."""
 
     def __init__(self, body: PreTrainedModel) -> None:
         super().__init__()
@@ -90,7 +92,7 @@ class TextModel(HubModel):
             names.append("token_type_ids")
         self.input_names = tuple(names)
         positions = _max_tokens(body) or getattr(body.config, "max_position_embeddings", 0)
-        self.most_tokens: int | None = positions if positions > 0 else None
+        self.most_tokens = positions if positions > 0 else None
         self.usual_length = min(SEQ_LEN, self.most_tokens or SEQ_LEN)
 
     def follow(self, tokenizer: Any, model: ModelInstance) -> None:
@@ -141,7 +143,8 @@ class ImageTextModel(ImageModel):
     def __init__(self, body: PreTrainedModel) -> None:
         super().__init__(body)
         self.input_names = ("input_ids", "attention_mask", "pixel_values")
-        self.usual_length = min(SEQ_LEN, _max_tokens(body) or SEQ_LEN)
+        self.most_tokens = _max_tokens(body)
+        self.usual_length = min(SEQ_LEN, self.most_tokens or SEQ_LEN)
 
     def forward(self, *inputs: torch.Tensor) -> Any:
         outputs = dict(super().forward(*inputs))

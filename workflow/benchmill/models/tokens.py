@@ -147,6 +147,10 @@ def text_recipe(
             f"{spec.name} is given text, but has no input of the shape (batch, tokens) among "
             f"{', '.join(names)}; give arrays for them as an .npz"
         )
+    if spec.family == "hf" and "attention_mask" not in tokenizer.model_input_names:
+        # SigLIP was trained to see its padding, and so its tokenizer gives no mask.
+        unmasked = "text_config" in _beside(tokenizer, "config.json")
+        fields |= {"attention_mask": "ones"} if unmasked else {}
     return {
         "fields": fields,
         "length": shape[1],
