@@ -162,6 +162,13 @@ def built_in(family: str, source: str) -> BuiltIn | None:
     return entry if entry and entry.family == family else None
 
 
+def is_convnet(spec: ModelSpec) -> bool:
+    """Tell whether it is a built-in model that does most of its FLOPs in convolutions."""
+    mostly_linear = ("alexnet", "convnext", "fashion-mlp", "maxvit", "swin", "vit")
+    known = built_in(spec.family, spec.source) and spec.family in ("torchvision", "convnets")
+    return bool(known) and not spec.source.startswith(mostly_linear)
+
+
 def processor_file(spec: ModelSpec) -> Path | None:
     """Return the image processor beside a model's file, or above it, where a hub keeps it."""
     folders = spec.path.parents[:2] if spec.path and FAMILIES[spec.family].one_file else ()
