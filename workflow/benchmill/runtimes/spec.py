@@ -36,11 +36,13 @@ class Runtime:
     channels_last: Mapping[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
     """For each kind of device, the precisions in which that layout is a convnet's fastest."""
 
+    has_fp8: bool = False
+
     def backend(self) -> Backend:
         return cast(Backend, importlib.import_module(self.module))
 
 
-_TENSOR_CORES = ("tf32", "fp16", "bf16", "amp-fp16", "amp-bf16", "int8")
+_TENSOR_CORES = ("tf32", "fp16", "bf16", "amp-fp16", "amp-bf16", "int8", "fp8")
 
 PYTORCH = Runtime(
     "PyTorch",
@@ -50,6 +52,7 @@ PYTORCH = Runtime(
     keys=("compile", "deterministic", "memory_format"),
     # oneDNN and the tensor cores compute in it. cuDNN's strict fp32 kernels do not.
     channels_last={"cpu": ("fp32", *_TENSOR_CORES), "cuda": _TENSOR_CORES},
+    has_fp8=True,
 )
 ONNX_RUNTIME = Runtime(
     "ONNX Runtime",
@@ -67,4 +70,6 @@ OPENVINO = Runtime(
     cpu_only=True,
     casts=("fp16", "bf16"),
 )
-TENSORRT = Runtime("TensorRT", "benchmill.runtimes.tensor_rt", ("tensorrt",), "engine", True)
+TENSORRT = Runtime(
+    "TensorRT", "benchmill.runtimes.tensor_rt", ("tensorrt",), "engine", True, has_fp8=True
+)
