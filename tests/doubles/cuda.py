@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 import time
 from contextlib import nullcontext
 from dataclasses import asdict
@@ -21,8 +22,8 @@ class Cuda:
     def __init__(self, library: Nvml):
         self._library = library
         self._started_in = None
-        self._card = self._stream = None
-        self._queued = False
+        self._card, self._thread = None, threading.local()
+        self.streams = []
         self.used = 2**29
         """Bytes, at first those of the context."""
         self.reserved = 0
@@ -69,30 +70,41 @@ class Cuda:
         self._library.open_context(self._card)
 
     def Stream(self, place):
-        return SimpleNamespace(cuda_stream=0x5EED + place.index)
+        """`waits` counts the waits for this stream alone."""
+
+        def synchronize():
+            assert stream is self._thread.stream
+            stream.waits += 1
+            self.synchronize(place)
+
+        handle = 0x5EED + place.index + 0x100 * len(self.streams)
+        self.streams.append(
+            stream := SimpleNamespace(cuda_stream=handle, waits=0, synchronize=synchronize)
+        )
+        return stream
 
     def set_stream(self, stream):
-        self._stream = stream
+        self._thread.stream = stream
 
     def synchronize(self, place):
         if self._card.error:
             raise RuntimeError(self._card.error)
         if self._card.hung:
             time.sleep(600)
-        if self._queued:
+        if getattr(self._thread, "queued", False):
             time.sleep(self._card.kernel_ms / 1e3)
             self._card.calls += 1
-            self._queued = False
+            self._thread.queued = False
 
     def Event(self, enable_timing=False):
         """Whatever lies between two events takes the card's `kernel_ms`."""
 
         def record(stream):
-            assert stream is self._stream
-            self._queued = True
+            assert stream is self._thread.stream
+            self._thread.queued = True
 
         def elapsed_time(later):
-            assert enable_timing and not self._queued
+            assert enable_timing and not self._thread.queued
             return self._card.kernel_ms
 
         return SimpleNamespace(record=record, elapsed_time=elapsed_time)
@@ -102,7 +114,7 @@ class Cuda:
         return SimpleNamespace(replay=lambda: setattr(self, "replays", self.replays + 1))
 
     def graph(self, graph, stream):
-        assert stream is self._stream
+        assert stream is self._thread.stream
         return nullcontext()
 
     def set_sync_debug_mode(self, mode):

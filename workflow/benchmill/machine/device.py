@@ -1,5 +1,6 @@
 """The little that differs between a CPU and a GPU. All other measuring code is shared."""
 
+import copy
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,9 @@ class Device(Protocol):
     """The handle of the stream that all work goes to."""
     span: float
     """Seconds of timed calls that a process aims for."""
+
+    def own_stream(self) -> "Device":
+        """Give this thread a new stream, and return a device that queues and waits only there."""
 
     def synchronize(self) -> None: ...
     def stopwatch(self) -> Stopwatch | None: ...
@@ -42,6 +46,9 @@ class Cpu:
         self.name = host.cpu_name()
         host.release_freed_memory()
         self._before = _memory_status("VmRSS")
+
+    def own_stream(self) -> Device:
+        return self
 
     def synchronize(self) -> None:
         pass
@@ -74,15 +81,28 @@ class Cuda:
     def __init__(self, gpu: Gpu) -> None:
         self.place = torch.device("cuda", gpu.index)
         self.name = gpu.name
-        torch.cuda.set_device(self.place)
-        # Not the default stream, which synchronises with all others and cannot be captured.
-        self._stream = torch.cuda.Stream(self.place)
-        torch.cuda.set_stream(self._stream)
-        self.stream = self._stream.cuda_stream
+        self._gpu, self._one_of_several = self.place, False
+        self._start_stream()
         self._free_before, _ = torch.cuda.mem_get_info(self.place)
 
+    def own_stream(self) -> Device:
+        other = copy.copy(self)
+        other._one_of_several = True
+        other._start_stream()
+        return other
+
+    def _start_stream(self) -> None:
+        torch.cuda.set_device(self._gpu)
+        # Not the default stream, which synchronises with all others and cannot be captured.
+        self._stream = torch.cuda.Stream(self._gpu)
+        torch.cuda.set_stream(self._stream)
+        self.stream = self._stream.cuda_stream
+
     def synchronize(self) -> None:
-        torch.cuda.synchronize(self.place)
+        if self._one_of_several:
+            self._stream.synchronize()
+        else:
+            torch.cuda.synchronize(self.place)
 
     def stopwatch(self) -> Stopwatch:
         return _Events(self._stream)

@@ -87,13 +87,13 @@ def graph_for(request: Request) -> Path:
 
 
 class OrtSession:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, shared: ort.InferenceSession | None = None) -> None:
         self._request = request
         self._provider = _CPU if request.device.place.type == "cpu" else _CUDA
         self._graph = graph_for(request)
         # Torch only stages inputs here, and its idle threads would spin against ONNX Runtime's.
         torch.set_num_threads(1)
-        self._session = self._open(self._options(), request.settings.cuda_graph)
+        self._session = shared or self._open(self._options(), request.settings.cuda_graph)
         self._provider_options = self._session.get_provider_options()[self._provider]
         self._threads = self._session.get_session_options().intra_op_num_threads
         self.inputs = self._buffers(request.inputs, self._session.get_inputs(), "inputs")
@@ -111,6 +111,11 @@ class OrtSession:
         if request.settings.cuda_graph:
             for _ in range(4):  # It captures by itself, after its first few runs.
                 self.run()
+
+    def another(self, request: Request) -> "OrtSession":
+        """A session has one CUDA stream and one pool of threads. With neither, it can be shared."""
+        shareable = self._provider == _CPU and request.threads == 1
+        return OrtSession(request, self._session if shareable else None)
 
     def run(self) -> Tensors:
         if self._rebound:

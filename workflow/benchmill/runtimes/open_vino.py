@@ -1,5 +1,6 @@
 """OpenVINO on a CPU, reading its inputs from buffers that it shares with torch."""
 
+import copy
 import math
 from collections import Counter
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from benchmill.runtimes.session import Request, buffer_like, require_int8_share,
 from benchmill.spec.jobs import MeasureJob
 
 ov = import_openvino()
+_Request = ov._pyopenvino.InferRequest
 
 _TYPES = {"fp32": "f32", "fp16": "f16", "bf16": "bf16", "int8": "f32"}
 _INTEGERS = {"i8", "u8"}
@@ -35,11 +37,12 @@ def preload(job: MeasureJob) -> None:
     """Importing this module has done it."""
 
 
-def compile_options(precision: str, threads: int) -> dict[str, Any]:
+def compile_options(precision: str, threads: int, streams: int = 1) -> dict[str, Any]:
+    """`threads` are those of each stream."""
     return {
-        "PERFORMANCE_HINT": "LATENCY",
-        "NUM_STREAMS": "1",
-        "INFERENCE_NUM_THREADS": threads,
+        "PERFORMANCE_HINT": "LATENCY" if streams == 1 else "THROUGHPUT",
+        "NUM_STREAMS": str(streams),
+        "INFERENCE_NUM_THREADS": threads * streams,
         # Left to itself, it computes in bf16 on a CPU that has it, and in fp16 on Arm.
         "INFERENCE_PRECISION_HINT": _TYPES[precision],
         # The other runtimes also use as many threads as they are told to, on any core.
@@ -51,16 +54,38 @@ def compile_options(precision: str, threads: int) -> dict[str, Any]:
 class OpenVinoSession:
     def __init__(self, request: Request) -> None:
         self._request = request
+        self._softmaxes: set[str] = set()
+        self._compiled = self._compile()
+        self._streams = request.settings.streams
+        if (made := int(self._compiled.get_property("NUM_STREAMS"))) < self._streams:
+            raise Skipped(f"OpenVINO makes only {made} of {self._streams} streams on these CPUs")
+        self._start()
+
+    def another(self, request: Request) -> "OpenVinoSession":
+        """Share the compiled model, and have an infer request of its own."""
+        other = copy.copy(self)
+        other._start()
+        return other
+
+    def _start(self) -> None:
+        request = self._request
         # Torch only stages inputs here, and its idle threads would spin against OpenVINO's.
         torch.set_num_threads(1)
-        self._softmaxes: set[str] = set()
         self.inputs = tuple(buffer_like(x, x.dtype, request.device) for x in request.inputs)
-        self._compiled = self._compile()
         self._call = self._bound(self._compiled)
+        self._outputs: Tensors = ()
+        self._static = all(x.get_partial_shape().is_static for x in self._compiled.outputs)
 
     def run(self) -> Tensors:
-        outputs = self._call.infer(share_outputs=True)
-        return tuple(map(torch.from_numpy, outputs.values()))
+        # The base class's methods skip the conversion of arguments, which takes microseconds.
+        if self._streams == 1:
+            _Request.infer(self._call, {}, True, False)
+        else:  # Only an asynchronous call runs on one of OpenVINO's own streams.
+            _Request.start_async(self._call, {}, None)
+            self._call.wait()
+        if not (self._static and self._outputs):
+            self._outputs = tuple(torch.from_numpy(x.data) for x in self._call.output_tensors)
+        return self._outputs
 
     def profile(self, calls: int) -> list[LayerTime]:
         call = self._bound(self._compile(PERF_COUNT=True))
@@ -81,7 +106,7 @@ class OpenVinoSession:
         findings = Findings(
             evidence={
                 "provider": "OpenVINO CPU",
-                "threads": self._compiled.get_property("INFERENCE_NUM_THREADS"),
+                "threads": self._compiled.get_property("INFERENCE_NUM_THREADS") // self._streams,
                 "flops_by_precision": +flops,
                 "node_placement": Counter(f"{x.kind} {x.precision}" for x in layers),
                 "fused_attention": sum(map(self._is_attention, layers)),
@@ -122,7 +147,8 @@ class OpenVinoSession:
         self._softmaxes = {node.get_friendly_name() for node in softmaxes}
         # As for a TensorRT engine, kernels are chosen for the one shape that is measured.
         model.reshape({n: ov.PartialShape(list(x.shape)) for n, x in enumerate(request.inputs)})
-        options = compile_options(request.settings.precision, request.threads)
+        settings = request.settings
+        options = compile_options(settings.precision, request.threads, settings.streams)
         return core.compile_model(model, "CPU", options | more)
 
 

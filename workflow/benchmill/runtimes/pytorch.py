@@ -1,5 +1,6 @@
 """PyTorch: eager or compiled, with or without a CUDA graph."""
 
+import copy
 import importlib
 import re
 import time
@@ -38,7 +39,7 @@ class TorchSession:
         self._int8 = settings.precision == "int8"
         self._metrics: dict[str, float] = {}
         floats = torch_int8.float_precision(device) if self._int8 else settings.precision
-        layout = (floats, settings.memory_format, device)
+        self._layout = layout = (floats, settings.memory_format, device)
         self.inputs = torch_modes.place_inputs(request.inputs, *layout)
         if self._int8:
             module = torch_int8.quantized(request, self.inputs)
@@ -46,20 +47,31 @@ class TorchSession:
             module = store.load_module(request.job.model, settings.batch_size)
             module = torch_modes.place_module(module, *layout)
         self._layouts = Counter() if self._int8 else _conv_layouts(module)
+        compiled = settings.compile or self._int8
+        self._forward = torch.compile(module, dynamic=False) if compiled else module
+        self._eager = None if compiled else module
+        self._start(request)
+
+    def another(self, request: Request) -> "TorchSession":
+        """Share the module, as the threads of a server do."""
+        other = copy.copy(self)
+        other.inputs, other._metrics = torch_modes.place_inputs(request.inputs, *self._layout), {}
+        other._start(request)
+        return other
+
+    def _start(self, request: Request) -> None:
+        settings, device = request.settings, request.device
         torch_modes.set_switches(settings.precision, request.threads, settings.deterministic)
         torch.set_grad_enabled(False)
-
-        compiled = settings.compile or self._int8
-        forward = torch.compile(module, dynamic=False) if compiled else module
-        call: Callable[[], Any] = partial(forward, *self.inputs)
+        call: Callable[[], Any] = partial(self._forward, *self.inputs)
         if settings.precision.startswith("amp-"):
             call = torch_modes.autocast(settings.precision, device)(call)
-        if compiled:
+        if self._eager is None:
             start = time.perf_counter()
             call()
             device.synchronize()
             self._metrics["compile_time"] = time.perf_counter() - start
-        self._uncaptured, self._eager = call, None if compiled else module
+        self._uncaptured = call
         self.run = device.capture(call) if settings.cuda_graph else call
 
     def profile(self, calls: int) -> list[LayerTime]:

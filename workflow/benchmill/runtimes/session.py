@@ -30,6 +30,7 @@ class RunOptions(NamedTuple):
     cuda_graph: bool = False
     deterministic: bool = False
     float_layers: tuple[str, ...] = ()
+    streams: int = 1
 
     @classmethod
     def of(cls, job: MeasureJob) -> "RunOptions":
@@ -43,6 +44,7 @@ class Request:
     settings: RunOptions
     device: Device
     threads: int
+    """Those of this session, which has one stream's share."""
     inputs: Tensors
     """One batch in fp32 on the CPU."""
     outputs: Tensors
@@ -58,7 +60,11 @@ class Request:
 
 
 class Session(Protocol):
-    """A model that is ready to run. It copies nothing in or out: the task does, for all alike."""
+    """A model that is ready to run. It copies nothing in or out: the task does, for all alike.
+
+    Each stream has a session, which is opened and run on the stream's own thread. They are opened
+    in turn, the later ones by the first's `another(request)` if it has that, to share its weights.
+    """
 
     inputs: Tensors
     """Buffers on the device, in the runtime's own type and layout, which `run` reads."""

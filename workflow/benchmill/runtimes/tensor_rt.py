@@ -1,5 +1,6 @@
 """Run a TensorRT engine through the Python API, on torch's buffers and stream."""
 
+import copy
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -39,14 +40,24 @@ def preload(job: MeasureJob) -> None:
 
 class TrtSession:
     def __init__(self, request: Request) -> None:
-        self._request, device = request, request.device
         assert request.job.graph is not None
         self._graph = request.job.graph
-        self._path = request.job.engines[device.name]
+        self._path = request.job.engines[request.device.name]
         self._library = library = load_library()
         self._runtime = library.start(library.trt.Runtime)
         loaded = self._runtime.deserialize_cuda_engine(self._path.read_bytes())
-        self._engine = engine = library.need(loaded, f"load {self._path}")
+        self._engine = library.need(loaded, f"load {self._path}")
+        self._start(request)
+
+    def another(self, request: Request) -> "TrtSession":
+        """Share the engine, and have a context, buffers and a graph of its own."""
+        other = copy.copy(self)
+        other._start(request)
+        return other
+
+    def _start(self, request: Request) -> None:
+        self._request, device = request, request.device
+        library, engine = self._library, self._engine
         self._context = context = library.need(engine.create_execution_context(), "make a context")
         # An engine that was built for inspection would otherwise trace each layer of each call.
         context.nvtx_verbosity = library.trt.ProfilingVerbosity.NONE
