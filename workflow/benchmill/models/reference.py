@@ -132,14 +132,18 @@ def calibration_batches(stored: StoredModel, batch: int, data: Dataset | None) -
 
     None of them is checked.
     """
-    module = store.load_module(stored, batch)
     if data or store.read_facts(stored).known_inputs:
         real = open_samples(stored, data or BuiltIn())
-        example = store.draw(stored.instance, module, batch, 0)
+        (example,) = _draw(stored, batch, range(1))
         yield from (inputs for inputs, _ in real.input_batches(real.calibration, batch, example))
         return
-    for number in range(_SYNTHETIC_CALIBRATION_BATCHES):
-        yield store.draw(stored.instance, module, batch, BATCHES + number)
+    yield from _draw(stored, batch, range(BATCHES, BATCHES + _SYNTHETIC_CALIBRATION_BATCHES))
+
+
+def _draw(stored: StoredModel, batch: int, numbers: range) -> list[Tensors]:
+    """Draw all at once, so that the model's memory is free before a calibrator needs it."""
+    module = store.load_module(stored, batch)
+    return [store.draw(stored.instance, module, batch, number) for number in numbers]
 
 
 def _samples_to_check(
