@@ -26,7 +26,7 @@ METRICS = {
     "throughput": Metric("samples/s", "higher"),
     "speedup": Metric(),
     "output_error": Metric(combine="max"),
-    "int8_share": Metric(),
+    **dict.fromkeys(("int8_share", "fp8_share"), Metric()),
     **dict.fromkeys(("top1", "top5", "agreement"), Metric("%")),
     **dict.fromkeys(("loss", "val_loss", "learning_rate"), Metric()),
     **dict.fromkeys(("scaling_efficiency", "ray_ratio"), Metric()),
