@@ -60,6 +60,7 @@ FAMILIES = {
 CASES = [(name, precision) for name in FAMILIES for precision in ("fp32", "int8")]
 CASES.remove(("lstm", "int8"))
 CASES += [(name, "fp16") for name in ("resnet", "bert", "lstm", "onnx")]
+CASES += [(name, "fp8") for name in ("resnet", "mobilenet", "bert", "gpt2", "hf", "onnx")]
 CASES += [("resnet", "tf32"), ("resnet", "bf16"), ("gpt2", "bf16")]
 
 

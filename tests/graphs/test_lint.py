@@ -72,9 +72,9 @@ BAD_SCALE = "has a scale that is not positive and finite"
     ("changes", "problems"),
     [
         ({"opset": 25}, ["opset 25 is outside 9 to 24"]),
-        ({"x_zero": np.uint8(0)}, on_x("works on uint8, not int8")),
-        ({"x_zero": None}, on_x("works on uint8, not int8")),
-        ({"w": np.ones((4, 3), np.int32), "w_zero": None}, on_w("works on int32, not int8")),
+        ({"x_zero": np.uint8(0)}, on_x("works on uint8, not int8 or fp8")),
+        ({"x_zero": None}, on_x("works on uint8, not int8 or fp8")),
+        ({"w": np.ones((4, 3), np.int32), "w_zero": None}, on_w("works on int32, not int8 or fp8")),
         ({"x_zero": np.int8(3)}, on_x("has a zero point other than 0")),
         ({"w_zero": np.int8([0, 0, 1]), "as_nodes": True}, on_w("has a zero point other than 0")),
         ({"w_zero": np.int8(0)}, on_w("has a zero point that is not shaped like its scale")),
@@ -134,7 +134,7 @@ def test_onnx_runtimes_default_quantization_is_rejected(tmp_path, tmp_path_facto
         source, tmp_path / "default.onnx", Reader(), calibration_providers=["CPUExecutionProvider"]
     )
     problems = " ".join(lint_for_tensorrt(tmp_path / "default.onnx"))
-    assert "works on int32, not int8" in problems
+    assert "works on int32, not int8 or fp8" in problems
     assert "has a zero point other than 0" in problems
 
 

@@ -21,7 +21,7 @@ _FAMILY_ALPHA = 0.05
 _WARNING_FLAGS = ("throttled", "shared-device", "unsteady", "noisy")
 # Identical code has drifted this far between two runs on a shared host, and further when flagged.
 _MAX_DRIFT = math.log(1.5)
-_EXACT_METRICS = ("flops_per_sample", "parameters", "int8_share")
+_EXACT_METRICS = ("flops_per_sample", "parameters", "int8_share", "fp8_share")
 # Another order of summation moves the output error by up to this amount, or by this share of it.
 _ERROR_ROUNDING, _ERROR_ROUNDING_SHARE = 1e-4, 0.2
 # Only a run on a GPU records these.

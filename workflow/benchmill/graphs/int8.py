@@ -1,4 +1,4 @@
-"""int8 quantization, with a recipe for each consumer of the graph."""
+"""Quantization to int8 or fp8, with a recipe for each consumer of the graph."""
 
 import tempfile
 from collections.abc import Iterable
@@ -27,7 +27,7 @@ from benchmill.results.status import TargetError
 from benchmill.spec.jobs import GRAPH_FILE, WEIGHTS_FILE, QuantizeJob
 
 # Scales for each channel need opset 13, and scales in fp16 need 19.
-_MIN_OPSET = {"cpu": 13, "cpu-7bit": 13, "tensorrt": 19}
+_MIN_OPSET = {"cpu": 13, "cpu-7bit": 13, "tensorrt": 19, "tensorrt-fp8": 19}
 # The channels that stand out are the same for every input.
 _SMOOTHING_BATCHES = 4
 
@@ -36,8 +36,10 @@ def quantize(job: QuantizeJob) -> None:
     facts = store.ensure(job.model)
     source = _own_copy(job)
     tempfile.tempdir = str(job.scratch)  # The quantizer keeps whole copies of the weights there.
-    if job.recipe == "tensorrt":
-        quantized = _for_gpu(job, _smoothed(job, source, facts.batch), facts.batch)
+    if job.recipe == "tensorrt-fp8":  # Its steps shrink with the value, so it needs no smoothing.
+        quantized = _for_gpu(job, source, facts.batch, "fp8")
+    elif job.recipe == "tensorrt":
+        quantized = _for_gpu(job, _smoothed(job, source, facts.batch), facts.batch, "int8")
     elif job.quantization.method == "dynamic":
         quantized = _dynamic(job, source)
     else:
@@ -57,22 +59,23 @@ def _own_copy(job: QuantizeJob) -> Path:
     return save_graph(model, job.scratch / "source")
 
 
-def _for_gpu(job: QuantizeJob, source: Path, batch: int) -> Path:
+def _for_gpu(job: QuantizeJob, source: Path, batch: int, precision: str) -> Path:
     model, scratch = ir.load(source), job.scratch
     _fold_weights(model)
     ir.save(model, folded := scratch / "folded.onnx", external_data="folded.data")
     flops = {x.node: x.flops for x in graph_work(folded, batch) or []}
     named = float_nodes.named_nodes(model.graph, job.quantization.float_layers)
-    placement = place(model.graph, flops, named)
+    placement = place(model.graph, flops, named, precision)
     operators = sorted({node.op_type for node, _ in placement.inputs})
     ranges = calibrate(job, folded, batch, operators) if operators else {}
-    insert_qdq(model, placement, {name: float(np.abs(x).max()) for name, x in ranges.items()})
+    limits = {name: float(np.abs(x).max()) for name, x in ranges.items()}
+    insert_qdq(model, placement, limits, precision)
     ir.save(model, scratch / GRAPH_FILE, external_data=WEIGHTS_FILE)
-    # A strongly typed engine runs all that is not int8 in the graph's float type.
+    # A strongly typed engine runs all that is not quantized in the graph's float type.
     feeds = iter(Reader(job, folded, batch).get_next, None)
     quantized = to_fp16(scratch / GRAPH_FILE, feeds, scratch / "fp16")
     if problems := lint_for_tensorrt(quantized):
-        raise TargetError(f"TensorRT would reject this int8 graph: {'; '.join(problems[:3])}")
+        raise TargetError(f"TensorRT would reject this graph: {'; '.join(problems[:3])}")
     return quantized
 
 

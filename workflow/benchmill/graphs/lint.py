@@ -1,4 +1,4 @@
-"""Check an int8 graph against TensorRT's rules for explicit quantization, without TensorRT."""
+"""Check a graph against TensorRT's rules for explicit quantization, without TensorRT."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -61,8 +61,8 @@ def _check(
     scale, *zero = [numpy_helper.to_array(constants[name], str(folder)) for name in parameters]
     quantizes = node.op_type == "QuantizeLinear"
     stored = types.get(parameters[1] if zero else node.output[0] if quantizes else data)
-    if stored != TensorProto.INT8:
-        yield f"works on {TensorProto.DataType.Name(stored or 0).lower()}, not int8"
+    if stored not in (TensorProto.INT8, TensorProto.FLOAT8E4M3FN):
+        yield f"works on {TensorProto.DataType.Name(stored or 0).lower()}, not int8 or fp8"
     if zero and zero[0].any():
         yield "has a zero point other than 0"
     if zero and zero[0].shape != scale.shape:

@@ -1,4 +1,4 @@
-"""Choose where an int8 graph for a GPU gets its Q/DQ pairs, after NVIDIA's advice for TensorRT."""
+"""Choose where a graph for a GPU gets its Q/DQ pairs, after NVIDIA's advice for TensorRT."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -12,6 +12,8 @@ LAYERS = ("Conv", "Gemm", "MatMul")
 # int8 tensor cores work on tiles that are this wide. A narrower layer is mostly padding.
 _MIN_WIDTH = 16
 _ALIGNMENT = 8
+# TensorRT's fp8 convolutions take kernels of at most this many positions.
+_MAX_FP8_KERNEL = 32
 # A layer that sees one vector for each sample, and has under this share of the FLOPs, spends
 # longer on quantizing its input than int8 saves. Squeeze-and-excite layers are such.
 _MIN_VECTOR_SHARE = 0.005
@@ -28,7 +30,7 @@ class Placement(NamedTuple):
 
 
 def place(
-    graph: ir.Graph, flops: Mapping[str, int], in_float: Collection[ir.Node] = ()
+    graph: ir.Graph, flops: Mapping[str, int], in_float: Collection[ir.Node], precision: str
 ) -> Placement:
     """`flops` gives each layer's FLOPs by name, and is empty where they are unknown."""
     depth = _depths(graph)
@@ -36,6 +38,8 @@ def place(
     least = _MIN_VECTOR_SHARE * sum(flops.values())
 
     def worthwhile(node: ir.Node) -> bool:
+        if precision == "fp8" and not _has_fp8_kernel(node):
+            return False
         small = _sees_vectors(node) and flops.get(node.name or "", math.inf) < least
         after_pool = pools.intersection(made_by(node.inputs[0], _POOLS, through=_RESHAPES))
         return node not in in_float and not _is_thin(node) and (bool(after_pool) or not small)
@@ -44,7 +48,7 @@ def place(
     inputs = [(node, 0) for node in layers]
     convolutions = {node for node in layers if node.op_type == "Conv"}
     for node in graph:
-        # With these in int8 too, the convolution before them can write int8 and not floats.
+        # With these quantized too, the convolution before them can write 8 bits and not 16.
         if node in pools and convolutions.intersection(
             made_by(node.inputs[0], ("Conv",), through=_FUSED_INTO_CONV)
         ):
@@ -75,6 +79,17 @@ def _is_thin(node: ir.Node) -> bool:
     if node.attributes.get_int("group", 1) > 1:
         return outputs % _ALIGNMENT != 0 or min(kernel) < 3
     return max(outputs, inputs) < _MIN_WIDTH or 0 not in (outputs % _ALIGNMENT, inputs % _ALIGNMENT)
+
+
+def _has_fp8_kernel(node: ir.Node) -> bool:
+    """Any other layer would run in 16 bits, and pay for its rounding as well."""
+    shape = weight_shape(node)
+    if node.op_type != "Conv":
+        return shape[-1] % _MIN_WIDTH == shape[-2] % _MIN_WIDTH == 0
+    outputs, inputs, *kernel = shape
+    aligned = outputs % _MIN_WIDTH == inputs % _MIN_WIDTH == 0
+    grouped = node.attributes.get_int("group", 1) > 1
+    return aligned and not grouped and math.prod(kernel) <= _MAX_FP8_KERNEL
 
 
 def _sees_vectors(node: ir.Node) -> bool:

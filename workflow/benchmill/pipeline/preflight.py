@@ -55,7 +55,7 @@ def _runtimes_of(job: MeasureJob) -> set[tuple[str, str]]:
     if job.target.placement.ray_address:  # Its GPUs are on the Ray cluster.
         return {("pytorch", "cpu")}
     needed = {("pytorch", job.device), (columns.get("runtime", "pytorch"), job.device)}
-    quantized = job.graph and columns.get("precision") == "int8"
+    quantized = job.graph and columns.get("precision") in ("int8", "fp8")
     if quantized or (job.target.model and job.target.model.family == "onnx"):
         needed.add(("onnxruntime", "cpu"))  # It calibrates, and computes the reference outputs.
     return {need for need in needed if need[0] in TRIALS}

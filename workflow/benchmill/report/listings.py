@@ -17,8 +17,8 @@ from benchmill.results.rows import UNITS
 _METRICS = (
     "latency_mean", "latency_p99", "step_time", "throughput", "busbw", "algbw", "bandwidth",
     "latency", "flops", "speedup", "peak_share", "ceiling_share", "hidden_share", "output_error",
-    "int8_share", "top1", "top5", "loss", "data_time", "scaling_efficiency", "ray_ratio",
-    "peak_memory", "energy",
+    "int8_share", "fp8_share", "top1", "top5", "loss", "data_time", "scaling_efficiency",
+    "ray_ratio", "peak_memory", "energy",
 )  # fmt: skip
 _SETTINGS = ("model", "runtime", "precision", "scenario", "batch_size", "ranks")
 _PLACE = ("node", "device", "device_name")

@@ -15,6 +15,7 @@ Layer = dict[str, Any]
 
 _TYPES = {
     "int8": "int8",
+    "fp8": "fp8",
     "fp16": "fp16",
     "half": "fp16",
     "bf16": "bf16",
@@ -28,14 +29,16 @@ _MATMUL = re.compile(r"(?i:conv|correlation|gem[mv]|mha|matrixmultiply)|Fc|MulSu
 _CONVOLUTION = re.compile(r"conv|correlation", re.IGNORECASE)
 _ATTENTION = re.compile(r"(?<![a-z])f?mha(?![a-z])", re.IGNORECASE)
 _LAYOUTS = {"channel major": "nhwc", "channel vectorized": "nchwc", "row major": "nchw"}
-_INT8_KERNEL = re.compile(r"i(nt)?8", re.IGNORECASE)
+_SIGNS = {"int8": re.compile(r"(?i)i(nt)?8"), "fp8": re.compile(r"(?i)fp8|e4m3")}
 _ONNX_NODE = re.compile(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f]|\[ONNX|$)")
 # The share of FLOPs whose precision may be unknown, which is the most that the metric is too low.
 _MAX_UNKNOWN = 0.01
 
 
-def read_layers(information: str | None, work: Sequence[Work] | None) -> Findings:
-    """Count layers by precision. Given the graph's work, find the share that ran in int8."""
+def read_layers(
+    information: str | None, work: Sequence[Work] | None, kind: str = "int8"
+) -> Findings:
+    """Count layers by precision. Given the graph's work, find the share that ran in `kind`."""
     if (layers := _parse(information)) is None:
         return Findings()  # NVIDIA may change this report, and the timings hold without it.
     kernels = [str(layer.get("TacticName", "")) for layer in layers]
@@ -51,8 +54,8 @@ def read_layers(information: str | None, work: Sequence[Work] | None) -> Finding
     # Attention may be fused inside a layer that the inspector does not divide.
     if fused or (layers and not any(layer.get("LayerType") == "Myelin" for layer in layers)):
         findings.evidence["fused_attention"] = fused
-    if work and (share := _int8_share(layers, work)) is not None:
-        findings.metrics["int8_share"] = share
+    if work and (share := _share(layers, work, kind)) is not None:
+        findings.metrics[f"{kind}_share"] = share
     return findings
 
 
@@ -96,25 +99,25 @@ def _layout(layer: Layer) -> str:
     )
 
 
-def _int8_share(layers: Sequence[Layer], work: Sequence[Work]) -> float | None:
+def _share(layers: Sequence[Layer], work: Sequence[Work], kind: str) -> float | None:
     verdicts: defaultdict[str, set[bool | None]] = defaultdict(set)
     for layer in layers:
         if _MATMUL.search(f"{layer.get('LayerType')} {layer.get('TacticName')}"):
             for node in _nodes(layer):
-                verdicts[node].add(_computes_int8(layer))
+                verdicts[node].add(_computes_in(layer, kind))
     total = sum(item.flops for item in work)
-    in_int8 = sum(item.flops for item in work if verdicts[item.node] == {True})
-    in_float = sum(item.flops for item in work if verdicts[item.node] == {False})
-    known = total and total - in_int8 - in_float <= _MAX_UNKNOWN * total
-    return in_int8 / total if known else None
+    narrow = sum(item.flops for item in work if verdicts[item.node] == {True})
+    wide = sum(item.flops for item in work if verdicts[item.node] == {False})
+    known = total and total - narrow - wide <= _MAX_UNKNOWN * total
+    return narrow / total if known else None
 
 
-def _computes_int8(layer: Layer) -> bool | None:
+def _computes_in(layer: Layer, kind: str) -> bool | None:
     """None where the signs disagree, as for a float matmul with an int8 residual or weight."""
-    if (precision := _precision(layer)) == "int8":
+    if (precision := _precision(layer)) == kind:
         return True
     others = f"{_input_types(layer)} {layer.get('Weights')} {layer.get('TacticName')}"
-    return None if precision == "other" or _INT8_KERNEL.search(others) else False
+    return None if precision == "other" or _SIGNS[kind].search(others) else False
 
 
 def _precision(layer: Layer) -> str:

@@ -8,7 +8,7 @@ from benchmill.models.catalog import FAMILIES, processor_file
 from benchmill.runtimes.registry import RUNTIMES, lacks_precision
 from benchmill.spec.metrics import standard
 from benchmill.spec.model import Columns, ModelInstance, ModelSpec
-from benchmill.spec.quantization import Calibrator, Method, Quantization
+from benchmill.spec.quantization import EIGHT_BIT, Calibrator, Method, Quantization
 from benchmill.spec.task import Artifacts, Builder, Contradiction, Display
 from benchmill.spec.values import Count, DeviceKind, Gpu, Name, Positive
 from benchmill.tasks.data_dir import check_class_folders
@@ -19,6 +19,8 @@ _RUNTIME_KEYS = {"compile", "deterministic", "memory_format", "optimization"}
 _COLUMN_KEYS = ("text_column", "pair_column", "label_column")
 _NO_KERNELS = ("onnxruntime", "bf16", "channels_last")
 _SMOKE_CALIBRATION_SAMPLES = 2
+# Torch hands out this many, and then the same ones again.
+_CUDA_STREAMS = 32
 _LATENCIES = (f"latency_{name}" for name in ("mean", "p50", "p90", "p95", "p99", "max"))
 
 if TYPE_CHECKING:
@@ -31,10 +33,15 @@ class InferenceSettings(ModelTask):
     task: Literal["inference"] = "inference"
     runtime: RuntimeName = "pytorch"
     """What runs the model. A model that is given as ONNX runs on `onnxruntime` by default."""
-    precision: Literal["fp32", "tf32", "fp16", "bf16", "int8", "amp-fp16", "amp-bf16"] = "fp32"
+    precision: Literal["fp32", "tf32", "fp16", "bf16", "int8", "fp8", "amp-fp16", "amp-bf16"] = (
+        "fp32"
+    )
     """`fp32` has TF32 off. `fp16` and `bf16` cast the weights; `amp-*` is PyTorch's autocast."""
     scenario: Literal["online", "offline", "server"] = "online"
     """One sample at a time, whole batches, or Poisson arrivals under `max_latency`."""
+    streams: Count = 1
+    """Calls in flight at once, for `offline`, each with its own buffers. On a CPU they divide the
+    threads."""
     boundary: Literal["device", "input", "host"] = "device"
     """Which copies are timed: none, the input's, or the input's and the output's."""
     device_clock: Literal["call", "model"] = "call"
@@ -45,10 +52,10 @@ class InferenceSettings(ModelTask):
     """Capture the call in a CUDA graph, and time its replay. `auto` does so on a GPU, if the call
     can be captured."""
     data_dir: Path | None = None
-    """A folder of images, on which int8 calibrates. A subfolder for each class adds `top1`."""
+    """A folder of images, on which int8 and fp8 calibrate. Subfolders of classes add `top1`."""
     data_file: Path | None = None
     """Texts as CSV, TSV, JSON Lines or Parquet, or an `.npz` of arrays by input name. Adds
-    `agreement`, and `top1` with labels; int8 calibrates on it."""
+    `agreement`, and `top1` with labels; int8 and fp8 calibrate on it."""
     text_column: Name | None = None
     """The column of `data_file` that holds the text. By default `text`, or as GLUE names it."""
     pair_column: Name | None = None
@@ -65,17 +72,19 @@ class InferenceSettings(ModelTask):
     calibrator: Calibrator = "minmax"
     """How a static int8 graph chooses each activation's range. The last two clip outliers."""
     float_layers: tuple[Name, ...] = ()
-    """Layers that int8 leaves in float, as `benchmill profile` names them. `*` matches any text."""
+    """Layers that int8 or fp8 leaves out, as `benchmill profile` names them. `*` is any text."""
     max_latency: Positive | None = None
     """The bound on p99 latency in ms, for `server`."""
 
-    metrics = standard(*_LATENCIES, *MODEL_METRICS, "output_error", "int8_share", "agreement")
+    metrics = standard(
+        *_LATENCIES, *MODEL_METRICS, "output_error", "int8_share", "fp8_share", "agreement"
+    )
     display = Display(section="inference")
     deployment_keys = (
         "runtime", "precision", "scenario", "batch_size", "threads", *_RUNTIME_KEYS, "cuda_graph",
         "tf32_optional", "pin_memory", "device_clock", "max_latency", "calibration_samples",
         "data_dir", "quantization", "calibrator", "float_layers", "seed",
-        "scored_half",
+        "scored_half", "streams",
     )  # fmt: skip
     list_keys = ("float_layers",)
     has_profile = True
@@ -84,9 +93,10 @@ class InferenceSettings(ModelTask):
         "deterministic": "it is for runtime: pytorch",
         "memory_format": "it is for runtime: pytorch or onnxruntime",
         "max_latency": "it is for scenario: server",
+        "streams": "it is for scenario: offline",
         "quantization": "it is for precision: int8 with runtime: onnxruntime",
         "calibrator": "it is for static int8, on any runtime but pytorch",
-        "float_layers": "it is for precision: int8",
+        "float_layers": "it is for precision: int8 or fp8",
         **dict.fromkeys(_COLUMN_KEYS, "it is for a `data_file` of text"),
     }
 
@@ -106,7 +116,9 @@ class InferenceSettings(ModelTask):
         if not holds_text(Path(values.get("data_file") or "")):
             unused |= set(_COLUMN_KEYS)
         if values.get("precision") != "int8":
-            unused |= {"quantization", "calibrator", "float_layers"}
+            unused |= {"quantization", "calibrator"}  # Clipping would gain fp8 no precision.
+        if values.get("precision") not in EIGHT_BIT:
+            unused.add("float_layers")
         if values.get("runtime") != "onnxruntime":
             unused.add("quantization")
         dynamic = "quantization" not in unused and values.get("quantization") == "dynamic"
@@ -114,7 +126,8 @@ class InferenceSettings(ModelTask):
             unused.add("calibrator")
         if scenario != "offline":
             values["batch_size"] = 1
-        if values.get("precision") == "int8":  # Only compiled code runs torchao's int8 kernels.
+            unused.add("streams")
+        if values.get("precision") in EIGHT_BIT:  # torchao's kernels are fast only when compiled.
             values["compile"] = True
         return {key: value for key, value in values.items() if key not in unused}
 
@@ -167,6 +180,8 @@ class InferenceSettings(ModelTask):
             return f"{runtime.title} runs only on CPUs; give its benchmark `device: cpu`"
         if self.precision.startswith("amp-") and runtime.takes != "module":
             return f"{self.precision} is PyTorch's autocast; {runtime.title} has no such mode"
+        if self.precision == "fp8" and not runtime.has_fp8:
+            return f"{runtime.title} has no kernels for an fp8 model; TensorRT and PyTorch have"
         if model.family == "onnx" and runtime.takes == "module":
             return f"{runtime.title} cannot run a model that is given as ONNX"
         needs_bf16_graph = self.precision == "bf16" and "bf16" not in runtime.casts
@@ -180,7 +195,15 @@ class InferenceSettings(ModelTask):
             return f"{runtime.title} has no bf16 kernels for a CPU"
         if (self.runtime, self.precision, self.memory_format) == _NO_KERNELS:
             return f"{runtime.title} has no bf16 convolutions in channels_last"
-        return lacks_precision(self.precision, device, gpu)
+        crowded = self.too_many_streams(device, self.threads or self.streams)
+        return crowded or lacks_precision(self.precision, device, gpu)
+
+    def too_many_streams(self, device: DeviceKind, threads: int) -> str | None:
+        if device == "cpu" and self.streams > threads:
+            return f"{self.streams} streams need a thread each, and the target has {threads}"
+        if device != "cpu" and self.streams > _CUDA_STREAMS:
+            return f"at most {_CUDA_STREAMS} streams can run on a GPU"
+        return None
 
     def packages(self) -> list[str]:
         loadgen = ["mlcommons-loadgen"] if self.scenario == "server" else []
@@ -199,7 +222,7 @@ class InferenceSettings(ModelTask):
         return Columns(text=self.text_column, pair=self.pair_column, label=self.label_column)
 
     @property
-    def int8_options(self) -> Quantization:
+    def quantization_options(self) -> Quantization:
         return Quantization(
             method=self.quantization, calibrator=self.calibrator, float_layers=self.float_layers
         )
@@ -213,7 +236,7 @@ class InferenceSettings(ModelTask):
         if skipped or (takes := RUNTIMES[self.runtime].takes) == "module":
             return Artifacts(scored[0], data_file=scored[1])
         precision = "fp32" if self.precision in RUNTIMES[self.runtime].casts else self.precision
-        graph = builder.graph(precision, images or file, self.int8_options)
+        graph = builder.graph(precision, images or file, self.quantization_options)
         engines = (
             builder.engines(graph, self.precision, self.batch_size) if takes == "engine" else {}
         )
