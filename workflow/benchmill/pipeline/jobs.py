@@ -240,10 +240,11 @@ class JobMaker:
         download = self._download(model, target)
         export = ExportJob(folder=folder, model=model, precision=precision, download=download)
         self._add(export, target)
-        if asked != "int8":
+        if asked not in ("int8", "fp8"):
             return export.folder / GRAPH_FILE
         for_cpu: Recipe = "cpu-7bit" if self._machine.int8_saturates else "cpu"
-        recipe = for_cpu if device == "cpu" else "tensorrt"
+        for_gpu: Recipe = "tensorrt-fp8" if asked == "fp8" else "tensorrt"
+        recipe = for_cpu if device == "cpu" else for_gpu
         key = [folder.name, recipe, images and images.key, self._versions(["onnxruntime"])]
         key.append(model.folder.name)  # It is calibrated at the target's length.
         job = QuantizeJob(
