@@ -35,7 +35,8 @@ def test_a_run_that_is_killed_at_random_loses_nothing(tmp_path):
 def test_a_fresh_run_can_be_watched_stopped_and_resumed(tmp_path):
     gate = tmp_path / "gate"
     gated = {"task": "inference", "model": "nets:gated", "seed": [1, 2], "env": {"GATE": str(gate)}}
-    config, results = write_config(tmp_path, {"b": gated}, defaults=ONCE), tmp_path / "results/test"
+    config = write_config(tmp_path, {"b": gated}, defaults=ONCE, interleave=False)
+    results = tmp_path / "results/test"
     plan = plan_of(config)
     for job in plan.selected:
         assert guard.run_job(job).status == "ok"
@@ -97,7 +98,8 @@ def test_damaged_files_are_made_again_and_a_clean_cache_costs_no_result(tmp_path
     assert {path: path.read_bytes() for path in before} == before
 
     # A new target brings the graph back, which is no reason to measure the old one.
-    write_config(tmp_path, {"a": ort, "b": ort | {"scenario": "offline"}}, defaults=ONCE)
+    both = {"a": ort, "b": ort | {"scenario": "offline"}}
+    write_config(tmp_path, both, defaults=ONCE, interleave=False)
     dry = benchmill("run", config, "-n", cwd=tmp_path).stdout
     assert ("Exporting" in dry, "Measuring b-" in dry, "Measuring a-" in dry) == (True, True, False)
 
