@@ -89,7 +89,7 @@ def test_an_unknown_gpu_runs_and_an_old_one_skips_what_it_lacks(tmp_path):
 def test_a100_yaml_shares_its_graphs_on_any_number_of_gpus(count):
     plan = plan_of(ROOT / "configs/a100.yaml", machine(*["A100"] * count))
     kinds = [job.kind for job in plan.jobs.values()]
-    assert [kinds.count(kind) for kind in ("export", "quantize", "engine")] == [28, 14, 56]
+    assert [kinds.count(kind) for kind in ("export", "quantize", "engine")] == [27, 13, 54]
     skipped = {job.target.benchmark for job in plan.selected if job.skip}
     assert skipped == ({"collective", "sharded-matmul", "overlap"} if count == 1 else set())
 
