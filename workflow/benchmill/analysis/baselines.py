@@ -46,6 +46,8 @@ def _rebased_speedups(members: Sequence[Measurement]) -> Iterator[tuple[Row, Row
     if best is None or (name := best.row.target) == baseline_of(best):
         return
     on_device = {m.row.device: m for m in members if m.row.target == name}
+    if len(on_device) == 1:  # With `gpus: any`, a member may have been paired on another GPU.
+        on_device = dict.fromkeys((m.row.device for m in members), *on_device.values())
     if any(m.row.device not in on_device for m in members):
         return
     for m in members:

@@ -35,9 +35,12 @@ def missing_speedups(measurements: Iterable[Measurement]) -> Iterator[NoSpeedup]
     """Set each model's precision against the fastest wider one, with all else equal."""
     models = (m for m in measurements if m.row.model and _bits(m) and m.speed and not m.smoke)
     for alike in group_by(models, _all_but_precision).values():
+        # With `gpus: any`, each target has one GPU, and a rerun may have had another.
+        once = len({m.row.target for m in alike}) == len(alike)
         # A precision that the device only imitates is not expected to gain anything.
         for narrow in (m for m in alike if "emulated" not in m.flags):
             wider = [m for m in alike if _bits(m) > _bits(narrow) and _compiled_alike(narrow, m)]
+            wider = [m for m in wider if m.row.device == narrow.row.device] or wider * once
             # `auto` may give each precision another layout.
             wider = [m for m in wider if _layout(m) == _layout(narrow)] or wider
             if not (ratios := {m: speed_ratio(narrow, m) for m in wider}):
@@ -64,4 +67,4 @@ def _all_but_precision(m: Measurement) -> Hashable:
     row = m.row
     params = {key: value for key, value in m.chosen.items() if key not in _OF_PRECISION}
     what = row.task, row.model, row.runtime, row.scenario, row.batch_size, row.ranks, row.case
-    return m.source, row.node, row.device, what, json.dumps(params, sort_keys=True)
+    return m.source, row.node, row.device_name, what, json.dumps(params, sort_keys=True)
