@@ -26,7 +26,7 @@ def slow(*rows):
         (rate("int8", 93, flags="smoke"), False),
         (rate("int8", 93, runtime="pytorch"), False),
         (rate("int8", 93, batch_size=8), False),
-        (rate("int8", 93, device="cuda:1"), False),
+        (rate("int8", 93, device_name="NVIDIA T4"), False),
         (rate("int8", 93, params=json.dumps({"cuda_graph": True})), False),
         (rate("int8", 93, params=json.dumps({"compile": True})), True),
         (rate("bf16", 93), False),

@@ -56,11 +56,12 @@ def test_the_matrix_suits_the_device_and_what_is_installed():
         ((9, 0), True, ["fp32", "tf32", "fp16"]),
     ],
 )
-def test_tf32_and_bf16_are_tried_from_ampere_on(capability, is_onnx, floats):
+def test_tf32_and_bf16_are_tried_from_ampere_on_and_fp8_from_ada_on(capability, is_onnx, floats):
     gpus = Gpus(usable=(GPU.model_copy(update={"capability": capability}),))
     update = {"gpus": gpus, "packages": {"onnxruntime": "1", "tensorrt": "11"}}
     suited = suited_precisions(this_machine(False).model_copy(update=update), "auto", is_onnx)
-    assert (suited["onnxruntime"], suited["tensorrt"]) == (floats, [*floats, "int8"])
+    narrow = ["int8", "fp8"] if capability == (9, 0) else ["int8"]
+    assert (suited["onnxruntime"], suited["tensorrt"]) == (floats, [*floats, *narrow])
 
 
 def test_run_takes_the_data_that_recommend_asks_for(tmp_path):

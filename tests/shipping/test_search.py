@@ -1,5 +1,7 @@
 """The search, on a made-up machine whose speeds and errors follow a formula."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from benchmill.analysis.measurements import group
@@ -12,7 +14,7 @@ from benchmill.pipeline.pauses import active_time
 from benchmill.results.rows import plan_columns
 from benchmill.tasks.inference.fidelity import LIMITS
 from benchmill.tuning import answer, tuner
-from benchmill.tuning.space import Space, goal_of
+from benchmill.tuning.space import QUANTIZED_LIMITS, Space, goal_of
 from tests.analysis.made import command, ended, figure
 from tests.doubles.tensorrt_target import GPU
 
@@ -223,7 +225,7 @@ def test_blamed_layers_stay_in_float_until_int8_is_within_the_bound(tune):
 
 
 def test_a_larger_max_error_lifts_the_limit_of_int8(tune):
-    assert LIMITS["int8"] == tuner.INT8_LIMIT
+    assert QUANTIZED_LIMITS.items() <= LIMITS.items()
     assert tune(Rounds(error=lambda _: 0.2)).winner.family == ("openvino", "fp32")
     assert tune(Rounds(error=lambda _: 0.2), Bounds(error=0.3)).winner.family[1] == "int8"
 
@@ -256,6 +258,16 @@ def test_without_a_final_round_the_best_so_far_wins_and_says_so(tune):
     assert result.speedup[1].value == pytest.approx(3.2 * 2 * 1.08)
     assert "were not confirmed" in answer.sentences(result, Bounds())[-1]
     assert "&lt;b&gt;" in answer.chart("<b>", result, Bounds())
+
+
+def test_random_weights_get_an_answer_and_no_package(tune, tmp_path, monkeypatch):
+    searcher = SimpleNamespace(tune=lambda deadline: tune(Rounds(), weights="random", threads=1))
+    monkeypatch.setattr("benchmill.tuning.start.start", lambda *arguments: (searcher, "latency"))
+    monkeypatch.setattr("signal.signal", lambda *arguments: None)
+    result = command("tune", "resnet18", "--output", tmp_path / "shipped")
+    assert result.exit_code == 0 and "Winner: openvino int8" in result.stdout
+    assert "No package was written, since the weights are random" in result.stdout
+    assert not (tmp_path / "shipped").exists()
 
 
 def test_several_workloads_are_refused(tune):

@@ -8,8 +8,8 @@ from benchmill.analysis.measurements import Measurement, group_by
 from benchmill.analysis.ratios import speed_ratio
 
 NO_SPEEDUP = "no-speedup"
-_BITS = {"fp32": 32, "tf32": 19, "fp16": 16, "bf16": 16, "int8": 8, "int4": 4}
-# These keys come and go with the precision. PyTorch's int8 is always compiled.
+_BITS = {"fp32": 32, "tf32": 19, "fp16": 16, "bf16": 16, "int8": 8, "fp8": 8, "int4": 4}
+# These keys come and go with the precision. PyTorch's int8 and fp8 are always compiled.
 _OF_PRECISION = (
     "compile", "loss_scale", "tf32_optional", "quantization", "calibrator", "float_layers",
     "memory_format",
@@ -60,7 +60,7 @@ def _layout(m: Measurement) -> object:
 
 def _compiled_alike(narrow: Measurement, wide: Measurement) -> bool:
     same = narrow.chosen.get("compile") == wide.chosen.get("compile")
-    return same or narrow.row.precision == "int8"
+    return same or narrow.row.precision in ("int8", "fp8")
 
 
 def _all_but_precision(m: Measurement) -> Hashable:

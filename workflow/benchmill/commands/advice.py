@@ -9,7 +9,6 @@ from benchmill.analysis.measurements import Measurement
 from benchmill.analysis.recommend import Advice, Bounds, recommend
 from benchmill.analysis.sources import Source, load_source
 from benchmill.config import ConfigError
-from benchmill.pipeline.restore import restored_job
 from benchmill.report.answers import show_advice
 from benchmill.shipping.package import require_exportable
 from benchmill.spec.hashing import slug
@@ -32,7 +31,7 @@ def show_fastest(results: Path) -> None:
 def export_offer(source: Source, m: Measurement) -> str | None:
     """Return the command that ships a target, or None if `export` would refuse it."""
     try:
-        restored_job(require_exportable(source, m), build=False)
+        require_exportable(source, m)
     except ConfigError:
         return None
     words = [str(source.folder), m.row.target, "--output", f"{slug(m.row.model)}-package"]

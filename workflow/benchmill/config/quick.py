@@ -42,7 +42,9 @@ def suited_precisions(machine: Machine, device: str, is_onnx: bool) -> dict[str,
             if not any(lacks_precision(precision, "cuda", gpu) for gpu in gpus.usable)
             if not (is_onnx and precision == "bf16")  # An ONNX file has no conversion to it.
         ]
-        table = {"pytorch": floats, "onnxruntime": floats, "tensorrt": [*floats, "int8"]}
+        has_fp8 = not any(lacks_precision("fp8", "cuda", gpu) for gpu in gpus.usable)
+        narrow = ["int8", "fp8"] if has_fp8 and gpus.usable else ["int8"]
+        table = {"pytorch": floats, "onnxruntime": floats, "tensorrt": [*floats, *narrow]}
     return {
         name: precisions
         for name, precisions in table.items()

@@ -7,7 +7,7 @@ from benchmill.analysis.measurements import Measurement, group_by
 from benchmill.analysis.recommend import Bounds
 from benchmill.spec.target import Target
 from benchmill.tuning.candidates import Candidate, fastest_first
-from benchmill.tuning.space import MAX_GAIN, Build, Space, build_of, value_of
+from benchmill.tuning.space import MAX_GAIN, QUANTIZED_LIMITS, Build, Space, build_of, value_of
 
 # A screening may be wrong by this factor, and a step must gain this much to be followed further.
 _NOISE, _MIN_GAIN = 1.1, 1.02
@@ -80,7 +80,7 @@ class Search:
         near = [c for c in ranked if c.speed * _NOISE >= ranked[0].speed][:_FINALISTS]
         safe = [candidate for candidate in ranked if candidate.fits][:1]
         if self._bounds.error is not None or self._bounds.top1_loss is not None:
-            safe += [candidate for candidate in ranked if candidate.family[1] != "int8"][:1]
+            safe += [c for c in ranked if c.family[1] not in QUANTIZED_LIMITS][:1]
         return list(dict.fromkeys([*near[:1], *safe, *near[1:]]))
 
     def _promising(self) -> list[Candidate]:
@@ -112,7 +112,7 @@ class Search:
         if slow := _fastest(candidate for candidate in family if candidate.too_large):
             # A lower latency may be one step away.
             yield from (t for k, t in self._space.neighbours(slow.target) if k != "batch_size")
-        wrong = [c for c in family if c.inaccurate and c.family[1] == "int8"]
+        wrong = [c for c in family if c.inaccurate and c.family[1] in QUANTIZED_LIMITS]
         if wrong:
             yield from self._space.recipes(wrong[0].target)
             first = _float_layers(wrong[0])

@@ -19,12 +19,11 @@ from benchmill.spec.target import Target
 from benchmill.tuning.candidates import Candidate, baseline_among, fastest_first, read_candidates
 from benchmill.tuning.rounds import RoundRunner
 from benchmill.tuning.search import Search
-from benchmill.tuning.space import Space, value_of
+from benchmill.tuning.space import QUANTIZED_LIMITS, Space, value_of
 
 _SCREENING = {"repeats": 2, "budget": 2.0, "steps": None, "warmup_steps": None}
 _FINAL_REPEATS = (7, 5, 3)
 _MAX_IN_ROUND = 8
-INT8_LIMIT = 0.15
 _EXPORT_SECONDS, _PROFILE_SECONDS = 15.0, 15.0
 # The most of the budget that is kept back for the final round and the package.
 _MAX_RESERVE = 0.45
@@ -206,7 +205,8 @@ class Tuner:
     def _prepared(self, target: Target, half: str, effort: dict[str, Any]) -> Target:
         """Give a target its effort, and its half of the user's or the built-in samples."""
         # An error that the user allows must not make it `invalid`; a smaller one is only a bound.
-        if value_of(target, "precision") == "int8" and (self._bounds.error or 0) > INT8_LIMIT:
+        limit = QUANTIZED_LIMITS.get(value_of(target, "precision"), math.inf)
+        if (self._bounds.error or 0) > limit:
             effort = effort | {"max_error": self._bounds.error}
         settings = target.settings.model_copy(update={"scored_half": half})
         update = {"effort": target.effort.model_copy(update=effort), "settings": settings}
