@@ -23,7 +23,9 @@ FLAG_MEANINGS = {
     "emulated": "the device or provider only imitates this precision",
     "partial-int8": "under 80% of the FLOPs ran in int8",
     "unverified-int8": "how much ran in int8 could not be found out",
-    "random-calibration": "int8 was calibrated on random inputs, so its error on real ones is "
+    "partial-fp8": "under 80% of the FLOPs ran in fp8",
+    "unverified-fp8": "how much ran in fp8 could not be found out",
+    "random-calibration": "it was calibrated on random inputs, so its error on real ones is "
     "unknown; set `data_file` or `data_dir`",
     "random-output": "the model gives different outputs for one input, so the check is loose",
     "truncated-text": "some texts of `data_file` were cut to the model's length",
