@@ -342,16 +342,18 @@ def _fits(bound, shape):
 
 
 def _layers(graph):
-    """A layer for each product and convolution, and a copy before each one that is in int8."""
+    """A layer for each product and convolution, and a copy before each one that is in 8 bits."""
     dequantized = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
     half = any(tensor.data_type == TensorProto.FLOAT16 for tensor in graph.initializer)
+    fp8 = any(tensor.data_type == TensorProto.FLOAT8E4M3FN for tensor in graph.initializer)
+    narrow = "FP8" if fp8 else "Int8"
     floats, layers = "Half" if half else "Float", []
     for node in graph.node:
         if node.op_type in ("Conv", "Gemm", "MatMul"):
             int8 = dequantized >= set(node.input[:2]) and node.op_type not in _state.in_float
             if int8:
                 layers.append(_layer(node, False, floats, len(layers)))
-            layers.append(_layer(node, True, "Int8" if int8 else floats, len(layers)))
+            layers.append(_layer(node, True, narrow if int8 else floats, len(layers)))
     return layers
 
 
@@ -359,7 +361,10 @@ def _layer(node, computes, kind, index):
     if _state.major == 10:
         name = f"{node.name} + relu" if computes else f"Reformatting CopyNode for {node.name}"
         layer_type = "CaskConvolution" if computes else "Reformat"
-        spelt = {"Half": "FP16", "Float": "FP32", "Int8": "Int8"}[kind]
+        spelt = {
+            "Half": "FP16",
+            "Float": "FP32",
+        }.get(kind, kind)
         tensor = {"Format/Datatype": f"Row major linear {spelt} format"}
     else:
         name = f"__myl_{'Fc' if computes else 'Cast'}_myl0_{index}"

@@ -23,14 +23,8 @@ from benchmill.models.tensors import Tensors
 from benchmill.results.profile import LayerTime
 from benchmill.results.samples import Findings
 from benchmill.results.status import Skipped, TargetError
-from benchmill.runtimes.session import (
-    Request,
-    RunOptions,
-    address_of,
-    buffer_like,
-    require_int8_share,
-    share_of,
-)
+from benchmill.runtimes.session import Request, RunOptions, address_of, buffer_like
+from benchmill.runtimes.shares import require_share, share_of
 from benchmill.spec.jobs import FUSED_FILE, MeasureJob
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -176,7 +170,7 @@ class OrtSession:
             findings.metrics |= share_of(in_int8, request)
             imitated = in_int8 == 0
             if imitated and total and not any("Quantize" in k.operator for k in kernels):
-                require_int8_share(0, "its ONNX graph")  # The branch that ran has no int8 at all.
+                require_share("int8", 0, "its ONNX graph")  # The branch that ran has none.
         elif wanted := _KERNEL_TYPES.get(precision):
             # Where nothing has FLOPs to weigh it by, each kernel counts the same.
             weighed = [(k, k.flops if total else k.operator != "Cast") for k in kernels]

@@ -13,7 +13,8 @@ from benchmill.results.profile import LayerTime
 from benchmill.results.samples import Findings
 from benchmill.results.status import Skipped, TargetError
 from benchmill.runtimes.open_vino_library import import_openvino
-from benchmill.runtimes.session import Request, buffer_like, require_int8_share, share_of
+from benchmill.runtimes.session import Request, buffer_like
+from benchmill.runtimes.shares import require_share, share_of
 from benchmill.spec.jobs import MeasureJob
 
 ov = import_openvino()
@@ -119,7 +120,7 @@ class OpenVinoSession:
         if precision == "int8":
             findings.metrics |= share_of(sum(flops[name] for name in _INTEGERS), request)
             if "int8_share" in findings.metrics:
-                require_int8_share(findings.metrics["int8_share"], "the kernels that it chose")
+                require_share("int8", findings.metrics["int8_share"], "the kernels that it chose")
         elif chosen != _TYPES[precision] or flops[chosen] < flops.total() / 2:
             raise Skipped(f"OpenVINO has no {precision} kernels for this CPU, and would run fp32")
         elif not host.cpu_computes_in(precision):

@@ -19,13 +19,14 @@ from benchmill.runtimes import torch_int8, torch_modes
 from benchmill.runtimes.session import Request, RunOptions
 from benchmill.runtimes.torch_profile import time_layers
 from benchmill.spec.jobs import MeasureJob
+from benchmill.spec.quantization import EIGHT_BIT
 
 _FUSED_ATTENTION = re.compile(r"aten::_scaled_dot_product_(flash|efficient|cudnn|fused)_.*")
 
 
 def preload(job: MeasureJob) -> None:
     settings = RunOptions.of(job)
-    if settings.precision == "int8":
+    if settings.precision in EIGHT_BIT:
         import_torchao_quietly()
     if settings.compile:
         importlib.import_module("torch._inductor.compile_fx")
@@ -36,18 +37,18 @@ class TorchSession:
     def __init__(self, request: Request) -> None:
         settings, device = request.settings, request.device
         self._request = request
-        self._int8 = settings.precision == "int8"
+        self._quantized = settings.precision in EIGHT_BIT
         self._metrics: dict[str, float] = {}
-        floats = torch_int8.float_precision(device) if self._int8 else settings.precision
+        floats = torch_int8.float_precision(device) if self._quantized else settings.precision
         self._layout = layout = (floats, settings.memory_format, device)
         self.inputs = torch_modes.place_inputs(request.inputs, *layout)
-        if self._int8:
+        if self._quantized:
             module = torch_int8.quantized(request, self.inputs)
         else:
             module = store.load_module(request.job.model, settings.batch_size)
             module = torch_modes.place_module(module, *layout)
-        self._layouts = Counter() if self._int8 else _conv_layouts(module)
-        compiled = settings.compile or self._int8
+        self._layouts = Counter() if self._quantized else _conv_layouts(module)
+        compiled = settings.compile or self._quantized
         self._forward = torch.compile(module, dynamic=False) if compiled else module
         self._eager = None if compiled else module
         self._start(request)
@@ -85,16 +86,16 @@ class TorchSession:
         findings.evidence["input_types"] = [str(x.dtype) for x in self.inputs]
         if self._layouts:
             findings.evidence["conv_layouts"] = self._layouts
-        if not (self._int8 or request.facts.attention_layers):
+        if not (self._quantized or request.facts.attention_layers):
             return findings
         cpu = torch.profiler.ProfilerActivity.CPU  # It sees the launches of GPU kernels too.
-        with torch.profiler.profile(activities=[cpu], record_shapes=self._int8) as profile:
+        with torch.profiler.profile(activities=[cpu], record_shapes=self._quantized) as profile:
             self._uncaptured()
         events = profile.events() or []
         if request.facts.attention_layers:
             fused = [event for event in events if _FUSED_ATTENTION.fullmatch(event.name)]
             findings.evidence["fused_attention"] = len(fused)
-        return findings | torch_int8.inspect(events, request) if self._int8 else findings
+        return findings | torch_int8.inspect(events, request) if self._quantized else findings
 
 
 def _conv_layouts(module: torch.nn.Module) -> Counter[str]:

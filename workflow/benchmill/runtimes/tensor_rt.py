@@ -20,6 +20,7 @@ from benchmill.runtimes.tensor_rt_engine import Build
 from benchmill.runtimes.tensor_rt_layers import layer_times, read_layers, refuse_tf32
 from benchmill.runtimes.tensor_rt_library import import_tensorrt, load_library
 from benchmill.spec.jobs import BUILD_FILE, MeasureJob
+from benchmill.spec.quantization import EIGHT_BIT
 
 LAYERS_FILE = "layers.json"
 _TORCH_TYPES = {
@@ -99,11 +100,11 @@ class TrtSession:
 
     def inspect(self) -> Findings:
         settings, layers = self._request.settings, self._layers()
-        int8 = settings.precision == "int8"
+        quantized = settings.precision in EIGHT_BIT
         shapes = [buffer.shape for buffer in self.inputs]
-        work = graph_work(self._graph, settings.batch_size, shapes) if int8 else None
+        work = graph_work(self._graph, settings.batch_size, shapes) if quantized else None
         write_text(self._path.with_name(LAYERS_FILE), layers or "")
-        findings = read_layers(layers, work)
+        findings = read_layers(layers, work, settings.precision)
         refuse_tf32(findings, settings.precision)
         build = Build.model_validate_json(self._path.with_name(BUILD_FILE).read_bytes())
         return findings | Findings(
