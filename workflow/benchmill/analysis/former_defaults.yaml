@@ -35,7 +35,7 @@ inference:
    bidirectional: null, runtime: pytorch, precision: fp32, scenario: online, boundary: device,
    device_clock: call, optimization: all, cuda_graph: false, data_dir: null, data_file: null,
    calibration_samples: 32, scored_half: null, quantization: static, calibrator: minmax,
-   float_layers: [], max_latency: null}
+   float_layers: [], max_latency: null, streams: 1}
 kernel-launch:
   {calls_per_step: 1, pause: 0.0}
 matmul:

@@ -163,7 +163,8 @@ class CaseSamples(BaseModel):
     status: Status = Status.OK
     reason: str = ""
     series: dict[str, Series] = Field(default_factory=dict)
-    """`calls` has the steps that the metrics come from, and `device` the same by CUDA events."""
+    """`calls` has the steps that the metrics come from, and `device` the same by CUDA events.
+    Where a step is several calls in flight, `latency` has the time of each."""
     calls_per_step: int = 1
     work: dict[str, float] = Field(default_factory=dict)
     """What one call does, by metric: the amount for a rate, and the number of parts for a time."""

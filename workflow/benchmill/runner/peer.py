@@ -68,7 +68,7 @@ class Peer:
         typical_ns = max(warm.typical_ns or 0.0, 1.0)
         calls = effort.steps or sampler.call_count(typical_ns)
         untimed = int(typical_ns < _LONG_CALL_NS)
-        shortest = max(1 + untimed, math.ceil(_MIN_BLOCK_NS / typical_ns))
+        shortest = max(loop.min_steps + untimed, math.ceil(_MIN_BLOCK_NS / typical_ns))
         most = min(max(calls // shortest, 1), _MAX_BLOCKS)
         spare = max(sampler.spare_seconds(warm) - untimed * most * typical_ns / 1e9, 0.0)
         state = {"pid": os.getpid(), "case": case}

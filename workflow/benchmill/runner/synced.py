@@ -24,7 +24,7 @@ class RankSyncedLoop:
 
     def run(self, count: int) -> Calls:
         own = self.loop.run(count)
-        return Calls(ranks.highest(own.host_ns), ranks.highest(own.device_ns))
+        return Calls(ranks.highest(own.host_ns), ranks.highest(own.device_ns), own.latency_ns)
 
     def clock(self) -> int:
         return int(ranks.highest(np.array([self.loop.clock() - self.origin]))[0])

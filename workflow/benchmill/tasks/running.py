@@ -10,7 +10,10 @@ from benchmill.timing.loop import Stopwatch
 
 
 class Workload(Protocol):
-    """A loaded model, as a run module's `load(job, device, threads)` returns it."""
+    """A loaded model, as a run module's `load(job, device, threads)` returns it.
+
+    One with several calls in flight also has a `streams_loop`, and its `work` is that of a step.
+    """
 
     samples_per_call: int
     work: dict[str, float]

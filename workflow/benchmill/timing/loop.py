@@ -3,7 +3,7 @@
 import gc
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -25,10 +25,17 @@ class Calls:
     host_ns: Nanoseconds
     device_ns: Nanoseconds
     """Empty without a stopwatch."""
+    latency_ns: Nanoseconds = field(default_factory=lambda: np.array([], np.int64))
+    """Where several calls are in flight, the time of each. `host_ns` then has that of steps."""
 
 
 def nothing() -> None:
     pass
+
+
+def collect_young() -> None:
+    if gc.get_count()[0] > gc.get_threshold()[0]:
+        gc.collect(1)
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,8 @@ class Loop:
     synchronize: Callable[[], object] = nothing
     stopwatch: Stopwatch | None = None
     clock: Callable[[], int] = time.perf_counter_ns
+    min_steps: int = 1
+    """The fewest steps of a `run` that is to be kept."""
 
     def run(self, count: int) -> Calls:
         """Time `count` calls, one by one, with the device idle at both ends of each."""
@@ -66,8 +75,7 @@ class Loop:
                 end = clock()
                 if collecting:
                     gc.enable()
-                    if gc.get_count()[0] > gc.get_threshold()[0]:
-                        gc.collect(1)
+                    collect_young()
                 host[index] = end - start
                 if stopwatch:
                     device[index] = stopwatch.elapsed_ns()

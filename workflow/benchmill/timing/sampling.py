@@ -44,11 +44,12 @@ class Timed:
 
     @classmethod
     def of(cls, blocks: Iterable[Calls], untimed: int = 0) -> "Timed":
-        host, device = Recorder(), Recorder()
+        host, device, latency = Recorder(), Recorder(), Recorder()
         for block in blocks:
             host.add(block.host_ns)
             device.add(block.device_ns)
-        series = {"calls": host.series(), "device": device.series()}
+            latency.add(block.latency_ns)
+        series = {"calls": host.series(), "device": device.series(), "latency": latency.series()}
         return cls({k: v for k, v in series.items() if v.count}, series["calls"].count + untimed)
 
 
@@ -167,4 +168,5 @@ def _join(blocks: list[Calls]) -> Calls:
     return Calls(
         np.concatenate([block.host_ns for block in blocks]),
         np.concatenate([block.device_ns for block in blocks]),
+        np.concatenate([block.latency_ns for block in blocks]),
     )

@@ -38,6 +38,7 @@ def load(turn: Round) -> Loaded:
     device.reset_peak_memory()
     stopwatch = workload.stopwatch or device.stopwatch()
     loop = Loop(workload.call, workload.stage, workload.after, device.synchronize, stopwatch)
+    loop = getattr(workload, "streams_loop", None) or loop
     if turn.job.target.settings.launch.launched:  # No process apart inspects a launched run.
         turn.findings = workload.describe() | _surroundings(workload)
     return Loaded(device, workload, loop, seconds)
