@@ -1,9 +1,12 @@
 """Generation in this process, on tiny models that the tests save."""
 
+import inspect
+
 import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.nn.attention import varlen
 from typer.testing import CliRunner
 
 from benchmill.cli import app
@@ -13,7 +16,8 @@ from benchmill.models import causal, decoders
 from benchmill.models.decoders import DECODERS
 from benchmill.results.status import Invalid, Skipped, TargetError
 from benchmill.spec.model import ModelInstance, ModelSpec
-from benchmill.tasks.generation import fidelity, on_pytorch, run
+from benchmill.tasks.generation import attention, fidelity, on_pytorch, run
+from benchmill.tasks.generation.spec import GenerationSettings
 from tests.generation.support import local_job, measure_local
 from tests.support import workload, write_config
 
@@ -132,6 +136,60 @@ def test_rounding_does_not_grow_with_a_built_in_shapes_depth(
     monkeypatch.setitem(decoders._SMOKE_SIZES, "num_hidden_layers", 40)
     found = measure_local(tmp_path, model="llama2-13b", precision=precision)
     assert (found.row.status, found.values["output_error"] < most) == ("ok", True)
+
+
+def flash_on_the_cpu(monkeypatch, extra_keys=0):
+    """Stand in for FlashAttention, one sequence at a time, as its documentation describes it."""
+    signature, calls = inspect.signature(varlen.varlen_attn), []
+
+    def varlen_attn(query, key, value, starts, key_starts, *sizes, scale, seqused_k, **options):
+        signature.bind(query, key, value, starts, key_starts, *sizes, **options)
+        assert {x.dtype for x in (starts, key_starts, seqused_k)} == {torch.int32}
+        calls.append(len(query))
+        outputs = []
+        for row, start, count in zip(starts[:-1], key_starts[:-1], seqused_k, strict=True):
+            keys, values = (x[start : start + count + extra_keys, 0] for x in (key, value))
+            scores = query[row] @ keys.T * (scale or key.shape[-1] ** -0.5)
+            outputs.append(scores.softmax(-1) @ values)
+        return torch.stack(outputs)
+
+    monkeypatch.setattr(varlen, "varlen_attn", varlen_attn)
+    monkeypatch.setattr(attention, "has_flash_kernel", lambda _: True)
+    return calls
+
+
+@pytest.mark.parametrize(("kind", "used"), [("llama", "flash"), ("mistral", "masked")])
+def test_flash_attention_reads_the_filled_cache_of_a_model_with_no_window(
+    saved, tmp_path, monkeypatch, kind, used
+):
+    calls = flash_on_the_cpu(monkeypatch)
+    found = measure_local(tmp_path, saved / kind, batch_size=3)
+    assert (found.evidence["decoding_attention"], len(calls) > 2) == (used, used == "flash")
+    assert found.values["output_error"] < 1e-5
+
+
+@pytest.mark.parametrize("extra_keys", [-1, 1])
+def test_a_flash_kernel_that_is_one_key_off_is_invalid(saved, tmp_path, monkeypatch, extra_keys):
+    flash_on_the_cpu(monkeypatch, extra_keys)
+    with pytest.raises(Invalid, match="FlashAttention differs from plain attention"):
+        measure_local(tmp_path, saved / "llama", precision="bf16")
+
+
+@pytest.mark.parametrize(
+    ("precision", "device", "graph", "words"),
+    [
+        ("fp16", "cuda", True, None),
+        ("bf16", "cuda", "auto", None),
+        ("fp32", "cuda", "auto", None),
+        ("fp32", "cuda", True, "no CUDA graph can hold it"),
+        ("fp16", "cpu", "auto", "on a GPU in fp16 and bf16"),
+    ],
+)
+def test_onnx_runtime_has_16_bits_and_cuda_graphs_on_a_gpu(precision, device, graph, words):
+    keys = {"runtime": "onnxruntime", "precision": precision, "cuda_graph": graph}
+    model = ModelSpec(name="m", family="hf", source="m", weights="pretrained")
+    reason = GenerationSettings(model="m", **keys).skip_reason(model, device, None)
+    assert words in reason if words else reason is None
 
 
 def test_int8_is_compiled_and_checked(saved, tmp_path, monkeypatch):

@@ -65,17 +65,17 @@ class OnnxEngine:
         if job.device == "cuda":
             config.set_provider_option("cuda", "device_id", str(device.place.index))
             config.set_provider_option("cuda", "use_tf32", "0")
+            config.set_provider_option("cuda", "enable_cuda_graph", f"{settings.cuda_graph:d}")
         self._genai, self._model = genai, genai.Model(config)
         if self._model.device_type.lower() != job.device:
             raise TargetError(f"onnxruntime-genai put the model on {self._model.device_type}")
         self._prompts = prompts.numpy().astype(np.int32)
         self._length, self._threads = settings.prompt_tokens + settings.output_tokens, threads
-        self._generator: Any = None
+        self._generator = self._new_generator(len(prompts))
         self.footprint = Footprint(*json.loads((folder / _FOOTPRINT_FILE).read_bytes()))
 
     def reset(self) -> None:
-        self._generator = None  # This frees the last cache before the next is made.
-        self._generator = self._new_generator(len(self._prompts))
+        self._generator.rewind_to(0)  # A new generator would capture its CUDA graph anew.
 
     def prefill(self) -> None:
         self._generator.append_tokens(self._prompts)

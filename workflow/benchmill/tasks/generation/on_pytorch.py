@@ -9,11 +9,13 @@ import torch
 
 from benchmill.machine.device import Device
 from benchmill.models import causal
+from benchmill.models.decoders import shape_of
 from benchmill.models.tensors import weight_type
 from benchmill.results.samples import Findings
 from benchmill.results.status import TargetError
 from benchmill.runtimes import torch_modes
 from benchmill.spec.jobs import MeasureJob
+from benchmill.tasks.generation import attention
 from benchmill.tasks.generation.engine import Footprint
 from benchmill.tasks.generation.spec import QUANTIZED, GenerationSettings
 
@@ -62,7 +64,13 @@ class TorchEngine:
         self._tokens = self._prompts[:, :1].clone()
         self._metrics: dict[str, float] = {}
 
+        attention.install()
+        self._flash: attention.Flash | None = None
         self._advance(self._tokens)  # The cache is allocated by its first use.
+        first = self._cache.layers[0]
+        if _sees_whole_cache(job, module.config) and attention.has_flash_kernel(first.keys):
+            self._flash = attention.Flash(first.keys)
+            self._flash.verify(first.keys, first.values, module.config.num_attention_heads)
         self.step: Callable[[], torch.Tensor] = self._step
         if settings.compile:
             self._compile()
@@ -91,7 +99,12 @@ class TorchEngine:
 
     def describe(self) -> Findings:
         findings = torch_modes.switches(self._settings.precision, self._device)
-        evidence = {"attention": self._module.config._attn_implementation}
+        evidence = {
+            "attention": self._module.config._attn_implementation,
+            "decoding_attention": "flash" if self._flash else "masked",
+        }
+        if self._settings.precision == "int4" and self._device.place.type == "cuda":
+            findings.notes.append("PyTorch's int4 kernel is for a few rows, so its TTFT is long")
         return findings | Findings(metrics=self._metrics, evidence=evidence)
 
     def _step(self) -> torch.Tensor:
@@ -99,14 +112,23 @@ class TorchEngine:
 
     def _advance(self, ids: torch.Tensor) -> torch.Tensor:
         """The tokens and the position stay on the device, so a step can be replayed as it is."""
-        logits = self._module(input_ids=ids, **self._options).logits[:, -1]
+        options = self._options
+        if self._flash and ids.shape[1] == 1:
+            options = options | self._flash.arguments(self._cache.get_seq_length() + 1)
+        logits = self._module(input_ids=ids, **options).logits[:, -1]
         self._tokens.copy_(logits.argmax(dim=-1, keepdim=True))
         return logits
 
     def _compile(self) -> None:
-        _share_keys_when_compiled()
-        # On a GPU this lets Inductor fuse a weight's conversion into a matrix-vector product.
-        options = {"coordinate_descent_tuning": self._device.place.type == "cuda"}
+        on_gpu, settings = self._device.place.type == "cuda", self._settings
+        # These let Inductor fuse an int8 weight's conversion into its product with one row, and
+        # with several. Unfused, a step would move 5 bytes for each weight.
+        options = {
+            "coordinate_descent_tuning": on_gpu,
+            "max_autotune_gemm": on_gpu
+            and settings.precision == "int8"
+            and settings.batch_size > 1,
+        }
         self.step = torch.compile(self._step, dynamic=False, options=dict(options))
         start = time.perf_counter()
         self.step()
@@ -126,6 +148,11 @@ def _keep(module: Any, positions: int) -> dict[str, int]:
     return {"logits_to_keep": positions} if "logits_to_keep" in _arguments(module) else {}
 
 
+def _sees_whole_cache(job: MeasureJob, config: Any) -> bool:
+    """Tell whether attention is Llama's, with no window that hides the older tokens."""
+    return shape_of(job.model.instance) is not None and not getattr(config, "sliding_window", None)
+
+
 def _static_cache(config: Any, length: int, replayed: bool) -> Any:
     from transformers.cache_utils import StaticCache, StaticLayer
 
@@ -141,28 +168,6 @@ def _static_cache(config: Any, length: int, replayed: bool) -> Any:
         if layer.is_sliding and (replayed or layer.max_cache_len == length):
             cache.layers[index] = StaticLayer(length)
     return cache
-
-
-def _share_keys_when_compiled() -> None:
-    """Compiled, transformers copies the cache for each query head that shares it, at every step."""
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-
-    def attend(layer: Any, query: Any, key: Any, value: Any, mask: Any, **options: Any) -> Any:
-        rows, heads, length, size = query.shape
-        plain = all(options.get(name) is None for name in ("softcap", "position_bias"))
-        if length > 1 or mask is None or mask.shape[1] > 1 or not plain:
-            return sdpa_attention_forward(layer, query, key, value, mask, **options)
-        output = torch.nn.functional.scaled_dot_product_attention(
-            query.reshape(rows, key.shape[1], -1, size),
-            key,
-            value,
-            mask,
-            scale=options.get("scaling"),
-        )
-        return output.reshape(rows, 1, heads, -1), None
-
-    ALL_ATTENTION_FUNCTIONS["sdpa"] = attend
 
 
 def _quantize(module: torch.nn.Module, precision: str, device: Device) -> None:

@@ -113,10 +113,12 @@ class Generation:
     def __init__(self, job: MeasureJob, device: Device, threads: int) -> None:
         self._job, self._device = job, device
         settings, self._applied = _settings(job), {}
-        if settings.cuda_graph == "auto" and settings.runtime == "pytorch":
+        if settings.cuda_graph == "auto":
             # Other architectures may wait for the GPU within a step, as mixtures of experts do.
             like_llama = shape_of(job.model.instance) is not None
-            self._applied = {"cuda_graph": job.device == "cuda" and like_llama}
+            self._applied = {
+                "cuda_graph": job.device == "cuda" and like_llama and settings.can_capture
+            }
         self._settings = settings = settings.model_copy(update=self._applied)
         self._reference = torch.load(_reference_file(job, device), mmap=True)
         self._sequences = self._reference["sequences"]

@@ -27,8 +27,8 @@ _SMOKE_SIZES = {"prompt_len": 16, "output_len": 4, "batch_size": 2, "concurrency
 # The first brings an onnxruntime that overwrites onnxruntime-gpu. The second runs on a CPU too.
 _GENAI_WHEELS = ("onnxruntime-genai", "onnxruntime-genai-cuda")
 
-_PYTORCH_KEYS = {"compile", "cuda_graph"}
-_IN_PROCESS_KEYS = {"precision", "batch_size", "threads", *_PYTORCH_KEYS}
+_PYTORCH_KEYS = {"compile"}
+_IN_PROCESS_KEYS = {"precision", "batch_size", "threads", "cuda_graph", *_PYTORCH_KEYS}
 _SEARCH_KEYS = {"percentile", "max_concurrency"}
 _LOAD_KEYS = {"concurrency", "request_rate", "max_ttft", "max_tpot", *_SEARCH_KEYS}
 _CLIENT_KEYS = {"max_error_rate", "stall_timeout"}
@@ -56,7 +56,7 @@ class GenerationSettings(Task):
     compile: bool = False
     """In PyTorch, use `torch.compile` on the decoding step. `int8` always does."""
     cuda_graph: Literal["auto"] | bool = "auto"
-    """In PyTorch, capture the decoding step in a CUDA graph. `auto` does so on a GPU, for models
+    """In process, capture the decoding step in a CUDA graph. `auto` does so on a GPU, for models
     that are built like Llama."""
     concurrency: Users | Literal["search"] | None = None
     """Users of an endpoint, each with one request in flight; by default 1. `search` finds the most
@@ -95,7 +95,7 @@ class GenerationSettings(Task):
         **dict.fromkeys(_SEARCH_KEYS, "it is for concurrency: search"),
         **dict.fromkeys(_PYTORCH_KEYS, "it is for runtime: pytorch"),
         "text_column": "it is for the `data_file` of an endpoint",
-        "precision": "a server chooses its own",
+        **dict.fromkeys(("precision", "cuda_graph"), "a server chooses its own"),
         "batch_size": "the load on an endpoint is its `concurrency`",
     }
 
@@ -202,17 +202,25 @@ class GenerationSettings(Task):
         """A round on a server lasts for a few requests, however slow they are."""
         return not self.remote
 
+    @property
+    def can_capture(self) -> bool:
+        return (self.runtime, self.precision) != ("onnxruntime", "fp32")
+
     def skip_reason(
         self, model: ModelSpec | None, device: DeviceKind, gpu: Gpu | None
     ) -> str | None:
         assert model
-        if self.runtime == "onnxruntime" and self.precision not in ("fp32", "int4"):
-            return "ONNX Runtime generates in fp32 and int4"
+        halves = () if device == "cpu" else ("fp16", "bf16")
+        if self.runtime == "onnxruntime" and self.precision not in ("fp32", "int4", *halves):
+            return "ONNX Runtime generates in fp32 and int4, and on a GPU in fp16 and bf16"
         if self.runtime == "onnxruntime" and model.weights != "pretrained":
             return "ONNX Runtime generates only from a model with `weights: pretrained`"
         if device == "cpu" and self.cuda_graph is True:
             return "a CUDA graph needs a GPU"
-        floats = "bf16" if self.precision in QUANTIZED else self.precision
+        if self.cuda_graph is True and not self.can_capture:
+            return "ONNX Runtime's fp32 cache moves at each step, so no CUDA graph can hold it"
+        in_bf16 = self.precision in QUANTIZED and self.runtime == "pytorch"
+        floats = "bf16" if in_bf16 else self.precision
         return lacks_precision(floats, device, gpu)
 
     def weight_bytes(self, parameters: int) -> int:
