@@ -25,7 +25,7 @@ def folder_of(tmp_path, saved, architecture=None, **keys):
     if architecture:
         saved.architectures = [architecture]
     saved.save_pretrained(tmp_path / "tiny")
-    return {"model": "m", "models": {"m": {"hf": "tiny", **keys}}}
+    return {"model": "m", "models": {"m": {"hf": "tiny", "weights": "random", **keys}}}
 
 
 @pytest.mark.parametrize(
@@ -84,17 +84,14 @@ def test_all_lengths_share_one_export(tmp_path):
     assert sum(isinstance(job, ExportJob) for job in plan.jobs.values()) == 1
 
 
-def test_the_plan_notes_random_weights_and_refuses_what_cannot_run(tmp_path):
-    def notes(**keys):
-        return suite_of(tmp_path, "m", {"m": keys}).notes
+def test_the_plan_refuses_what_cannot_run(tmp_path):
+    def read(**keys):
+        suite_of(tmp_path, "m", {"m": keys})
 
-    assert "random weights; `weights: pretrained`" in notes(hf="some/model")[0]
-    assert "random weights" in notes(timm="resnet18")[0]
-    assert notes(hf="some/model", weights="random") == notes(timm="x", weights="pretrained") == ()
     with pytest.raises(ConfigError, match="random head"):
-        notes(torchvision="resnet18", weights="pretrained", num_classes=3)
+        read(torchvision="resnet18", weights="pretrained", num_classes=3)
     with pytest.raises(ConfigError, match=r"there is no .*config\.json"):
-        notes(hf="./absent")
+        read(hf="./absent")
     with pytest.raises(ConfigError, match=r"holds no \.safetensors"):
         suite_of(tmp_path, **folder_of(tmp_path, hf.BertConfig(**SMALL), weights="pretrained"))
     with pytest.raises(ConfigError, match="`factory`"):
