@@ -81,7 +81,7 @@ class PackageSession:
 
     def _start(self) -> tuple[subprocess.Popen[bytes], Connection]:
         # A user's process has neither the target's `env` nor a worker's settings for malloc.
-        ours = {*self._job.target.placement.env} - {*_KEPT}
+        ours = {*self._job.target.placement.env, "GLIBC_TUNABLES"} - {*_KEPT}
         environment = {k: v for k, v in os.environ.items() if k not in ours and k[:7] != "MALLOC_"}
         near, far = socket.socketpair()
         with far, self._log.open("wb") as log:
