@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=benchmill.schema.json
-# A machine of 80 GB H100s, on each GPU that it has: fp8 and bf16, large batches and CUDA graphs.
+# A machine of 80 GB H100s: fp8 and bf16, large batches and CUDA graphs.
 # For a smoke run on any machine: --config device=cpu smoke=true only=resnet50
 device: cuda
 
@@ -14,11 +14,11 @@ x-language: &language [bert-base, bert-large, gpt2-small, gpt2-large]
 x-inference: &inference
   task: inference
   runtime: [pytorch, onnxruntime, tensorrt]
-  precision: [fp16, int8]
+  precision: [fp16, int8, fp8]
   scenario: [online, offline]
   exclude:
-    # PyTorch compiles for minutes, and ONNX Runtime only emulates int8 on a GPU.
-    - {runtime: [pytorch, onnxruntime], precision: int8}
+    # PyTorch compiles for minutes, and ONNX Runtime has no 8-bit kernels for a GPU.
+    - {runtime: [pytorch, onnxruntime], precision: [int8, fp8]}
 
 x-training: &training
   task: training
@@ -44,6 +44,15 @@ benchmarks:
 
   vision: {<<: *inference, model: *vision, batch_size: 256}
   language: {<<: *inference, model: *language, batch_size: 64, seq_len: 512}
+
+  fp8-pytorch:
+    task: inference
+    model: bert-large
+    precision: [bf16, fp8]
+    compile: true
+    scenario: offline
+    batch_size: 64
+    seq_len: 512
 
   # At batch 1 this GPU waits for the host's launches, which a graph removes.
   graphs:

@@ -13,7 +13,7 @@ from benchmill.spec.target import Target
 from benchmill.spec.values import DeviceKind, Frozen
 
 GraphPrecision = Literal["fp32", "fp16", "bf16"]
-Recipe = Literal["cpu", "cpu-7bit", "tensorrt"]
+Recipe = Literal["cpu", "cpu-7bit", "tensorrt", "tensorrt-fp8"]
 
 JOB_FILE = "job.json"
 GRAPH_FILE = "model.onnx"
