@@ -5,6 +5,9 @@ import math
 import os
 import traceback
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import count, product, takewhile
 from typing import cast
 
 import torch
@@ -41,6 +44,8 @@ from benchmill.tasks.inference.spec import InferenceSettings
 from benchmill.tasks.inference.verdict import reason_for
 from benchmill.tasks.inference.whole_model import caveats, facts_of, require_whole_export
 from benchmill.tasks.running import model_work
+from benchmill.timing.loop import Loop, nothing
+from benchmill.timing.streams import StreamsLoop, StreamThreads
 
 _PARTIAL_INT8 = 0.8
 # References closer to each other than this come from a model that ignores its input.
@@ -97,27 +102,57 @@ class Inference:
         self._facts = facts_of(job)
         batches = [reference.inputs(number) for number in range(BATCHES)]
         first = batches[0], reference.outputs(0)
-        options = RunOptions.of(job)
+        streams = 1 if open_session else settings.streams
+        if streams > 1:
+            if reason := settings.too_many_streams(job.device, threads):
+                raise Skipped(reason)
+            device, threads = device.own_stream(), max(threads // streams, 1)
+        options = RunOptions.of(job)._replace(streams=streams)
         request = Request(job, options, device, threads, *first, self._facts, shapes_vary)
         open_session = open_session or RUNTIMES[settings.runtime].backend().open_session
         self.request, self._session, self._applied = open_at_best(request, open_session)
-        self._feeder = Feeder(
-            self._session,
+        self._feeders: list[Feeder] = []
+        self._threads = StreamThreads(streams)
+        add = partial(self._add_stream, batches, getattr(self._session, "another", open_session))
+        loops = [self._threads.on(stream, add) for stream in range(streams)]
+        self._feeder = self._feeders[0]
+        wait = self._device.synchronize
+        together = StreamsLoop(nothing, synchronize=wait, streams=loops, threads=self._threads)
+        self.streams_loop = together if streams > 1 else None
+        self._expected: dict[int, tuple[Tensors, Masks]] = {}
+        self._errors: dict[tuple[int, int], torch.Tensor] = {}
+        """By stream and batch."""
+        self._errors_file = job.scratch / f"errors-{device.place.index}.json"
+        self._shapes_differed = False
+        self._burn_in = job.target.effort.duration > 0
+        self.samples_per_call = settings.batch_size
+        self.work = model_work("latency_mean", streams * self.samples_per_call, self._facts.flops)
+        self.call, self.stopwatch = self._feeder.call, self._feeder.stopwatch
+
+    def _add_stream(
+        self, batches: Sequence[Tensors], open_another: Callable[[Request], Session]
+    ) -> Loop:
+        settings, stream = self._settings, len(self._feeders)
+        device, session = self.request.device, self._session
+        if stream:
+            self._device.synchronize()  # The first stream may still be copying the weights.
+            device = self._device.own_stream()
+            torch.set_num_threads(self.request.threads)
+            session = open_another(replace(self.request, device=device))
+        feeder = Feeder(
+            session,
             batches,
             settings.boundary,
             device,
             pinned=settings.pin_memory,
             model_clock=settings.device_clock == "model",
-            shapes_vary=shapes_vary,
+            shapes_vary=self.request.shapes_vary,
         )
-        self._expected: dict[int, tuple[Tensors, Masks]] = {}
-        self._errors: dict[int, torch.Tensor] = {}
-        self._errors_file = job.scratch / f"errors-{device.place.index}.json"
-        self._shapes_differed = False
-        self._burn_in = job.target.effort.duration > 0
-        self.samples_per_call = settings.batch_size
-        self.work = model_work("latency_mean", self.samples_per_call, self._facts.flops)
-        self.call, self.stopwatch = self._feeder.call, self._feeder.stopwatch
+        feeder.number += stream
+        self._feeders.append(feeder)
+        stopwatch = feeder.stopwatch or device.stopwatch()
+        after = partial(self.after, stream)
+        return Loop(feeder.call, feeder.stage, after, device.synchronize, stopwatch)
 
     def begin(self) -> None:
         pass
@@ -125,17 +160,20 @@ class Inference:
     def stage(self) -> None:
         self._feeder.stage()
 
-    def after(self) -> None:
+    def after(self, stream: int = 0) -> None:
         if self._burn_in:
-            self._compare()
+            self._compare(stream)
 
     def check(self) -> dict[str, float]:
         """One batch may be past the limit that all kept together, but not far past its own."""
-        self._compare()
+        self._threads.at_once(self._compare)
+        self._device.synchronize()
         file = self._errors_file
         inspected = json.loads(file.read_bytes()) if file.exists() else [0.0] * BATCHES
-        for number, error in self._errors.items():
+        for (stream, number), error in self._errors.items():
             if not float(error) <= max(self.limit, 2 * inspected[number]):
+                if self.streams_loop:
+                    raise self._wrong_stream(stream, float(error))
                 raise self._invalid(Worst(float(error), Part(0)))
         return {}
 
@@ -163,7 +201,7 @@ class Inference:
 
         def look(number: int, outputs: Tensors) -> None:
             if number < BATCHES:
-                errors.append(self._error(outputs, number))
+                errors.append(self.error(outputs, number))
                 to_others.extend(self._errors_to_nearer_answers(outputs, number, errors[-1]))
             if scores:
                 scores.add(number, outputs)
@@ -175,6 +213,9 @@ class Inference:
         if to_others:
             raise Invalid("the output is the answer to another input than the one it was given")
         usual = [max(errors)] * BATCHES if reference.reruns else errors
+        if self.streams_loop:
+            self._check_streams(self.streams_loop.streams, usual)
+            findings.evidence["streams"] = len(self._feeders)
         write_text(self._errors_file, json.dumps(usual))
         findings.metrics["output_error"] = worst.error
         findings.evidence["checked_samples"] = reference.samples
@@ -209,13 +250,19 @@ class Inference:
         return sums
 
     def sums(self, outputs: Tensors, number: int) -> Sums:
-        expected, masks = self._answers(number)
+        expected, masks = self._expected_for(number)
         return self.comparison.sums(outputs, expected, self.samples_per_call, masks)
 
     def pooled(self, sums: Sequence[Sums]) -> Worst:
         """Return the error over all samples. `sums` are those of every batch."""
         samples = [row for number in range(len(sums)) for row in self.reference.rows(number)]
         return self.comparison.worst(sums, samples)
+
+    def answers(self, outputs: Tensors, number: int, usual: float) -> bool:
+        """Tell whether these are a batch's outputs. `usual` is its error in a call on its own."""
+        error = self.error(outputs, number)
+        within = error <= max(self.limit, 2 * usual)
+        return within and not self._errors_to_nearer_answers(outputs, number, error)
 
     def layer_times(self, calls: int) -> list[LayerTime]:
         return layer_times(self._session, calls)
@@ -226,24 +273,53 @@ class Inference:
         self._device.synchronize()
         return self._feeder.outputs()
 
-    def _answers(self, number: int) -> tuple[Tensors, Masks]:
+    def _check_streams(self, loops: Sequence[Loop], usual: Sequence[float]) -> None:
+        """Run all streams at once, until each two of them have had different inputs.
+
+        All inputs are in place before any call, and no output is read until all calls have ended.
+        """
+
+        def stage(step: int, shift: int, stream: int) -> None:
+            feeder = self._feeders[stream]
+            feeder.number = stream // step + shift - 1
+            feeder.stage()
+
+        steps = takewhile(lambda step: step < len(loops), (BATCHES**n for n in count()))
+        for step, shift in product(steps, range(BATCHES)):
+            for work in (partial(stage, step, shift), lambda stream: loops[stream].call()):
+                self._threads.at_once(work)
+                self._device.synchronize()
+            for stream, feeder in enumerate(self._feeders):
+                outputs, number = feeder.outputs(), feeder.number
+                if not self.answers(outputs, number, usual[number]):
+                    raise self._wrong_stream(stream, self.error(outputs, number))
+
+    def _wrong_stream(self, stream: int, error: float) -> Invalid:
+        return Invalid(
+            f"with {len(self._feeders)} calls in flight, the output of stream {stream + 1} differs "
+            f"from the answer to its own input by {error:.3g} (relative L2); if `streams: 1` is "
+            "right, the streams share a buffer, or the model keeps state between calls"
+        )
+
+    def _expected_for(self, number: int) -> tuple[Tensors, Masks]:
         expected = self.reference.outputs(number)
         return expected, answer_masks(self._facts, self.reference.inputs(number), expected)
 
-    def _error(self, outputs: Tensors, number: int) -> float:
-        return float(self.comparison.of_one_batch(outputs, *self._answers(number)))
+    def error(self, outputs: Tensors, number: int) -> float:
+        return float(self.comparison.of_one_batch(outputs, *self._expected_for(number)))
 
-    def _compare(self) -> None:
-        """Note the latest call's error, without waiting for the device."""
-        number, outputs = self._feeder.number, self._feeder.outputs()
+    def _compare(self, stream: int) -> None:
+        """Note the error of a stream's latest call, without waiting for the device."""
+        number, outputs = self._feeders[stream].number, self._feeders[stream].outputs()
         if number not in self._expected:
             place = outputs[0].device if outputs else "cpu"
-            expected, masks = self._answers(number)
+            expected, masks = self._expected_for(number)
             placed = [None if mask is None else mask.to(place) for mask in masks]
             self._expected[number] = tuple(x.to(place) for x in expected), placed
         self._note_shapes(outputs, self._expected[number][0])
         error = self.comparison.of_one_batch(outputs, *self._expected[number])
-        self._errors[number] = torch.maximum(error, self._errors.get(number, error))
+        key = stream, number
+        self._errors[key] = torch.maximum(error, self._errors.get(key, error))
 
     def _invalid(self, worst: Worst, names: Sequence[str] = ()) -> Invalid:
         noise, shifted = self._noise(), self._shapes_differed
@@ -267,7 +343,7 @@ class Inference:
             note = f"two fp32 runs of {spec.name} on one input differ by {self._noise():.3g}"
             return Findings(flags=["random-output"], notes=[note])
         first = reference.outputs(0)
-        if any(self._error(first, number) >= _MIN_REACTION for number in range(1, BATCHES)):
+        if any(self.error(first, number) >= _MIN_REACTION for number in range(1, BATCHES)):
             return Findings()
         if (
             built_in(spec.family, spec.source)
@@ -282,7 +358,7 @@ class Inference:
         if self.reference.reruns or sum(output.numel() for output in outputs) < 16:
             return []  # A random answer, or so few values, could land nearer to another by chance.
         others = set(range(BATCHES)) - {number} if own > _MIN_REACTION else ()
-        return [error for other in others if (error := self._error(outputs, other)) < own / 2]
+        return [error for other in others if (error := self.error(outputs, other)) < own / 2]
 
     def _operator_times(self) -> dict[str, object]:
         """A profiler that cannot run, as in a container without the right, spoils no timing."""
