@@ -31,6 +31,7 @@ def speed(settings):
     batch = 1 + gain * min(settings.batch_size.bit_length() - 1, 5)
     narrow = 2 * 0.9 ** len(settings.float_layers) if settings.precision == "int8" else 1
     narrow *= 0.8 if settings.quantization == "dynamic" else 1
+    narrow *= 0.9 if settings.streams > 1 else 1
     return 100 * FAMILIES[settings.runtime] * narrow * THREADS[settings.threads] * batch
 
 
@@ -114,6 +115,15 @@ def test_it_climbs_to_the_best_batch_and_takes_running_out_of_memory_for_an_answ
     result = tune(Rounds(), scenario="offline")
     assert result.winner.name == "onnxruntime int8, batch 32, threads=4"
     assert "oom" in {trial.verdict for trial in result.screened}
+
+
+@pytest.mark.parametrize("best", [4, 8])
+def test_streams_are_searched_for_throughput_only(tune, monkeypatch, best):
+    gains, usual = {1: 1, 2: 1.2, 4: 1.3, 8: 1.15} | {best: 1.4}, speed
+    monkeypatch.setitem(globals(), "speed", lambda x: usual(x) * gains[x.streams])
+    result = tune(Rounds(), scenario="offline", threads=8)
+    assert result.winner.target.settings.streams == best
+    assert {trial.target.settings.streams for trial in tune(Rounds()).screened} == {1}
 
 
 def test_a_bound_on_latency_limits_the_batch(tune):

@@ -28,6 +28,7 @@ MAX_GAIN = {
     "cuda_graph": 4.0,
     "batch_size": 1.3,
     "threads": 1.1,
+    "streams": 1.2,
     "memory_format": 1.2,
     "compile": 1.5,
     "quantization": 1.1,
@@ -35,6 +36,7 @@ MAX_GAIN = {
 _SEARCHED = (*MAX_GAIN, "runtime", "precision", "calibrator", "float_layers", "optimization")
 _RECIPES = ({"quantization": "dynamic"}, {"calibrator": "percentile"})
 _FIRST_BATCH = {"cpu": 4, "cuda": 32}
+_GPU_STREAMS = (1, 2, 4)
 _LARGEST_BATCH = {"cpu": 128, "cuda": 2048}
 
 
@@ -105,9 +107,10 @@ class Space:
         self._scenario = "offline" if goal == "throughput" else "online"
         self._named = _named_keys(suite.config).intersection(_SEARCHED)
         if goal == "latency" or goal_of(suite) == "latency":
-            self._named.discard("batch_size")
+            self._named -= {"batch_size", "streams"}
         batches = [2**n for n in range(_LARGEST_BATCH[device].bit_length())]
         fewer_threads = [machine.cpus >> n for n in range(1, machine.cpus.bit_length())]
+        equal_shares = [n for n in range(1, machine.cpus + 1) if machine.cpus % n == 0]
         has_convolutions = facts["convolution_flops"] > facts["flops"] / 2 or any(
             len(shape) > 3 for shape in facts["input_shapes"]
         )
@@ -115,12 +118,14 @@ class Space:
         self._values: dict[str, Sequence[Any]] = {
             "batch_size": batches,
             "threads": [None, *(fewer_threads if device == "cpu" else [])],
+            "streams": equal_shares if device == "cpu" else _GPU_STREAMS,
             "compile": [False, True] if shutil.which("g++") or shutil.which("clang++") else [],
             "quantization": [] if has_convolutions else ["static", "dynamic"],
         }
         for key in self._named:
             self._values[key] = list(dict.fromkeys(value_of(t, key) for t in self._given))
-        self._values["batch_size"] = sorted(self._values["batch_size"])
+        for key in ("batch_size", "streams"):
+            self._values[key] = sorted(self._values[key])
         if threads := self._values.get("threads"):  # None is all of them.
             self._values["threads"] = sorted(threads, key=lambda count: -(count or 2**20))
 
@@ -141,11 +146,11 @@ class Space:
         return list(starts.values())
 
     def baseline(self, like: Target) -> Target:
-        """Return plain fp32 with a candidate's batch size and threads, and the user's other keys.
+        """Return plain fp32 with a candidate's batch, threads and streams, and the user's keys.
 
         It is on PyTorch, if that can run the model.
         """
-        plain = {key: value_of(like, key) for key in ("batch_size", "threads")}
+        plain = {key: value_of(like, key) for key in ("batch_size", "threads", "streams")}
         plain |= {"precision": "fp32", "compile": False}
         for runtime in ("pytorch", "onnxruntime"):
             # Only a target of that runtime has kept the user's values of the runtime's own keys.
@@ -158,9 +163,12 @@ class Space:
         """Yield the candidates that differ in one key, with that key. A count moves by steps."""
         for key in (*MAX_GAIN, "optimization"):
             values, own = self._values_for(target, key), value_of(target, key)
-            if key in ("batch_size", "threads") and own in values:
+            if key in ("batch_size", "threads", "streams") and own in values:
                 place, reach = values.index(own), 2 if key == "batch_size" else 1
+                # On many cores, a stream for each is often the best, and is many steps away.
+                most = values[-1:] if key == "streams" and place == 0 else []
                 values = [*values[place + 1 : place + 1 + reach], *values[:place][-1:]]
+                values += [count for count in most if count not in values]
             for value in values:
                 if (other := self.changed(target, **{key: value})) and other.name != target.name:
                     yield key, other
