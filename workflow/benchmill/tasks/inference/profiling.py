@@ -13,6 +13,7 @@ from benchmill.results.profile import Profile
 from benchmill.runtimes import torch_int8, torch_modes
 from benchmill.runtimes.session import Request
 from benchmill.spec.jobs import GRAPH_FILE, JOB_FILE, ExportJob, QuantizeJob, read_job
+from benchmill.spec.quantization import EIGHT_BIT
 from benchmill.tasks.inference.layer_errors import blame, errors_by_layer
 from benchmill.tasks.inference.run import Inference
 from benchmill.tasks.inference.spec import InferenceSettings
@@ -57,7 +58,7 @@ def profile_of(task: Inference) -> Profile:
         )
         return profile
     profile.blamed = blame(profile.errors, limit, error > limit)
-    if profile.blamed and precision == "int8":
+    if profile.blamed and precision in EIGHT_BIT:
         kept = cast(InferenceSettings, request.job.target.settings).float_layers
         listed = json.dumps([*kept, *profile.blamed], ensure_ascii=False)
         profile.advice = f"To keep those layers in float, set `float_layers: {listed}`."
@@ -74,16 +75,16 @@ def _taps(request: Request) -> tuple[Tap, Tap, Collection[str]]:
 
         exact, rounded = taps_of(_fp32_graph(request), job.graph, job.scratch)
         return exact, rounded, rounded.unclipped
-    int8 = settings.precision == "int8"
-    if int8 and torch_int8.is_static(request):
+    quantized = settings.precision in EIGHT_BIT
+    if quantized and torch_int8.is_static(request):
         observed, converted = torch_int8.static_pair(request)
         return ProgramTap(observed), ProgramTap(converted), ()
-    floats = torch_int8.float_precision(device) if int8 else settings.precision
+    floats = torch_int8.float_precision(device) if quantized else settings.precision
     place = partial(
         torch_modes.place_inputs, precision=floats, memory_format="contiguous", device=device
     )
     load = partial(store.load_module, job.model, settings.batch_size)
-    if int8:
+    if quantized:
         module = torch_int8.quantized(request, place(request.inputs))
     else:
         module = torch_modes.place_module(load(), floats, "contiguous", device)
@@ -92,7 +93,7 @@ def _taps(request: Request) -> tuple[Tap, Tap, Collection[str]]:
 
 
 def _fp32_graph(request: Request) -> Path:
-    """Return the graph that an int8 one was made from. For any other, export it now."""
+    """Return the graph that a quantized one was made from. For any other, export it now."""
     from benchmill.graphs.export import export
 
     job = request.job

@@ -26,16 +26,11 @@ from benchmill.results.profile import LayerTime, Profile, by_operator
 from benchmill.results.samples import Findings
 from benchmill.results.status import Invalid, Skipped, TargetError
 from benchmill.runtimes.registry import RUNTIMES
-from benchmill.runtimes.session import (
-    Request,
-    RunOptions,
-    Session,
-    layer_times,
-    open_at_best,
-    require_int8_share,
-)
+from benchmill.runtimes.session import Request, RunOptions, Session, layer_times, open_at_best
+from benchmill.runtimes.shares import require_share
 from benchmill.runtimes.torch_int8 import is_static
 from benchmill.spec.jobs import MeasureJob
+from benchmill.spec.quantization import EIGHT_BIT
 from benchmill.tasks.inference.boundary import Feeder
 from benchmill.tasks.inference.fidelity import Comparison, Sums, Worst, limit_of
 from benchmill.tasks.inference.parts import Part
@@ -47,7 +42,7 @@ from benchmill.tasks.running import model_work
 from benchmill.timing.loop import Loop, nothing
 from benchmill.timing.streams import StreamsLoop, StreamThreads
 
-_PARTIAL_INT8 = 0.8
+_PARTIAL_SHARE = 0.8
 # References closer to each other than this come from a model that ignores its input.
 _MIN_REACTION = 1e-3
 
@@ -63,12 +58,12 @@ def preload(job: MeasureJob) -> None:
 def prepare(job: MeasureJob) -> None:
     settings = _settings(job)
     require_whole_export(job)
-    if settings.precision == "int8" and job.graph:
-        from benchmill.graphs.qdq import int8_share  # PyTorch targets need no onnx.
+    if settings.precision in EIGHT_BIT and job.graph:
+        from benchmill.graphs.qdq import quantized_share  # PyTorch targets need no onnx.
 
         shapes = store.ensure(job.model).input_shapes
-        if (share := int8_share(job.graph, settings.batch_size, shapes)) is not None:
-            require_int8_share(share, "its ONNX graph")
+        if (share := quantized_share(job.graph, settings.batch_size, shapes)) is not None:
+            require_share(settings.precision, share, "its ONNX graph")
     _ensure_reference(job)
 
 
@@ -223,10 +218,11 @@ class Inference:
             findings |= scores.finish(self._call_on)
         findings.evidence |= {} if job.target.smoke else self._operator_times()
         findings |= self._session.inspect()
-        if settings.precision == "int8":
-            share = findings.metrics.get("int8_share")
-            if share is None or share < _PARTIAL_INT8:
-                findings.flags.append("unverified-int8" if share is None else "partial-int8")
+        if settings.precision in EIGHT_BIT:
+            share = findings.metrics.get(f"{settings.precision}_share")
+            if share is None or share < _PARTIAL_SHARE:
+                fault = "unverified" if share is None else "partial"
+                findings.flags.append(f"{fault}-{settings.precision}")
             static = settings.quantization == "static" if job.graph else is_static(self.request)
             if static and real is None:
                 findings.flags.append("random-calibration")

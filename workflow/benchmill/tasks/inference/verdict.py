@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from benchmill.spec.jobs import MeasureJob
+from benchmill.spec.quantization import EIGHT_BIT
 from benchmill.tasks.inference.fidelity import Worst, describe_error
 from benchmill.tasks.inference.spec import InferenceSettings
 
@@ -37,12 +38,12 @@ def reason_for(
 
 
 def helpful_keys(job: MeasureJob, settings: InferenceSettings) -> list[str]:
-    static = settings.precision == "int8" and settings.quantization == "static"
+    static = settings.precision in EIGHT_BIT and settings.quantization == "static"
     useful = {
-        "float_layers": settings.precision == "int8",
+        "float_layers": settings.precision in EIGHT_BIT,
         "data_file": static and not job.dataset,
         "data_dir": static and not job.dataset,
-        "calibrator": static and job.graph,
+        "calibrator": static and job.graph and settings.precision == "int8",
         "quantization: dynamic": static
         and (settings.runtime, job.device) == ("onnxruntime", "cpu"),
         "precision: bf16": settings.precision == "fp16",
