@@ -258,6 +258,12 @@ class ITimingCache:
     def serialize(self):
         return _host_memory("timing cache", self._timed)
 
+    def combine(self, input_cache, ignore_mismatch):
+        if not ignore_mismatch and _fails("set_timing_cache"):
+            return False
+        self._timed |= input_cache._timed
+        return True
+
 
 class IBuilderConfig:
     __slots__ = ("_cache", "_flags", "_profiles", "profiling_verbosity")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from benchmill.results.samples import CaseSamples
 from benchmill.spec.settings import Effort
+from benchmill.spec.values import DeviceKind
 
 if TYPE_CHECKING:
     from benchmill.timing.loop import Calls, Loop
@@ -20,7 +21,9 @@ LINK = "BENCHMILL_TURNS"
 # The coordinator writes to this file in a member's scratch folder why the member must be ended.
 TIMED_OUT_FILE = "timed-out"
 
-_MAX_BLOCKS, _MIN_BLOCK_NS = 25, 20e6
+_MAX_BLOCKS = 25
+# Between shorter blocks a GPU would escape its power cap, and run at clocks that it cannot hold.
+_MIN_BLOCK_NS = {"cpu": 20e6, "cuda": 500e6}
 # After a pause, the first call wakes the threads and fills the caches. A call this long hides that.
 _LONG_CALL_NS = 100e6
 
@@ -32,6 +35,7 @@ class Peer:
     link: Connection
     coordinator: int
     group_size: int
+    device: DeviceKind = "cpu"
 
     @classmethod
     def inherited(cls) -> Self | None:
@@ -68,7 +72,7 @@ class Peer:
         typical_ns = max(warm.typical_ns or 0.0, 1.0)
         calls = effort.steps or sampler.call_count(typical_ns)
         untimed = int(typical_ns < _LONG_CALL_NS)
-        shortest = max(loop.min_steps + untimed, math.ceil(_MIN_BLOCK_NS / typical_ns))
+        shortest = max(loop.min_steps + untimed, math.ceil(_MIN_BLOCK_NS[self.device] / typical_ns))
         most = min(max(calls // shortest, 1), _MAX_BLOCKS)
         spare = max(sampler.spare_seconds(warm) - untimed * most * typical_ns / 1e9, 0.0)
         state = {"pid": os.getpid(), "case": case}
