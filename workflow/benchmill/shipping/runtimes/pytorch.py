@@ -23,13 +23,13 @@ _PROGRAM_FILE = "model.pt2"
 @torch.no_grad()
 def pack(request: Request, folder: Path) -> Packed:
     settings, facts = request.settings, request.facts
-    int8 = settings.precision == "int8"
-    floats = torch_int8.float_precision(request.device) if int8 else settings.precision
+    quantized = settings.precision in ("int8", "fp8")
+    floats = torch_int8.float_precision(request.device) if quantized else settings.precision
     layout = (floats, settings.memory_format, request.device)
     measured = torch_modes.place_inputs(request.inputs, *layout)
     axes: Axes = tuple({} for _ in measured)
     program = None
-    if int8:
+    if quantized:
         module = torch_int8.quantized(request, measured)
     else:
         module = store.load_module(request.job.model, settings.batch_size)
@@ -52,8 +52,8 @@ def pack(request: Request, folder: Path) -> Packed:
         Tensor.of(name, _type(x), [free.get(i, n) for i, n in enumerate(x.shape)], list(x.shape))
         for name, x, free in zip(facts.input_names, measured, axes, strict=True)
     ]
-    packages = ["torch", "torchao"] if int8 else ["torch"]
-    frozen = {"freezing": int8 and bool(torch._inductor.config.freezing)}
+    packages = ["torch", "torchao"] if quantized else ["torch"]
+    frozen = {"freezing": quantized and bool(torch._inductor.config.freezing)}
     outputs = _outputs(program, request, axes)
     return Packed(_PROGRAM_FILE, _open, inputs_side, outputs, packages, frozen)
 
@@ -110,7 +110,7 @@ def _open(artifact: Path, manifest: dict[str, Any], specialised: bool) -> Callab
     if settings["deterministic"]:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
-    if precision == "int8":  # It has the int8 operators, and teaches the compiler their patterns.
+    if precision in ("int8", "fp8"):  # It has their operators, and the compiler's patterns.
         importlib.import_module("torchao.quantization.pt2e.quantizer.x86_inductor_quantizer")
         importlib.import_module("torch._inductor.config").freezing = settings["freezing"]  # type: ignore[attr-defined]
     module: Any = torch.export.load(artifact).module()
