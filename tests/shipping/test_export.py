@@ -19,6 +19,7 @@ from benchmill.shipping import worker
 from benchmill.shipping.folder import staged
 from benchmill.shipping.manifest import MANIFEST_FILE, Manifest
 from benchmill.shipping.runtimes import onnx_runtime
+from benchmill.shipping.session import PackageSession
 from tests.analysis.made import command, ended, figure, saved
 from tests.doubles import tensorrt as double
 from tests.doubles.tensorrt_target import Target, ship
@@ -29,6 +30,7 @@ NAME = 'it\'s """{a}\n$model'
 
 def draft(job, folder, **changes):
     settings = job.target.settings.model_dump(mode="json") | {"threads": 1, "specialised": False}
+    settings["cuda_graph"] = False
     described = {"model": NAME, "target": "t", "runtime": settings["runtime"], "measured_at": ""}
     described |= {"versions": {}, "device": {"kind": "cpu", "name": ""}, "figures": {}, "flags": {}}
     manifest = Manifest(**described | changes, settings=settings)
@@ -118,6 +120,54 @@ def test_its_files_are_listed_with_their_checksums_and_hold_the_name_as_text(pac
 def test_wrong_inputs_are_refused_by_name(package, inputs, message):
     with pytest.raises(ValueError, match=message):
         package.predict(**inputs)
+
+
+def streamed_package(cache, folder, runtime):
+    keys = {"scenario": "offline", "batch_size": 2, "streams": 2}
+    plan, job = job_for(cache, model="nets:two_way", runtime=runtime, **keys)
+    build_for(plan, job)
+    draft(job, folder)
+    return worker.write_package(job, folder)
+
+
+@pytest.mark.parametrize("runtime", ["openvino", "pytorch"])
+def test_its_streams_answer_in_order_and_give_its_throughput(cache, tmp_path, monkeypatch, runtime):
+    timed, call = [], PackageSession.call
+
+    def noting(self, function, /, **arguments):
+        answer = call(self, function, **arguments)
+        timed.extend([(arguments["count"], answer[0])] if function == "streamed" else [])
+        return answer
+
+    monkeypatch.setattr(PackageSession, "call", noting)
+    manifest = streamed_package(cache, tmp_path / "package", runtime)
+    count, nanoseconds = timed[-1]
+    assert manifest.figures["package_throughput"].value == 2e9 * count / nanoseconds
+    package, random = runpy.run_path(str(tmp_path / "package/predict.py")), np.random.default_rng(0)
+    batches = [
+        {x.name: random.uniform(0, 3, x.measured_shape).astype(x.dtype) for x in manifest.inputs}
+        for _ in range(9)
+    ]
+    predict = package["load"]()
+    np.testing.assert_equal(
+        list(package["load_streams"]()(batches)), [predict(**x) for x in batches]
+    )
+
+
+def answers_by_thread(artifact, manifest, specialised):
+    import threading
+
+    import onnxruntime as ort
+
+    session = ort.InferenceSession(artifact, providers=["CPUExecutionProvider"])
+    factor = 1 if threading.current_thread() is threading.main_thread() else 2
+    return lambda feed: [factor * x for x in session.run(None, feed)]
+
+
+def test_a_package_whose_streams_are_wrong_fails_its_check(cache, tmp_path, monkeypatch):
+    monkeypatch.setattr(onnx_runtime, "_on_cpu", answers_by_thread)
+    with pytest.raises(TargetError, match="`load_streams` gives a wrong output"):
+        streamed_package(cache, tmp_path / "package", "onnxruntime")
 
 
 def needs_benchmill(artifact, manifest, specialised):

@@ -48,10 +48,31 @@ def check_package(
     latency = _milliseconds(session, "predict", batches)
     manifest.figures["package_latency"] = Figure(value=latency, unit="ms")
     throughput = 1000 * workload.samples_per_call / latency
+    if (streams := manifest.settings["streams"]) > 1:
+        throughput = _streamed(workload, session, batches, streams, latency)
     manifest.figures["package_throughput"] = Figure(value=throughput, unit="samples/s")
     if raw:
         encoding = _milliseconds(session, "encode", [x | {"length": length} for x in raw])
         manifest.figures["package_encode_time"] = Figure(value=encoding, unit="ms")
+
+
+def _streamed(
+    workload: Inference, session: PackageSession, batches: Batches, streams: int, latency: float
+) -> float:
+    """Check the outputs of `load_streams`, and return its samples a second."""
+    # Each stream meets several batches, while those beside it have others.
+    numbers = [(n + n // streams) % BATCHES for n in range(BATCHES * streams)]
+    given = [batches[number] for number in numbers]
+    _, outputs = session.call("streamed", batches=given, count=len(given), keep=True)
+    alone = [workload.error(session.predict(batch), number) for number, batch in enumerate(batches)]
+    for number, found in zip(numbers, outputs, strict=True):
+        if not workload.answers(tuple(map(torch.tensor, found.values())), number, alone[number]):
+            raise TargetError("its `load_streams` gives a wrong output where `load` is right")
+    for seconds, least in (_WARM_UP, _TIMED):
+        count = max(round(1000 * seconds / latency), least * streams)
+        count += -count % streams
+        nanoseconds, _ = session.call("streamed", batches=batches, count=count, keep=False)
+    return 1e9 * count * workload.samples_per_call / nanoseconds
 
 
 def _error_with_less_padding(

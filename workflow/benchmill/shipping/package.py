@@ -122,10 +122,14 @@ def _describe(
     job = job.model_copy(update={"target": job.target.applying(record.findings.applied)})
     evidence, settings = record.findings.evidence, job.target.settings
     chosen = settings.model_dump(mode="json", include={*settings.deployment_keys, "boundary"})
+    streams = chosen["streams"]
+    threads = streams * evidence["threads"] if evidence.get("threads") else settings.threads or 1
+    # Those streams shared their weights and were fed in place. The package times its own.
+    left_out = {"speedup", *(("throughput", "flops") if streams > 1 else ())}
     figures = {
         name: Figure.model_validate(row.model_dump())
         for name, row in m.metrics.items()
-        if m.value(name) is not None and name != "speedup"
+        if m.value(name) is not None and name not in left_out
     }
     if speedup:
         low, high = speedup[1].interval or (None, None)
@@ -134,9 +138,7 @@ def _describe(
         model=m.row.model,
         target=m.row.target,
         runtime=m.row.runtime,
-        settings=chosen
-        | portable(settings)
-        | {"threads": evidence.get("threads") or settings.threads or 1, "specialised": False},
+        settings=chosen | portable(settings) | {"threads": threads, "specialised": False},
         versions=samples.software,
         device={"kind": job.device, "name": m.row.device_name, "driver": samples.driver},
         measured_at=samples.measured_at,

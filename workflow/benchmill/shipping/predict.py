@@ -4,6 +4,7 @@ from predict import encode, load
 predict = load()
 outputs = predict(*arrays, **arrays_by_name)    # a dict of NumPy arrays
 outputs = predict(**encode(texts_or_images))
+for outputs in load_streams()(batches): ...     # several calls in flight, as measured
 
 python predict.py inputs.npz outputs.npz
 """
@@ -12,8 +13,11 @@ import json
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +35,45 @@ _TOKENIZING = threading.Lock()
 
 def load() -> Callable[..., Arrays]:
     """Load the model. Call the result from one thread at a time."""
+    return _load(_manifest())
+
+
+def load_streams() -> Callable[[Iterable[Arrays]], Iterator[Arrays]]:
+    """Load the model once for each of the measured `streams`, each on a thread of its own.
+
+    The result takes batches, each a dict of arrays by name, and yields their outputs in order.
+    """
+    threads = [ThreadPoolExecutor(1) for _ in range(_manifest()["settings"]["streams"])]
+    streams = [(thread, thread.submit(_load_stream).result()) for thread in threads]
+
+    def predict_all(batches: Iterable[Arrays]) -> Iterator[Arrays]:
+        queued: deque[Future[Arrays]] = deque()
+        for batch, (thread, predict) in zip(batches, cycle(streams), strict=False):
+            queued.append(thread.submit(predict, **batch))
+            if len(queued) > 2 * len(streams):  # Each stream has its next batch waiting.
+                yield queued.popleft().result()
+        while queued:
+            yield queued.popleft().result()
+
+    return predict_all
+
+
+def _load_stream() -> Callable[..., Arrays]:
     manifest = _manifest()
+    settings = manifest["settings"]
+    if manifest["device"]["kind"] == "cuda":
+        import torch
+
+        torch.cuda.set_stream(torch.cuda.Stream())
+    share = max(settings["threads"] // settings["streams"], 1)
+    predict = _load(manifest | {"settings": settings | {"threads": share}})
+    # The first calls compile and capture, which other threads' calls would break.
+    for _ in range(4 if settings["cuda_graph"] or settings["compile"] else 0):
+        predict(*(np.zeros(item["measured_shape"], item["dtype"]) for item in manifest["inputs"]))
+    return predict
+
+
+def _load(manifest: dict[str, Any]) -> Callable[..., Arrays]:
     inputs, outputs = manifest["inputs"], manifest["outputs"]
     opened = cache(partial(open_runtime, FOLDER / manifest["artifact"], manifest))
     # Such a runtime is fastest on the measured shapes, and gets a second session for any other.

@@ -19,11 +19,12 @@ from benchmill.runtimes.session import Request
 _SERVE = """
 import sys
 import time
-from itertools import cycle
+from functools import cache
+from itertools import cycle, islice
 from multiprocessing.connection import Connection
 sys.modules["benchmill"] = None
 sys.path.insert(0, sys.argv[1])
-from predict import encode, load
+from predict import encode, load, load_streams
 link, calls = Connection(int(sys.argv[2])), {"encode": encode, "predict": load()}
 
 def timed(name, batches, seconds, least):
@@ -35,10 +36,17 @@ def timed(name, batches, seconds, least):
         if len(times) >= least and time.monotonic() >= end:
             return times
 
+streams = cache(load_streams)
+
+def streamed(batches, count, keep):
+    predict_all, start = streams(), time.perf_counter_ns()
+    outputs = [x for x in predict_all(islice(cycle(batches), count)) if keep]
+    return time.perf_counter_ns() - start, outputs
+
 while True:
     name, arguments = link.recv()
     try:
-        link.send((calls | {"timed": timed})[name](**arguments))
+        link.send((calls | {"timed": timed, "streamed": streamed})[name](**arguments))
     except Exception as error:
         link.send(f"{type(error).__name__}: {error}")
 """
@@ -65,7 +73,7 @@ class PackageSession:
         return tuple(map(torch.tensor, self.call("predict", **arrays).values()))
 
     def call(self, function: str, /, **arguments: Any) -> Any:
-        """Call `encode`, `predict` or `timed` in the process."""
+        """Call `encode`, `predict`, `timed` or `streamed` in the process."""
         process, link = self._started = self._started or self._start()
         try:
             link.send((function, arguments))

@@ -21,6 +21,9 @@ def show_package(manifest: Manifest, folder: Path) -> None:
         f"predict.py ran in a fresh process without benchmill, at an output error of {error}",
         speed,
     ]
+    if (streams := manifest.settings["streams"]) > 1:
+        rate = number_text(figures["package_throughput"].value)
+        lines.append(f"`load_streams` keeps {streams} calls in flight, at {rate} samples/s")
     out = console()
     out.print(f"Package: {folder}, of {manifest.target}", style="bold", soft_wrap=True)
     for line in lines:

@@ -101,7 +101,7 @@ def predict_source(packed: Packed) -> str:
     functions = (x for x in vars(encoding).values() if inspect.isfunction(x))
     own = [inspect.getsource(x) for x in functions if x.__module__ == encoding.__name__]
     source = re.sub(r"from benchmill.*\n\n", "", inspect.getsource(predict))
-    source = source.replace("import Callable,", "import Callable, Mapping,", 1)
+    source = source.replace("Iterator, Sequence", "Iterator, Mapping, Sequence", 1)
     return source.replace(inspect.getsource(predict.open_runtime), "\n\n".join([*own, loader]))
 
 

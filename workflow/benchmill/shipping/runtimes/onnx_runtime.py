@@ -85,7 +85,7 @@ def _on_cuda(artifact: Path, manifest: dict[str, Any], specialised: bool) -> Cal
             # Torch keeps its pinned buffers for the next call. The last copy casts, on the GPU.
             staged = torch.from_numpy(array).pin_memory().to("cuda:0", non_blocking=True)
             buffer_for(name, array.shape).copy_(staged)
-        torch.cuda.synchronize()
+        torch.cuda.current_stream().synchronize()
         for name, array in feed.items():  # One that a CPU kernel reads is copied now.
             if array.size:
                 bind(binding.bind_input, name)

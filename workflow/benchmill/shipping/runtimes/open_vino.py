@@ -29,6 +29,8 @@ def _open(artifact: Path, manifest: dict[str, Any], specialised: bool) -> Callab
     if specialised:
         shapes = [ov.PartialShape(item["measured_shape"]) for item in manifest["inputs"]]
         model.reshape(dict(enumerate(shapes)))
-    compiled = core.compile_model(model, "CPU", manifest["settings"]["compile_options"])
+    settings = manifest["settings"]
+    options = settings["compile_options"] | {"INFERENCE_NUM_THREADS": settings["threads"]}
+    compiled = core.compile_model(model, "CPU", options)
     call = compiled.create_infer_request()
     return lambda feed: call.infer(list(feed.values())).to_tuple()
