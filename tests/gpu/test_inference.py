@@ -92,6 +92,12 @@ def test_pytorch_runs_int8_kernels(measure):
     assert evidence["int8_kernels"] == {"aten::_int_mm": 2}
 
 
+@pytest.mark.parametrize("runtime", [RUNTIMES[0], RUNTIMES[2]])
+def test_fp8_kernels_run(measure, runtime):
+    figures, _, _ = measure("bert-base", "fp8", runtime=runtime, layers=2, seq_len=32)
+    assert figures["fp8_share"] > 0.9 and figures["output_error"] > 0.01
+
+
 def test_pytorch_int8_copes_with_layers_that_cublas_refuses(measure):
     """BERT's pooler has one row at this batch size, and its head 100 columns."""
     figures, _, _ = measure("bert-base", "int8", scenario="online", seq_len=32)

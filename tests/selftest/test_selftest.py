@@ -9,6 +9,7 @@ import pytest
 
 from benchmill.config import load_mapping
 from benchmill.results.status import Skipped
+from benchmill.runtimes.registry import RUNTIMES
 from benchmill.selftest import trtexec, verdict
 from benchmill.selftest.relations import Relation, Side, relations
 from tests.analysis.made import command
@@ -17,6 +18,7 @@ from tests.analysis.made import command
 HANDICAPPED = """
 import sys, torch
 from benchmill.cli import app
+from benchmill.runtimes.registry import RUNTIMES
 from benchmill.selftest import relations
 relations._BERT |= {"layers": 1, "hidden_size": 48, "seq_len": 8}
 if sys.argv.pop(1) == "handicap":
@@ -60,6 +62,16 @@ def test_each_side_of_each_relation_is_one_valid_target(tmp_path, device):
         {"benchmarks": {f"b{n}": x.keys for n, x in enumerate(sides)}}, tmp_path, {}
     )
     assert (len(suite.targets), suite.notes) == (len(sides), ())
+
+
+def test_a_cuda_graph_is_held_against_plain_launches():
+    pairs = [x.sides for x in relations("cuda") if "CUDA graph over" in x.name]
+    assert [[side.keys["cuda_graph"] for side in pair] for pair in pairs] == [[True, False]] * 3
+
+
+def test_every_runtime_has_relations():
+    sides = [side for device in ("cpu", "cuda") for x in relations(device) for side in x.sides]
+    assert {side.keys.get("runtime", "pytorch") for side in sides} == set(RUNTIMES.usable)
 
 
 @pytest.mark.parametrize(

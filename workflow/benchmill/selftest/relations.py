@@ -63,21 +63,24 @@ def _on_every_runtime(runtime: str, convnet: Side, bert: Side) -> Iterator[Relat
 def _on_cpu() -> Iterator[Relation]:
     # With one thread, the idle threads of one runtime cannot spin against the other's.
     pytorch = Side({"task": "inference", "model": "resnet18", "threads": 1})
-    ort, bert = pytorch.using(runtime="onnxruntime"), Side(_BERT | {"threads": 1})
+    bert = Side(_BERT | {"threads": 1})
     matmul = Side({"task": "matmul", "size": 1024, "threads": 1})
     source = "both call a tuned BLAS; MKL can be half as fast as OpenBLAS on AMD's CPUs"
     numpy = replace(matmul, clock="numpy")
     yield Relation("pytorch matmul over NumPy's", matmul, numpy, 0.4, _ANY, source)
-    for runtime, side, low in (("pytorch", pytorch, 0.3), ("onnxruntime", ort, 0.45)):
+    for runtime, low in (("pytorch", 0.3), ("onnxruntime", 0.45), ("openvino", 0.45)):
+        side = pytorch.using(runtime=runtime)
         source = "about half of what a Xeon measured (docs/figures.md)"
         yield Relation(f"{runtime} ResNet-18 over matmul", side, matmul, low, _ANY, source)
         yield from _on_every_runtime(runtime, side, bert)
-    bf16 = pytorch.using(precision="bf16", memory_format="channels_last")
+    bf16 = pytorch.using(precision="bf16")
     source = "bf16 units do twice the work of fp32's; an EPYC measured 1.8 on ResNet-50"
     yield Relation("pytorch bf16 over fp32", bf16, pytorch, 1.1, _ANY, source)
-    source = "ResNet-50 measured 1.35 on an EPYC without VNNI, and 3.4 on one with it"
-    int8 = ort.using(precision="int8")
-    yield Relation("onnxruntime int8 over fp32", int8, ort, 1.1, _ANY, source)
+    source = "ONNX Runtime's ResNet-50 gained 1.35 on an EPYC without VNNI, and 3.4 with it"
+    for runtime in ("onnxruntime", "openvino"):
+        fp32 = pytorch.using(runtime=runtime)
+        int8 = fp32.using(precision="int8")
+        yield Relation(f"{runtime} int8 over fp32", int8, fp32, 1.1, _ANY, source)
 
 
 def _on_gpu() -> Iterator[Relation]:
@@ -88,8 +91,8 @@ def _on_gpu() -> Iterator[Relation]:
     resnet = {"task": "inference", "model": "resnet50", "precision": "fp16"}
     batched = {"scenario": "offline", "batch_size": 64}
     for runtime in ("pytorch", "onnxruntime", "tensorrt"):
-        layout = {} if runtime == "tensorrt" else {"memory_format": "channels_last"}
-        online = Side(resnet | {"runtime": runtime} | layout)
+        # Each precision gets its own best layout. `auto` would hide a graph that failed.
+        online = Side(resnet | {"runtime": runtime, "cuda_graph": False})
         half = online.using(**batched)
         for wider, low, peaks in (("fp32", 1.5, "2 to 16 times"), ("tf32", 1.1, "twice")):
             source = f"an estimate: the vendor's fp16 peak is {peaks} that of {wider}"
@@ -100,11 +103,11 @@ def _on_gpu() -> Iterator[Relation]:
         graph, low = online.using(cuda_graph=True), 1.2 if runtime == "pytorch" else 0.95
         yield Relation(f"{runtime} CUDA graph over launches", graph, online, low, _ANY, source)
         yield from _on_every_runtime(runtime, half, Side(_BERT | {"precision": "fp16"}))
-    engine = Side(resnet | batched | {"runtime": "tensorrt"})
+    engine = Side(resnet | batched | {"runtime": "tensorrt", "cuda_graph": True})
     source = "NVIDIA's published layer times of ResNet-18 on an A100 give 1.5"
     yield Relation(
         "tensorrt int8 over fp16", engine.using(precision="int8"), engine, 1.2, _ANY, source
     )
-    ours = replace(engine.using(cuda_graph=True), clock="events")
+    ours = replace(engine, clock="events")
     trtexec, source = replace(ours, clock="trtexec"), "both replay one engine between CUDA events"
     yield Relation("tensorrt our time over trtexec", ours, trtexec, 0.97, 1.03, source)
