@@ -1,4 +1,4 @@
-"""int8 in PyTorch, through torchao. The result runs in int8 only once it is compiled."""
+"""int8 and fp8 in PyTorch, through torchao. The result is fast only once it is compiled."""
 
 import copy
 import importlib
@@ -19,10 +19,15 @@ from benchmill.models.tensors import Tensors
 from benchmill.results.files import atomic
 from benchmill.results.samples import Findings
 from benchmill.runtimes import torch_modes
-from benchmill.runtimes.session import Request, require_int8_share, share_of
+from benchmill.runtimes.session import Request
+from benchmill.runtimes.shares import require_share, share_of
 
 # Below this share of convolutions, dynamic scales for the linear layers are the better recipe.
 _WORTH_PT2E = 0.1
+# The fewest rows that CUDA's matmul takes, and what its widths must be multiples of.
+_CUBLAS_SIZES = {"int8": (17, 8), "fp8": (1, 16)}
+# A row of zeros would get a scale of 0 in fp8, and turn into NaN.
+_MIN_ROW_LIMIT = 1e-12
 
 
 def float_precision(device: Device) -> str:
@@ -42,7 +47,7 @@ def quantized(request: Request, inputs: Tensors) -> torch.nn.Module:
     facts, static = request.facts, is_static(request)
     flops = facts.linear_flops + (facts.convolution_flops if static else 0)
     layers = "linear layers and convolutions" if _on_x86(request) else "linear layers"
-    require_int8_share(flops / (facts.flops or math.inf), layers)
+    require_share(request.settings.precision, flops / (facts.flops or math.inf), layers)
     return _static(request, inputs) if static else _dynamic(request, inputs)
 
 
@@ -55,12 +60,13 @@ def static_pair(request: Request) -> tuple[torch.fx.GraphModule, torch.fx.GraphM
 
 
 def inspect(events: Sequence[Any], request: Request) -> Findings:
-    """Count the FLOPs of the int8 kernels among the profiler's events of one call."""
-    counted = [(event.name, _int8_flops(event)) for event in events]
+    """Count the FLOPs of the 8-bit kernels among the profiler's events of one call."""
+    counted = [(event.name, _kernel_flops(event)) for event in events]
     metrics = share_of(sum(flops for _, flops in counted), request)
-    require_int8_share(metrics["int8_share"], "the kernels that the compiler chose")
+    precision = request.settings.precision
+    require_share(precision, metrics[f"{precision}_share"], "the kernels that the compiler chose")
     kernels = Counter(name for name, flops in counted if flops)
-    return Findings(metrics=metrics, evidence={"int8_kernels": dict(kernels)})
+    return Findings(metrics=metrics, evidence={f"{precision}_kernels": dict(kernels)})
 
 
 def _on_x86(request: Request) -> bool:
@@ -79,30 +85,49 @@ def _float_module(request: Request) -> torch.nn.Module:
 
 
 def _dynamic(request: Request, inputs: Tensors) -> torch.nn.Module:
-    from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
+    from torchao.quantization import quantize_
     from torchao.quantization.quant_api import _is_linear
 
-    module = _float_module(request)
+    module, precision = _float_module(request), request.settings.precision
     for parent in list(module.modules()):
         for name, layer in parent.named_children():
             if is_linear(layer) and not isinstance(layer, torch.nn.Linear):
                 setattr(parent, name, _as_linear(layer))
-    # Under max-autotune, a Triton kernel that the profiler cannot count could replace `_int_mm`.
+    # Under max-autotune, a Triton kernel that the profiler cannot count could replace ATen's.
     torch._inductor.config.max_autotune_gemm_backends = "ATEN"
-    # Its inductor settings would turn TF32 on for the layers that stay in fp32.
-    config = Int8DynamicActivationInt8WeightConfig(set_inductor_config=False)
-    kept = _float_layers(request, module)
+    config, kept = _config(precision), _float_layers(request, module)
     if request.device.place.type == "cpu":
         fitting = {layer for layer in module.modules() if _is_linear(layer)}
     else:
-        fitting = fit_for_cublas(module, inputs)
+        fitting = fit_for_cublas(module, inputs, precision)
+    for layer in fitting if precision == "fp8" else ():
+        weight: Any = layer.weight.data
+        weight[~weight.any(dim=1)] = _MIN_ROW_LIMIT
     quantize_(module, config, filter_fn=lambda layer, name: layer in fitting and name not in kept)
     return module
 
 
+def _config(precision: str) -> Any:
+    """torchao's own inductor settings would turn TF32 on for the layers that stay in fp32."""
+    from torchao import quantization
+    from torchao.quantization.quantize_.common import KernelPreference
+
+    if precision == "int8":
+        return quantization.Int8DynamicActivationInt8WeightConfig(set_inductor_config=False)
+    return quantization.Float8DynamicActivationFloat8WeightConfig(
+        granularity=quantization.PerRow(),
+        activation_value_lb=_MIN_ROW_LIMIT,
+        kernel_preference=KernelPreference.TORCH,  # Else it depends on what is installed.
+        set_inductor_config=False,
+    )
+
+
 @torch.no_grad()
-def fit_for_cublas(module: torch.nn.Module, inputs: Tensors) -> set[torch.nn.Module]:
-    """CUDA's int8 matmul needs more than 16 rows, and widths that are multiples of 8."""
+def fit_for_cublas(
+    module: torch.nn.Module, inputs: Tensors, precision: str = "int8"
+) -> set[torch.nn.Module]:
+    """Return the linear layers whose sizes CUDA's matmul takes in this precision."""
+    min_rows, multiple = _CUBLAS_SIZES[precision]
     rows: dict[Any, float] = {}
 
     def note(layer: Any, arguments: Tensors) -> None:
@@ -117,7 +142,7 @@ def fit_for_cublas(module: torch.nn.Module, inputs: Tensors) -> set[torch.nn.Mod
     return {
         layer
         for layer, count in rows.items()
-        if count > 16 and layer.in_features % 8 == layer.out_features % 8 == 0
+        if count >= min_rows and layer.in_features % multiple == layer.out_features % multiple == 0
     }
 
 
@@ -164,9 +189,9 @@ def _calibrated(request: Request, inputs: Tensors) -> torch.fx.GraphModule:
     return observed
 
 
-def _int8_flops(event: Any) -> int:
+def _kernel_flops(event: Any) -> int:
     shapes = event.input_shapes
-    if event.name == "aten::_int_mm":
+    if event.name in ("aten::_int_mm", "aten::_scaled_mm", "aten::_scaled_mm_v2"):
         return 2 * math.prod(shapes[0]) * shapes[1][1]
     if event.name == "onednn::qlinear_pointwise":
         return 2 * math.prod(shapes[0][:-1]) * math.prod(shapes[3])
