@@ -55,9 +55,6 @@ def quantized_share(
     return sum(x.flops for x in work if x.node in quantized) / sum(x.flops for x in work)
 
 
-int8_share = quantized_share
-
-
 def _quantized_weight(graph: ir.Graph, node: ir.Node, precision: str) -> ir.Value:
     """Give a layer's weight one scale for each output channel."""
     weight, name = constant_of(node.inputs[1]), f"{node.name}_weight"

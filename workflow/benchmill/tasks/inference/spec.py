@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from benchmill.data.texts import holds_text
-from benchmill.models.catalog import FAMILIES, processor_file
+from benchmill.models.catalog import FAMILIES, is_convnet, processor_file
 from benchmill.runtimes.registry import RUNTIMES, lacks_precision
 from benchmill.spec.metrics import standard
 from benchmill.spec.model import Columns, ModelInstance, ModelSpec
@@ -182,6 +182,11 @@ class InferenceSettings(ModelTask):
             return f"{self.precision} is PyTorch's autocast; {runtime.title} has no such mode"
         if self.precision == "fp8" and not runtime.has_fp8:
             return f"{runtime.title} has no kernels for an fp8 model; TensorRT and PyTorch have"
+        if self.precision in EIGHT_BIT and self.quantization == "static":
+            if model.family == "lstm":
+                return f"under half of an LSTM's FLOPs can run in {self.precision}"
+            if device != "cpu" and runtime.takes == "module" and is_convnet(model):
+                return f"{runtime.title} has no {self.precision} convolutions for a GPU"
         if model.family == "onnx" and runtime.takes == "module":
             return f"{runtime.title} cannot run a model that is given as ONNX"
         needs_bf16_graph = self.precision == "bf16" and "bf16" not in runtime.casts
