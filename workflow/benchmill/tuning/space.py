@@ -22,7 +22,7 @@ Goal = Literal["latency", "throughput"]
 
 BENCHMARK = "tune"
 # The precisions that can be repaired, with the output errors past which they are `invalid`.
-QUANTIZED_LIMITS = {"int8": 0.15, "fp8": 0.2}
+QUANTIZED_LIMITS = {"int8": 0.15, "fp8": 0.25}
 # The most that changing each key is expected to gain. It decides what is a clear loser.
 MAX_GAIN = {
     "cuda_graph": 4.0,

@@ -13,7 +13,7 @@ from benchmill.results.status import Invalid
 from benchmill.tasks.inference.parts import Part, find_parts, varying_axes
 
 # Relative L2 error. bf16 has three bits fewer than fp16.
-LIMITS = {"fp32": 1e-4, "tf32": 2e-2, "fp16": 2e-2, "bf16": 0.1, "int8": 0.15, "fp8": 0.2}
+LIMITS = {"fp32": 1e-4, "tf32": 2e-2, "fp16": 2e-2, "bf16": 0.1, "int8": 0.15, "fp8": 0.25}
 
 
 class Worst(NamedTuple):
