@@ -16,8 +16,6 @@ from benchmill.runtimes.defaults import best_memory_format
 from benchmill.runtimes.registry import RUNTIMES
 from benchmill.spec.jobs import MeasureJob
 
-_MIN_INT8_SHARE = 0.5
-
 
 class RunOptions(NamedTuple):
     """The keys of an inference target that a runtime reads."""
@@ -110,20 +108,6 @@ def layer_times(session: Session, calls: int) -> list[LayerTime]:
     Only `inspect` is called afterwards.
     """
     return getattr(session, "profile", lambda _: [])(calls)
-
-
-def share_of(flops: float, request: Request) -> dict[str, float]:
-    """The metric `int8_share`, where the model's FLOPs are known."""
-    return {"int8_share": min(flops / request.flops, 1.0)} if request.flops else {}
-
-
-def require_int8_share(share: float, through: str) -> None:
-    """A run that is mostly in floats must not be published under the name int8."""
-    if share < _MIN_INT8_SHARE:
-        raise Skipped(
-            f"under half of this model's FLOPs can run in int8 on this runtime and device: "
-            f"{share:.1%}, through {through}"
-        )
 
 
 def buffer_like(tensor: torch.Tensor, dtype: torch.dtype, device: Device) -> torch.Tensor:
