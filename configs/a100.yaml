@@ -1,10 +1,10 @@
 # yaml-language-server: $schema=benchmill.schema.json
-# The full matrix for a machine of A100s, on each GPU that it has.
+# The full matrix for a machine of A100s.
 # For a smoke run on any machine: --config device=cpu smoke=true only=resnet50
 device: cuda
 
 defaults:
-  gpus: all
+  gpus: all  # For the hardware tests. Each model runs once, on `any` GPU that is free.
   timeout: 3600
   numa: local  # Each GPU's process runs on the CPUs next to it.
 
@@ -14,6 +14,7 @@ x-language: &language [bert-base, bert-large, gpt2-small, gpt2-large, lstm]
 
 x-inference: &inference
   task: inference
+  gpus: any
   runtime: [pytorch, onnxruntime, tensorrt]
   precision: [fp16, int8]
   scenario: [online, offline]
@@ -21,12 +22,16 @@ x-inference: &inference
 
 x-training: &training
   task: training
+  gpus: any
   precision: [fp32, tf32, amp-fp16]
 
 x-pytorch: &pytorch
   task: inference
+  gpus: any
   precision: [tf32, fp16]
   scenario: [online, offline]
+
+x-copy: &copy {task: copy, method: [dma, kernel], numa: null}
 
 benchmarks:
   kernel-launch: {task: kernel-launch}
@@ -39,13 +44,10 @@ benchmarks:
   conv-shapes: {task: conv-shapes, budget: 120}
   host-memory: {task: host-memory}
 
-  # In turn, since GPUs share PCIe switches; and to the memory of every NUMA node.
   copy:
-    task: copy
-    direction: [htod, dtoh, dtod]
-    method: [dma, kernel]
-    parallel: false
-    numa: null
+    # In turn, since GPUs share PCIe switches; and to the memory of every NUMA node.
+    - {<<: *copy, direction: [htod, dtoh], parallel: false, repeats: 3}
+    - {<<: *copy, direction: dtod}
 
   # With one GPU, these three are skipped.
   collective: {task: collective, operation: all-reduce, budget: 120}
@@ -65,6 +67,8 @@ benchmarks:
     exclude:
       - {runtime: onnxruntime, precision: int8}
       - {model: lstm, precision: int8}  # No runtime has an int8 LSTM.
+      # Each would compile for a quarter to half an hour.
+      - {model: [bert-large, gpt2-large], runtime: pytorch, precision: int8}
 
   # TF32, and the batch sizes that SuperBench uses, where the two above lack them.
   pytorch:

@@ -4,7 +4,7 @@
 device: cuda
 
 defaults:
-  gpus: all
+  gpus: all  # For the hardware tests. Each model runs once, on `any` GPU that is free.
   timeout: 3600
   numa: local  # Each GPU's process runs on the CPUs next to it.
 
@@ -13,6 +13,7 @@ x-language: &language [bert-base, bert-large, gpt2-small, gpt2-large]
 
 x-inference: &inference
   task: inference
+  gpus: any
   runtime: [pytorch, onnxruntime, tensorrt]
   precision: [fp16, int8, fp8]
   scenario: [online, offline]
@@ -22,6 +23,7 @@ x-inference: &inference
 
 x-training: &training
   task: training
+  gpus: any
   precision: [tf32, amp-bf16]
 
 benchmarks:
@@ -47,6 +49,7 @@ benchmarks:
 
   fp8-pytorch:
     task: inference
+    gpus: any
     model: bert-large
     precision: [bf16, fp8]
     compile: true
@@ -57,6 +60,7 @@ benchmarks:
   # At batch 1 this GPU waits for the host's launches, which a graph removes.
   graphs:
     task: inference
+    gpus: any
     model: [resnet50, vit_b_16]
     runtime: [pytorch, tensorrt]
     precision: fp16

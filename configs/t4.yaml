@@ -1,10 +1,10 @@
 # yaml-language-server: $schema=benchmill.schema.json
-# A machine of T4s, on each GPU that it has: mostly inference, in 16 GB, with no TF32 or bf16.
+# A machine of T4s: mostly inference, in 16 GB, with no TF32 or bf16.
 # For a smoke run on any machine: --config device=cpu smoke=true only=resnet50
 device: cuda
 
 defaults:
-  gpus: all
+  gpus: all  # For the hardware tests. Each model runs once, on `any` GPU that is free.
   timeout: 3600
   numa: local  # Each GPU's process runs on the CPUs next to it.
 
@@ -13,6 +13,7 @@ x-language: &language [bert-base, bert-large, gpt2-small]
 
 x-inference: &inference
   task: inference
+  gpus: any
   runtime: [pytorch, onnxruntime, tensorrt]
   precision: [fp32, fp16, int8]
   scenario: [online, offline]
@@ -42,6 +43,7 @@ benchmarks:
 
   train:
     task: training
+    gpus: any
     model: [resnet50, bert-base]
     precision: [fp32, amp-fp16]
     batch_size: 32

@@ -2,7 +2,7 @@ from benchmill.spec.jobs import EngineJob
 
 
 rule engine:
-    """Build a TensorRT engine. The builder times its kernels, so it runs alone."""
+    """Build a TensorRT engine. The builder times its kernels, so it has its GPU to itself."""
     input:
         graph=pipeline.input("engine", made_by=["export", "quantize"]),
     output:
@@ -10,6 +10,7 @@ rule engine:
     log:
         pipeline.cache / "engines/{artifact}/log",
         pipeline.cache / "engines/{artifact}/status.json",
+    priority: pipeline.pool_priority("engine")
     conda:
         pipeline.conda
     resources:

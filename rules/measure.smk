@@ -25,7 +25,7 @@ rule measure:
 
 
 rule measure_group:
-    """With `interleave`, measure in turns the targets that run one workload in different ways."""
+    """Measure the targets of one workload: in turns with `interleave`, and on one GPU with `any`."""
     input:
         download=pipeline.input("measure_group", made_by=["fetch"]),
         graph=pipeline.input("measure_group", made_by=["export", "quantize"]),
@@ -34,7 +34,7 @@ rule measure_group:
         touch(pipeline.state.queue / "groups/{target}/done"),
     log:
         pipeline.state.folder / "groups/{target}.log",
-    priority: pipeline.priority
+    priority: pipeline.pool_priority("measure_group")
     conda:
         pipeline.conda
     resources:

@@ -105,7 +105,7 @@ def test_no_code_outside_tasks_asks_which_task_it_has():
 @pytest.mark.parametrize(
     "code",
     [
-        "import benchmill; assert len(benchmill.plan('a100')) == 350",
+        "import benchmill; assert len(benchmill.plan('a100')) == 222",
         "import benchmill.cli, benchmill.pipeline.snakefile, benchmill.report.pages",
         "import benchmill.runner.guard, benchmill.summary.rows",
     ],

@@ -16,6 +16,7 @@ from benchmill.machine import slurm
 from benchmill.machine.fingerprint import this_machine
 from benchmill.machine.gpus import Gpu, Gpus
 from benchmill.pipeline.plan import Plan
+from benchmill.pipeline.pool import shared_jobs
 from benchmill.pipeline.slurm import survey as surveying
 from benchmill.pipeline.slurm.fleet import groups, rounds_of
 from benchmill.pipeline.slurm.requests import allocation_request, allocations, request_for
@@ -335,3 +336,14 @@ def test_a_dry_run_through_the_profile_needs_no_slurm(tmp_path, monkeypatch):
         re.findall(r"^(\w+) +1$", run.stdout, re.M)
     )
     assert not (tmp_path / "results").exists()
+
+
+def test_a_workload_on_any_gpu_is_one_job_with_one_gpu(planned):
+    matmuls = {"b": MATMUL | {"gpus": "any", "precision": ["fp32", "fp16"]}}
+    plan = planned(matmuls, {"gpu_model": "a100"})
+    (jobs,) = shared_jobs(plan.selected)
+    assert plan.shares_jobs and [job.pool for job in jobs] == [None, None]
+    resources = allocation_request(plan.survey, jobs).resources
+    assert resources["gres"] == "gpu:a100:1" and "--exclusive" in resources["slurm_extra"]
+    fleet = planned(matmuls, {"gpu_model": "a100"}, fleet=["a1", "a2"])
+    assert Counter(job.nodes for job in fleet.selected) == {("a1",): 2, ("a2",): 2}

@@ -29,6 +29,7 @@ class Card:
     millijoules_per_call: int | None = 500
     kernel_ms: float = 2.0
     hung: bool = False
+    exclusive: bool = False
     error: str | None = None
     """What CUDA says to any work."""
     calls: int = 0
@@ -85,6 +86,10 @@ class Nvml:
         return call
 
     def open_context(self, card):
+        if card.exclusive and self.contexts:
+            holders = {int(file.suffix[1:]) for file in self.contexts.glob(f"{card.uuid}.*")}
+            if any(map(_alive, holders - {os.getpid()})):
+                raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
         if self.contexts:
             (self.contexts / f"{card.uuid}.{os.getpid()}").touch()
 
@@ -108,6 +113,9 @@ class Nvml:
 
     def _nvmlDeviceGetMigMode(self, card):
         return _of_board(card, [int(card.mig_mode)] * 2)
+
+    def _nvmlDeviceGetComputeMode(self, card):
+        return pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS if card.exclusive else 0
 
     def _nvmlDeviceGetSerial(self, card):
         return _of_board(card, f"serial-{card.bus}")

@@ -49,15 +49,15 @@ class Unstopped(turns.Member):
 def alternate(tmp_path, monkeypatch):
     _, job = job_for(tmp_path, task="matmul", defaults={})
 
-    def run(busy, *costs):
+    def run(busy, *costs, device="cpu", span=0.5):
         machine, members, results = Host(busy), [Unstopped(job) for _ in costs], []
         clocks = SimpleNamespace(monotonic_ns=lambda: machine.now)
         monkeypatch.setattr(turns, "time", clocks)
 
         def work(link, loop):
             with link:
-                sampler, warm = Sampler(loop, Effort(), 0.5), WarmUp(30, True, 10 * MS, 10 * MS)
-                return Peer(link, 0, 2).alternate(loop, "", 0, sampler, warm, Effort())[0]
+                sampler, warm = Sampler(loop, Effort(), span), WarmUp(30, True, 10 * MS, 10 * MS)
+                return Peer(link, 0, 2, device).alternate(loop, "", 0, sampler, warm, Effort())[0]
 
         with ThreadPoolExecutor(len(costs)) as pool:
             for member, each in zip(members, costs, strict=True):
@@ -101,3 +101,9 @@ def test_members_are_loaded_together_only_as_far_as_memory_is_free(monkeypatch, 
     monkeypatch.setattr(host, "free_bytes", lambda: free)
     members = [SimpleNamespace(message={"bytes": size}) for size in (2, 2, 3, 3)]
     assert turns._fitting(members) == room
+
+
+def test_a_block_on_a_gpu_lasts_half_a_second(alternate):
+    cases, _ = alternate(lambda now: False, steady(), steady(), device="cuda", span=2.0)
+    for case in cases:
+        assert len(case.block_calls) > 1 and min(case.block_calls) * 10 >= 500

@@ -14,6 +14,8 @@ import pytest
 from benchmill.pipeline.aggregate import manifest_of, rows_of
 from benchmill.results.samples import read_samples
 from benchmill.runner.turns import Member, own_rules, take_turns
+from tests.doubles import cuda
+from tests.doubles.nvml import Card
 from tests.support import plan_of, wait_until, write_config
 
 EFFORT = {"repeats": 2, "warmup_steps": 1, "steps": 8}
@@ -127,3 +129,14 @@ def test_no_process_is_left_stopped_or_alive(tmp_path, number):
         )
 
     assert wait_until(lambda: all(map(gone, tree)), seconds=60)
+
+
+def test_whole_processes_take_turns_on_an_exclusive_gpu(tmp_path):
+    cards = cuda.environment(tmp_path, [Card("GPU-a", exclusive=True)])
+    keys = {"model": "nets:mlp", "scenario": ["online", "offline"], "cuda_graph": False}
+    benchmarks = {"b": {"task": "inference", "env": cards, **keys}}
+    plan = plan_of(write_config(tmp_path, benchmarks, "cuda", defaults=EFFORT, interleave=True))
+    take_turns([Member(job) for job in plan.selected])
+    rows = [rows_of(entry)[0] for entry in manifest_of(plan).entries]
+    assert [{row.status for row in own} for own in rows] == [{"ok"}, {"ok"}]
+    assert speedup(rows[1]).value > 0

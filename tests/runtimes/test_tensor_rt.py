@@ -245,3 +245,16 @@ def test_the_double_launches_only_with_every_shape_and_address(trt, target):
     assert context.set_tensor_address(engine.get_tensor_name(0), scores.data_ptr())
     assert context.execute_async_v3(0)
     assert scores.any()
+
+
+def test_builds_that_overlap_keep_each_others_timings(trt, target, monkeypatch):
+    built, build = target(), trt.Builder.build_serialized_network
+
+    def with_another_meanwhile(*arguments):
+        monkeypatch.setattr(trt.Builder, "build_serialized_network", build)
+        built.build(batch_size=5)
+        return build(*arguments)
+
+    monkeypatch.setattr(trt.Builder, "build_serialized_network", with_another_meanwhile)
+    built.build().build().build(batch_size=5)
+    assert [each["timed"] > 0 for each in trt.state.builds] == [True, True, False, False]

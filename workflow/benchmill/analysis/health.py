@@ -88,7 +88,12 @@ def missing_gpus(
 
 def _gaps(measurements: Sequence[Measurement]) -> Iterator[Finding]:
     """Find gaps in a node's GPU numbers, which needs no other node to compare with."""
-    places = {(m.row.node, m.row.device) for m in measurements if ";" not in m.row.node}
+    single = (m.row for m in measurements if ";" not in m.row.node)
+    places: set[tuple[str, str]] = set()
+    for rows in group_by(single, lambda row: (row.node, row.target)).values():
+        own = {(row.node, row.device) for row in rows}
+        if len(own) > 1 or ";" in rows[0].device:  # One GPU may have been any that was free.
+            places |= own
     for node, group in group_by(places, lambda place: place[0]).items():
         seen = {
             int(number) for _, gpus in group for number in re.findall(r"cuda:([0-9]{1,3})", gpus)

@@ -94,7 +94,8 @@ def plan(config: ConfigOrModel, pairs: Pairs = None, csv: Csv = False) -> None:
         print(f"{record['target']:{width}}  {printable(params)}".rstrip())
     bound = describe_bound(selected, fleet=suite.fleet is not None)
     print(f"{len(records)} target{'s' if len(records) != 1 else ''}: {bound}", flush=True)
-    print(describe_estimate(suite))
+    with exit_on_bad_input():
+        print(describe_estimate(suite))
 
 
 @commands.command()

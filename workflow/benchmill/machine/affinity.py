@@ -1,4 +1,4 @@
-"""Give each rank CPUs that are near its GPU."""
+"""Give each rank, or each job of a pool, CPUs that are near its GPU."""
 
 import os
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pynvml
 
-from benchmill.machine.host import parse_cpu_list
+from benchmill.machine import host
 from benchmill.results.status import TargetError
 
 Core = frozenset[int]
@@ -38,6 +38,30 @@ def share_out(mode: str, masks: Sequence[set[int]], cores: Sequence[Core]) -> li
     return shares
 
 
+def own_cpus(pci_addresses: Sequence[str], root: Path = Path("/sys")) -> list[set[int]]:
+    """Divide this process's cores evenly among GPUs, as near to each as they can be."""
+    allowed, count = os.sched_getaffinity(0), len(pci_addresses)
+    cores = list({_core_of(cpu) & allowed for cpu in allowed})
+    near = [_cpus_near(address, root) or allowed for address in pci_addresses]
+    for masks in (near, [allowed] * count):
+        with suppress(TargetError):
+            shares = share_out("socket_unique_contiguous", masks, cores)
+            if all(shares) and sum(map(len, shares)) == len(set().union(*shares)):
+                # Under a container's quota, more threads would have all jobs throttled.
+                most = max(host.usable_cpus() // count, 1)
+                return [set(sorted(share)[:most]) for share in shares]
+    return [allowed] * count  # Only a smoke run has more GPUs at work than cores.
+
+
+def _cpus_near(pci_address: str, root: Path) -> set[int] | None:
+    with suppress(TargetError):
+        if (node := host.numa_node_of(pci_address, root)) is not None:
+            return host.parse_cpu_list(
+                (root / f"devices/system/node/node{node}/cpulist").read_text()
+            )
+    return None
+
+
 def bind(mode: str, uuid: str | None, local_rank: int, local_ranks: int) -> None:
     """Bind this process. Ranks without a GPU have every CPU near them."""
     allowed = os.sched_getaffinity(0)
@@ -52,7 +76,7 @@ def bind(mode: str, uuid: str | None, local_rank: int, local_ranks: int) -> None
 
 def _core_of(cpu: int) -> Core:
     path = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
-    return frozenset(parse_cpu_list(path.read_text()) if path.exists() else {cpu})
+    return frozenset(host.parse_cpu_list(path.read_text()) if path.exists() else {cpu})
 
 
 def _gpu_masks(uuid: str) -> tuple[list[set[int]], int]:

@@ -36,6 +36,7 @@ def describe(index: int) -> Gpu:
             f"{properties.pci_device_id:02x}.0"
         ),
         serial=nvml.serial(uuid),
+        exclusive=nvml.is_exclusive(uuid),
     )
 
 

@@ -86,6 +86,16 @@ def serial(uuid: str) -> str:
     return _ask(pynvml.nvmlDeviceGetSerial, _handle(uuid)) or ""
 
 
+def is_exclusive(uuid: str) -> bool:
+    """Tell whether the GPU's compute mode allows only one process."""
+    mode = query("nvmlDeviceGetComputeMode", _handle(uuid))
+    return mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+
+
+def process_count(uuid: str) -> int:
+    return len(query("nvmlDeviceGetComputeRunningProcesses", _handle(uuid)) or ())
+
+
 class XidWatch:
     """Collects the Xid errors that a GPU has from now on."""
 

@@ -21,8 +21,7 @@ def _by_budget(target: Target, all_gpus: int | None) -> float | None:
     # These run for a count of calls or to the end of a search, whatever the budget.
     if effort.steps or effort.warmup_steps or not settings.obeys_budget:
         return None
-    in_turn = not placement.parallel or settings.loads_other_gpus
-    turns = placement.gpus if in_turn and placement.device != "cpu" else 1
+    turns = target.gpus if target.gpus_take_turns and placement.device != "cpu" else 1
     count = all_gpus if turns == "all" else turns
     return count * (effort.budget + effort.duration) if count else None
 

@@ -1,22 +1,37 @@
 """Estimate how long jobs take, from their settings and the sizes of their models.
 
-The constants are seconds of one x86 server core. docs/reruns.md says how far to trust them.
+The constants are seconds of one x86 server core, and those for a GPU have not been measured.
+docs/reruns.md says how far to trust them.
 """
 
+import heapq
 import random
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
+from statistics import fmean
 
 from benchmill.analysis.measurements import pluralize
 from benchmill.machine.fingerprint import this_machine
-from benchmill.models.catalog import FAMILIES
+from benchmill.models.catalog import FAMILIES, sizes_of
 from benchmill.pipeline.bounds import format_duration, measuring_seconds
 from benchmill.pipeline.devices import memory_shortage
 from benchmill.pipeline.plan import Plan
+from benchmill.pipeline.pool import shared_jobs
 from benchmill.pipeline.sizes import weights_mib
 from benchmill.runner.members import STAND_IN, with_baselines
-from benchmill.spec.jobs import Job, MeasureJob, model_of, needs
+from benchmill.spec.jobs import (
+    EngineJob,
+    ExportJob,
+    Job,
+    MeasureJob,
+    QuantizeJob,
+    StoredModel,
+    model_of,
+    needs,
+    units,
+)
 from benchmill.spec.target import Suite, Target
 
 # Planning takes longer than listing, so a larger config is estimated from a sample.
@@ -32,8 +47,13 @@ _BUILD_SECONDS = {
     "quantize": (4.0, 0.05),
     "engine": (60.0, 0.1),
 }
-# Each repeat loads the model and checks its output.
-_REPEAT_SECONDS, _REPEAT_SECONDS_PER_MIB = 0.25, 0.0022
+# Each repeat loads the model and checks its output. On a GPU it also starts CUDA, lets cuDNN
+# choose its kernels, and tears the context down.
+_REPEAT_SECONDS, _REPEAT_SECONDS_PER_MIB = {"cpu": 0.25, "cuda": 6.5}, 0.0022
+_COMPILE_SECONDS_PER_LAYER, _TYPICAL_LAYERS = 43.0, 12
+_CPUS_PER_BUILD = 4
+# The host memory of a job on a GPU: CUDA's libraries, and this many copies of the weights.
+_GPU_PROCESS_MIB, _GPU_COPIES = 3000, 3
 _TYPICAL_REPEATS, _SWEEP_FACTOR = 9, 2
 # With automatic warm-up and steps, a repeat's calls take about this long, whatever the budget.
 _CALLING_SECONDS = {"cpu": 1.2, "cuda": 2.0}
@@ -61,14 +81,15 @@ def describe_estimate(suite: Suite) -> str:
     sample = random.Random(0).sample(selected, _MAX_PLANNED) if many else selected
     needs_gpus = any(target.placement.device != "cpu" for target in suite.targets)
     plan = Plan(suite.model_copy(update={"targets": tuple(sample)}), this_machine(needs_gpus))
+    plan.require_memory()
     due = [plan.jobs[folder] for folder in due_jobs(plan)]
     targets = [job for job in due if isinstance(job, MeasureJob)]
     stand_ins = [job for job in with_baselines(targets) if job.folder.name == STAND_IN]
-    scale = len(selected) / len(sample)
+    scale, jobs = len(selected) / len(sample), [*due, *stand_ins]
+    shares = _wall_seconds(plan, jobs)
     # Exports and quantizations are shared by many targets, so a sample has nearly all of them.
     seconds = sum(
-        _seconds(job) * (scale if job.kind in ("measure", "engine") else 1)
-        for job in (*due, *stand_ins)
+        shares[job.folder] * (scale if job.kind in ("measure", "engine") else 1) for job in jobs
     )
     each = " on each node" if suite.fleet else ""
     total = f"Estimated wall time: about {format_duration(_RUN_SECONDS + seconds)}{each}"
@@ -98,24 +119,78 @@ def describe_shortages(targets: Iterable[Target]) -> list[str]:
 
 
 def estimate_jobs(plan: Plan, folders: Iterable[Path]) -> dict[Path, float]:
-    """Estimate the seconds that each of these jobs takes."""
-    return {folder: _seconds(plan.jobs[folder]) for folder in folders}
+    """Estimate the seconds that each of these jobs adds to the run's wall time."""
+    return _wall_seconds(plan, [plan.jobs[folder] for folder in folders])
 
 
-def _seconds(job: Job) -> float:
+def _wall_seconds(plan: Plan, jobs: Sequence[Job]) -> dict[Path, float]:
+    """Share out the time of each stage, in which jobs run side by side, among its jobs."""
+    seconds = {job.folder: job_seconds(plan, job) for job in jobs}
+    pooled = [job for job in jobs if job.pool]
+    gpus, cpus = len(plan.pooled), max(plan.machine.cpus // _CPUS_PER_BUILD, 1)
+    stages: list[tuple[int, Sequence[Sequence[Job]]]] = [
+        (cpus, [[job] for job in jobs if job.kind == "export"]),
+        (cpus, [[job] for job in jobs if job.kind == "quantize"]),
+        (gpus, [[job] for job in pooled if job.kind == "engine"]),
+        (gpus, shared_jobs(job for job in pooled if isinstance(job, MeasureJob))),
+    ]
+    for width, parts in (stage for stage in stages if stage[1]):
+        lengths = [sum(seconds[job.folder] for job in part) for part in parts]
+        mean_mib = fmean([host_mib(plan, part) for part in parts], lengths)
+        lanes = [0.0] * max(min(width, int(plan.usable_mib / mean_mib)), 1)
+        for length in sorted(lengths, reverse=True):
+            heapq.heapreplace(lanes, lanes[0] + length)
+        for job in chain.from_iterable(parts):
+            seconds[job.folder] *= max(lanes) / sum(lengths)
+    return seconds
+
+
+def host_mib(plan: Plan, jobs: Sequence[Job]) -> int:
+    """Estimate the peak host memory of a build, or of a workload's targets on a GPU."""
+    if isinstance(first := jobs[0], ExportJob | QuantizeJob):
+        return plan.memory_mib(first)
+    model = _model_behind(plan, first)
+    each = _GPU_PROCESS_MIB + _GPU_COPIES * (weights_mib(model.instance) if model else 0)
+    measured = [job for job in jobs if isinstance(job, MeasureJob)]
+    return int(each * max((len(with_baselines(unit)) for unit in units(measured)), default=1))
+
+
+def _model_behind(plan: Plan, job: Job) -> StoredModel | None:
+    return model_of(plan.jobs[job.graph.parent] if isinstance(job, EngineJob) else job)
+
+
+def job_seconds(plan: Plan, job: Job) -> float:
+    """Estimate how long a job takes from its start to its end."""
     if isinstance(job, MeasureJob) and job.skip:
         return _SKIP_SECONDS
-    model, imports = model_of(job), _IMPORT_SECONDS["torch"]
+    model, imports = _model_behind(plan, job), _IMPORT_SECONDS["torch"]
     mib = weights_mib(model.instance) if model else 0
     if model and model.instance.spec.family != "factory":  # A factory may import none of them.
         packages = FAMILIES[model.instance.spec.family].packages
         imports += sum(_IMPORT_SECONDS.get(package, 0) for package in packages)
     if isinstance(job, MeasureJob):
-        seconds = imports + _measuring(job, mib)
+        seconds = imports + _compiling(job) + _turns(plan, job) * _measuring(job, mib)
     else:
         fixed, per_mib = _BUILD_SECONDS[job.kind]
         seconds = imports + fixed + per_mib * mib
     return min(seconds, job.timeout or seconds)
+
+
+def _turns(plan: Plan, job: MeasureJob) -> int:
+    """Count the GPUs that a target is measured on one after another."""
+    target = job.target
+    if job.device == "cpu" or not target.gpus_take_turns:
+        return 1
+    return max(len(plan.machine.gpus.usable), 1) if target.gpus == "all" else target.gpus
+
+
+def _compiling(job: MeasureJob) -> float:
+    """Estimate a cold compilation for a GPU, and the tracing again in each repeat."""
+    if not (job.stored and job.device == "cuda" and dict(job.target.settings).get("compile")):
+        return 0.0
+    model = job.stored.instance
+    known = model.spec.family == "transformer" and not model.generates
+    return _COMPILE_SECONDS_PER_LAYER * (sizes_of(model)["layers"] if known else _TYPICAL_LAYERS)
 
 
 def _measuring(job: MeasureJob, mib: float) -> float:
@@ -130,7 +205,7 @@ def _measuring(job: MeasureJob, mib: float) -> float:
         bound = measuring_seconds(job.target)
         if bound is not None:  # A job without a model is a sweep, which may use up its budget.
             calling = min(calling if mib else _SWEEP_FACTOR * calling, bound)
-    return calling + (repeats + 1) * (_REPEAT_SECONDS + _REPEAT_SECONDS_PER_MIB * mib)
+    return calling + (repeats + 1) * (_REPEAT_SECONDS[job.device] + _REPEAT_SECONDS_PER_MIB * mib)
 
 
 class TimeLeft:

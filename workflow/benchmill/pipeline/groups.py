@@ -24,7 +24,7 @@ def form_groups(jobs: Sequence[MeasureJob], suite: Suite, memory_mib: int) -> li
     """
     members: dict[Path, MeasureJob] = {}
     able = (j for j in jobs if suite.interleaves(j.device) and j.alternates and not j.skip)
-    for alike in group_by(able, _workload).values():
+    for alike in group_by(able, lambda j: (workload_key(j), j.target.effort.repeats)).values():
         first, *others = plainest_first(alike)
         for number, part in enumerate(_parts(first, others, memory_mib)):
             group = digest([first.folder.name, number])
@@ -51,7 +51,8 @@ def _parts(
     return (others[start : start + size] for start in range(0, len(others), size))
 
 
-def _workload(job: MeasureJob) -> str:
+def workload_key(job: MeasureJob) -> str:
+    """Return a key that is equal for targets that do the same work in the same place."""
     settings = job.target.settings
     keys = settings.model_dump(mode="json", exclude=set(settings.deployment_keys))
-    return digest([keys, job.device, job.nodes, job.target.effort.repeats])
+    return digest([keys, job.device, job.nodes])

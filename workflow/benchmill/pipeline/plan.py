@@ -4,25 +4,28 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from benchmill.config import ConfigError
 from benchmill.machine.fingerprint import Machine, code_digest
 from benchmill.models.catalog import FAMILIES, built_in
 from benchmill.pipeline.devices import gpu_shortage, resolved_on
 from benchmill.pipeline.groups import form_groups
 from benchmill.pipeline.jobs import JobMaker, Placing
-from benchmill.pipeline.sizes import mib_on_disk
+from benchmill.pipeline.pool import fits_pool, home_of, pooled_gpus, workloads
+from benchmill.pipeline.sizes import least_weights_mib, mib_on_disk
 from benchmill.pipeline.slurm.fleet import Group, rounds_of
 from benchmill.pipeline.slurm.survey import Survey
 from benchmill.pipeline.slurm.suspects import read_partners
 from benchmill.pipeline.state import State
 from benchmill.results.csvfile import RESULTS_FILE
 from benchmill.spec.hashing import digest
-from benchmill.spec.jobs import ExportJob, Job, MeasureJob, QuantizeJob
+from benchmill.spec.jobs import EngineJob, ExportJob, GpuPool, Job, MeasureJob, QuantizeJob
 from benchmill.spec.target import Suite, Target
 from benchmill.summary.saved import SUMMARY_CODE
 
 # Peak memory of an export or a quantization: the imports, and this many copies of the weights.
 _BASE_MIB, _COPIES = 1500, {"export": 3, "quantize": 10}
 _HUB_MODEL_MIB = 1000
+_USABLE_MEMORY = 0.8
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class Plan:
         self.suite, self.machine, self.survey = suite, machine, survey
         self.folder = suite.folder.absolute()
         self.state = State(self.folder)
+        self.usable_mib = int(machine.memory_mib * _USABLE_MEMORY)
+        """The memory that jobs which run side by side may take together."""
         self.fleet = bool(survey and survey.fleet)
         self.remeasures = suite.fresh or suite.only_nodes is not None
         """Whether targets that have results are measured again."""
@@ -61,14 +66,45 @@ class Plan:
             else:
                 self.measures.append(maker.measure(target))
         self.measures = form_groups(self.measures, suite, machine.memory_mib)
-        grouped = any(job.group for job in self.measures if job.target.name in self.wanted)
-        self.shares_jobs = self.fleet or grouped
-        """Whether several targets may run in one of Snakemake's jobs."""
+        self.pooled = () if survey else pooled_gpus(self.measures, machine)
+        """The GPUs on which engines, and targets of `gpus: any`, run side by side."""
+        self._pool = GpuPool(gpus=self.pooled, failures=self.state.queue / "failed-gpus")
+        if not self.fleet:  # There, each node runs every target on its first GPU.
+            self._keep_workloads_together()
         wanted = (job for job in self.measures if job.target.name in self.wanted)
         self.selected = [job for job in wanted if self._measures_on(job.nodes)]
         self.jobs: dict[Path, Job] = {job.folder: job for job in self.measures}
         self.jobs |= maker.builds
         self.builders = maker.builders
+        for folder, build in maker.builds.items() if self.pooled else ():
+            if isinstance(build, EngineJob) and build.gpu == self.pooled[0].name:
+                self.jobs[folder] = build.model_copy(update={"pool": self._pool})
+        grouped = any(job.group or job.workload for job in self.selected)
+        self.shares_jobs = self.fleet or grouped or any(job.pool for job in self.jobs.values())
+        """Whether several targets may run in one of Snakemake's jobs."""
+
+    def _keep_workloads_together(self) -> None:
+        """Mark each workload of `gpus: any`, and give the pool to those that can share the host."""
+        if not (self.survey or self.pooled):
+            return
+        found = workloads(self.measures)
+        homes = {
+            key: home_of(alike, self.is_due)
+            for key, alike in found.items()
+            if self.pooled
+            and all(fits_pool(job, self.machine.cpus // len(self.pooled)) for job in alike)
+        }
+        reserved = tuple(sorted(filter(None, set(homes.values()))))
+        self._pool = pool = self._pool.model_copy(update={"reserved": reserved})
+        updates: dict[Path, dict[str, object]] = {}
+        for key, alike in found.items():
+            own = pool.model_copy(update={"home": homes[key]}) if key in homes else None
+            if own or self.survey:
+                marks = {"workload": key, "pool": own}
+                for job in alike:
+                    baseline = job.baseline and job.baseline.model_copy(update=marks)
+                    updates[job.folder] = {**marks, "baseline": baseline}
+        self.measures = [job.model_copy(update=updates.get(job.folder)) for job in self.measures]
 
     def _measures_on(self, nodes: tuple[str, ...]) -> bool:
         """Check whether this run measures any of these nodes."""
@@ -163,6 +199,18 @@ class Plan:
             return states
         busy = {node for job in self.selected if self.is_due(job) for node in job.nodes or [""]}
         return [job for job in states if not busy.isdisjoint(job.nodes or [""])]
+
+    def require_memory(self) -> None:
+        """Refuse a quantization that is sure to run out of the host's memory."""
+        has = self.machine.memory_mib
+        for job in self.selected:
+            for build in (build for build in job.builds if isinstance(build, QuantizeJob)):
+                needs = _COPIES["quantize"] * least_weights_mib(build.model.instance)
+                if needs > has and self.is_due(job) and self.is_due(build):
+                    raise ConfigError(
+                        f"quantizing for {job.target.name} takes about {needs / 1024:,.1f} GiB of "
+                        f"memory, and the host has {has / 1024:,.1f}; `only` can leave it out"
+                    )
 
     def memory_mib(self, job: ExportJob | QuantizeJob) -> int:
         """Estimate a build's peak memory, erring on the large side."""

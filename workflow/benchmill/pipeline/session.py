@@ -23,16 +23,23 @@ from benchmill.pipeline.devices import require_devices, require_one_node
 from benchmill.pipeline.invocation import Invocation
 from benchmill.pipeline.ownership import require_own_folder
 from benchmill.pipeline.plan import Plan
+from benchmill.pipeline.pool import shared_jobs
 from benchmill.pipeline.preflight import require_runtimes
 from benchmill.pipeline.slurm import environment as slurm_environment
-from benchmill.pipeline.slurm.requests import Request, allocation_request, allocations, request_for
+from benchmill.pipeline.slurm.requests import (
+    Request,
+    allocation_request,
+    allocations,
+    request_for,
+    split_by_time_limit,
+)
 from benchmill.pipeline.slurm.second_round import submit_second_round, with_second_round
 from benchmill.pipeline.slurm.survey import survey
 from benchmill.pipeline.slurm.waiting import Waiting
 from benchmill.pipeline.slurm.watch import UNCERTAIN_STATES, Submission, Watcher
 from benchmill.pipeline.state import State
 from benchmill.results.files import is_full, reserved, write_text
-from benchmill.spec.jobs import JOB_FILE, MeasureJob, units
+from benchmill.spec.jobs import JOB_FILE, MeasureJob
 from benchmill.spec.target import Suite
 
 REQUEST_FILE = "request.json"
@@ -124,6 +131,7 @@ class Session:
             require_devices(targets, plan.machine.gpus)
         elif not plan.fleet:  # In a fleet, a node that falls short gets rows that say so.
             require_devices(targets, plan.machine.gpus, f"the node {plan.machine.node}")
+        plan.require_memory()
         self._take_lock()
         lifecycle.repair(plan)
         integrity.remove_outdated(plan)
@@ -154,7 +162,10 @@ class Session:
             shared = allocations(plan.survey, due)
             return {self.state.queue / "nodes" / name: jobs for name, jobs in shared.items()}
         skipped = [job for job in due if job.skip]
-        parts = filter(None, [skipped, *units(job for job in due if not job.skip)])
+        shares = shared_jobs(job for job in due if not job.skip)
+        if plan.survey:
+            shares = [part for jobs in shares for part in split_by_time_limit(plan.survey, jobs)]
+        parts = filter(None, [skipped, *shares])
         return {self.state.queue / "groups" / jobs[0].target.name: jobs for jobs in parts}
 
     def request(self, folder: Path) -> Request:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from contextvars import ContextVar
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from benchmill.config import ConfigError
 from benchmill.pipeline import aggregate, conda, lifecycle
 from benchmill.pipeline.compat import DagJob, Snakemake, ancient, touch
 from benchmill.pipeline.display import Display
+from benchmill.pipeline.estimate import due_jobs, host_mib, job_seconds
 from benchmill.pipeline.invocation import (
     Invocation,
     require_one_config,
@@ -35,9 +37,9 @@ from benchmill.spec.hashing import digest
 from benchmill.spec.jobs import JOB_FILE, KEEP_GOING, ExportJob, Job, QuantizeJob, needs
 from benchmill.spec.target import Suite
 
-# The resource `machine`: a job that times anything takes all of it, and every other job takes 1.
+# The resource `machine`: a job that times anything takes all of it, unless it has a GPU of a pool.
+# Every other job takes 1.
 WHOLE_MACHINE = 1000
-_USABLE_MEMORY = 0.8
 _FOLDER_OF = {"fetch": "models", "export": "onnx", "quantize": "int8", "engine": "engines"}
 _QUEUED = ("export", "quantize", "engine", "measure", "measure_group", "measure_nodes")
 
@@ -140,6 +142,10 @@ class Rules:
         """Return Snakemake's priority for a target. The highest runs first."""
         return 0
 
+    def pool_priority(self, rule: str) -> Callable[[Any], float]:
+        """Return a function for the priority of a job that may need only one GPU."""
+        return lambda wildcards: 0
+
     def round_priority(self, wildcards: Any) -> int:
         """Return the priority of a fleet's allocation, which is higher in an earlier round."""
         return 0
@@ -202,10 +208,15 @@ class Pipeline(Rules):
         self._requests: dict[Path, Resources] = {}
         self._root = str(self.cache.absolute()).removesuffix("cache")
         self._shown_root = str(self.cache).removesuffix("cache")
-        self._memory = int(plan.machine.memory_mib * _USABLE_MEMORY)
+        self._memory = plan.usable_mib
         if plan.survey is None:
             snakemake.limit_resource("machine", WHOLE_MACHINE)
             snakemake.limit_resource("mem_mb", self._memory)
+        # Snakemake counts the free GPUs, and a job picks one by its lock.
+        self._gpu_limits = {f"gpu_{gpu.index}": 1 for gpu in plan.pooled}
+        self._gpu_limits |= {"gpu": len(plan.pooled)} if plan.pooled else {}
+        for name, limit in self._gpu_limits.items():
+            snakemake.limit_resource(name, limit)
         self._rules = {snakemake.rule_name(rule): rule for rule in (*_QUEUED, "fetch")}
 
     def results(self, wildcards: Any) -> list[str]:
@@ -227,8 +238,11 @@ class Pipeline(Rules):
             paths = dict.fromkeys(path for job in jobs for path in needs(job))
             needed = [path for path in paths if plan.jobs[path.parent].kind in made_by]
             if plan.shares_jobs:
-                due = (path for path in needed if plan.is_due(plan.jobs[path.parent]))
-                return [self._tried(*path.parts[-3:-1]) for path in due]
+                due = [path.parent for path in needed if plan.is_due(plan.jobs[path.parent])]
+                if jobs[0].pool and "export" in made_by:
+                    # Counted resources cannot keep two kinds of job apart, so these come first.
+                    due = [each for each in self._due if plan.jobs[each].kind in made_by]
+                return [self._tried(*each.parts[-2:]) for each in due]
             if needed and not (plan.is_due(jobs[0]) or self._snakemake.forces_jobs()):
                 return []  # Omit the inputs, so that a rebuilt graph does not trigger a rerun.
             # Paths change with content, so a file that was only rebuilt changes nothing.
@@ -241,6 +255,12 @@ class Pipeline(Rules):
             return super().resources(rule)
         if rule in ("export", "quantize"):
             return {"machine": 1, "mem_mb": lambda wildcards: self._mib(rule, wildcards)}
+        if rule in ("engine", "measure_group") and self.plan.pooled:
+
+            def claim(name: str) -> Callable[[Any], int]:
+                return lambda wildcards: self._claims(self.folder(rule, wildcards)).get(name, 0)
+
+            return {name: claim(name) for name in ("machine", "mem_mb", *self._gpu_limits)}
         return {"machine": WHOLE_MACHINE if rule in _QUEUED else 1}
 
     def group_message(self, wildcards: Any) -> str:
@@ -249,6 +269,18 @@ class Pipeline(Rules):
 
     def priority(self, wildcards: Any) -> int:
         return -self._orders[wildcards.target]
+
+    def pool_priority(self, rule: str) -> Callable[[Any], float]:
+        def priority(wildcards: Any) -> float:
+            jobs = self._jobs_in(self.folder(rule, wildcards))
+            if not (pool := jobs[0].pool):
+                return self.priority(wildcards) if rule == "measure_group" else 0
+            # Engines go first, then workloads that wait for one GPU, and of each the longest.
+            rank = 2 if rule == "engine" else int(bool(pool.home))
+            seconds = sum(job_seconds(self.plan, job) for job in jobs)
+            return (rank + seconds / (seconds + 1)) / 3
+
+        return priority
 
     def round_priority(self, wildcards: Any) -> int:
         jobs = self._session.allocations[self.folder("measure_nodes", wildcards)]
@@ -327,6 +359,21 @@ class Pipeline(Rules):
         if folder not in self._requests:
             self._requests[folder] = self._session.request(folder).resources
         return self._requests[folder]
+
+    @cached_property
+    def _due(self) -> list[Path]:
+        return sorted(due_jobs(self.plan))
+
+    def _jobs_in(self, folder: Path) -> Sequence[Job]:
+        return self._session.allocations.get(folder) or [self.plan.jobs[folder]]
+
+    def _claims(self, folder: Path) -> dict[str, int]:
+        jobs = self._jobs_in(folder)
+        if not (pool := jobs[0].pool):
+            return {"machine": WHOLE_MACHINE}
+        home = {f"gpu_{gpu.index}": 1 for gpu in pool.gpus if gpu.uuid == pool.home}
+        mib = min(host_mib(self.plan, jobs), self._memory)
+        return {"machine": 1, "gpu": 1, "mem_mb": mib, **home}
 
     def _mib(self, rule: str, wildcards: Any) -> int:
         job = self.plan.jobs[self.folder(rule, wildcards)]

@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from types import FrameType
 from typing import cast
@@ -25,13 +26,15 @@ from benchmill.results.status import Status, TargetError
 from benchmill.runner import failures
 from benchmill.runner.guard import run_job
 from benchmill.runner.hangs import is_hang
+from benchmill.runner.lease import lease_from
 from benchmill.runner.lifetime import adopt_orphans, die_with_starter, kill_descendants
 from benchmill.runner.members import with_baselines
 from benchmill.runner.peer import link_descriptors
-from benchmill.spec.jobs import JOB_FILE, KEEP_GOING, Job, MeasureJob, read_job, units
+from benchmill.spec.jobs import JOB_FILE, KEEP_GOING, GpuPool, Job, MeasureJob, read_job, units
 
 # After this many hangs in a row, a node's other targets would only wait out their deadlines too.
 _MAX_HANGS = 2
+_AFTER_HANGS = f"a GPU or a rank hung in each of the {_MAX_HANGS} targets before it"
 
 
 def main(*arguments: str) -> int:
@@ -44,33 +47,46 @@ def main_of_many(list_file: str) -> int:
     """Run an allocation's unfinished targets. Slurm may start this again after a preemption."""
     folders = map(Path, json.loads(Path(list_file).read_bytes()))
     jobs = [cast(MeasureJob, read_job(folder / JOB_FILE)) for folder in folders]
-    return _run(
-        unit for unit in units(jobs) if not all((j.folder / RESULT_FILE).exists() for j in unit)
-    )
+    left = (u for u in units(jobs) if not all((job.folder / RESULT_FILE).exists() for job in u))
+    return _run(left, jobs[0].pool)
 
 
-def _run(work: Iterable[Sequence[Job]]) -> int:
+def _run(work: Iterable[Sequence[Job]], pool: GpuPool | None = None) -> int:
+    """With a `pool`, all of the work runs on one of its GPUs, for as long as that one is sound."""
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, _interrupt)
     failed, hangs = False, 0
     try:
         die_with_starter(signal.SIGTERM)
         adopt_orphans()
-        for jobs in work:
-            if hangs >= _MAX_HANGS:
-                _leave_out(jobs)
-            elif len(jobs) > 1 or (getattr(jobs[0], "baseline", None) and not link_descriptors()):
-                failed |= _group_fails(jobs)
-            else:
-                failed |= (outcome := _attempt(jobs[0])).status.fails
-                hangs = hangs + 1 if is_hang(outcome) else 0
+        with ExitStack() as held:
+            lease = None
+            for jobs in work:
+                try:
+                    if hangs >= _MAX_HANGS:
+                        raise TargetError(_AFTER_HANGS)
+                    if pool:
+                        purpose = f"measures the workload of {jobs[0].folder}"
+                        lease = lease or held.enter_context(lease_from(pool, purpose))
+                        lease.acquire()
+                except TargetError as error:
+                    _leave_out(jobs, str(error))
+                    failed = True
+                    continue
+                if len(jobs) > 1 or (getattr(jobs[0], "baseline", None) and not link_descriptors()):
+                    fails = _group_fails(jobs)
+                else:
+                    fails = (outcome := _attempt(jobs[0])).status.fails
+                    hangs = hangs + 1 if is_hang(outcome) else 0
+                failed |= fails
+                if fails and lease and lease.drop_if_broken():
+                    hangs = 0
     except KeyboardInterrupt:
         return 130
     return int(failed)
 
 
-def _leave_out(jobs: Sequence[Job]) -> None:
-    reason = f"a GPU or a rank hung in each of the {_MAX_HANGS} targets before it"
+def _leave_out(jobs: Sequence[Job], reason: str) -> None:
     for job in jobs:
         Outcome(status=Status.NOT_RUN, reason=reason, ended=time.time()).save(job.folder)
 

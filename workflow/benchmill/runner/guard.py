@@ -25,9 +25,19 @@ from benchmill.results.status import Status, TargetError
 from benchmill.runner import failures
 from benchmill.runner.deadline import Deadline, activity_below
 from benchmill.runner.environment import worker_environment
+from benchmill.runner.lease import LEASED_GPU, lease_from
 from benchmill.runner.lifetime import die_with_parent, kill_descendants
 from benchmill.runner.peer import TIMED_OUT_FILE, link_descriptors
-from benchmill.spec.jobs import JOB_FILE, RANKS_STEP, EngineJob, Job, MeasureJob, model_of, needs
+from benchmill.spec.jobs import (
+    JOB_FILE,
+    RANKS_STEP,
+    EngineJob,
+    GpuPool,
+    Job,
+    MeasureJob,
+    model_of,
+    needs,
+)
 from benchmill.spec.secrets import missing_secret
 from benchmill.summary.saved import SUMMARY_CODE
 
@@ -50,7 +60,24 @@ def run_job(job: Job) -> Outcome:
     if isinstance(job, MeasureJob):
         return _run(job)
     with FileLock(job.folder / ".build-lock"):  # Runs of different configs share the cache.
-        return (is_whole(job.folder, job.products) and read_outcome(job.folder)) or _run(job)
+        if is_whole(job.folder, job.products) and (outcome := read_outcome(job.folder)):
+            return outcome
+        return _build_on_pool(job, job.pool) if job.pool else _run(job)
+
+
+def _build_on_pool(job: Job, pool: GpuPool) -> Outcome:
+    """A build that fails with its GPU starts again on another."""
+    try:
+        with lease_from(pool, f"runs the {job.kind} job {job.folder}") as lease:
+            while True:
+                lease.acquire()
+                outcome = _run(job)
+                if not (outcome.status.fails and lease.drop_if_broken()):
+                    return outcome
+    except TargetError as error:
+        outcome = failures.from_exception(error).model_copy(update={"ended": time.time()})
+        outcome.save(job.folder)
+        return outcome
 
 
 def _run(job: Job) -> Outcome:
@@ -85,8 +112,12 @@ def _run(job: Job) -> Outcome:
 
 def _lock_machine(job: Job, node: str, held: ExitStack) -> Outcome | None:
     """Wait until no other run is in the way. Jobs that time nothing may run side by side."""
-    # Slurm has given it whole nodes, or its group's coordinator holds the lock.
-    if (isinstance(job, MeasureJob) and job.queued) or link_descriptors():
+    # Slurm has given it whole nodes, or its group's coordinator or its lease holds the lock.
+    if (
+        (isinstance(job, MeasureJob) and job.queued)
+        or link_descriptors()
+        or LEASED_GPU in os.environ
+    ):
         return None
 
     def on_wait(holder: str) -> None:

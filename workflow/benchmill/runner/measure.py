@@ -31,6 +31,7 @@ def measure(job: MeasureJob) -> Samples:
     software = loaded_versions(job.software, job.device == "cuda", job.target.placement.env)
     children, peer = Children(), Peer.inherited()
     if peer:
+        peer.device = job.device
         peer.ask("setup")
     os.environ[repeat.OUR_PROCESSES] = str(_root_process(job, peer) or "")
     settings = job.target.settings
@@ -58,8 +59,7 @@ def measure(job: MeasureJob) -> Samples:
         for _, record in slots:
             fail(record, prepared)
         return samples
-    at_once = job.target.placement.parallel and not settings.loads_other_gpus
-    batches = [slots] if at_once else [[slot] for slot in slots]
+    batches = [[slot] for slot in slots] if job.target.gpus_take_turns else [slots]
     with _monitored(job, children, gpus, peer):
         for batch in batches:
             if hasattr(driver, "inspect") and not launched:

@@ -23,6 +23,7 @@ from benchmill.results.status import TargetError
 from benchmill.runner import failures
 from benchmill.runner.barrier import Barrier
 from benchmill.runner.hangs import patience
+from benchmill.runner.lease import LEASED_GPU
 from benchmill.runner.lifetime import die_with_starter
 from benchmill.runner.repeat import repeat
 from benchmill.spec.jobs import MeasureJob, read_job
@@ -43,7 +44,8 @@ def place_of(gpu: Gpu | None) -> Place:
     if gpu is None:
         return Place(node=host.node_name(), device="cpu", name=host.cpu_name())
     known = gpu.model_dump(include={"name", "uuid", "serial", "pci_address"})
-    return Place(node=host.node_name(), device=f"cuda:{gpu.index}", **known)
+    index = os.environ.get(LEASED_GPU, gpu.index)
+    return Place(node=host.node_name(), device=f"cuda:{index}", **known)
 
 
 def run_rank(

@@ -51,9 +51,11 @@ class Rounds:
     def in_turns(self, peer: Peer) -> Iterator[None]:
         """Yield after each round that is kept. The group's coordinator decides when to stop."""
         out_of_memory: list[str] = []
+        exclusive = any(gpu and gpu.exclusive for batch in self._batches for gpu, _ in batch)
         while live := self._live():
             reason = min(record.stop_reason for record in live)
-            order = peer.ask("round", reason=reason, oom=out_of_memory, bytes=_process_bytes())
+            state = {"oom": out_of_memory, "bytes": _process_bytes(), "exclusive": exclusive}
+            order = peer.ask("round", reason=reason, **state)
             if order["stop"]:
                 for record in live:
                     record.stop_reason = order["stop"]

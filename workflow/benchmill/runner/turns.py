@@ -22,11 +22,12 @@ from typing import Any
 import psutil
 
 from benchmill.machine import host
-from benchmill.machine.lock import machine_lock
+from benchmill.machine.lock import machine_lock, note_wait
 from benchmill.machine.neighbours import Neighbours
 from benchmill.results.files import write_text
 from benchmill.results.samples import Blocks, Paired
 from benchmill.runner.deadline import Deadline, activity_below
+from benchmill.runner.lease import LEASED_GPU
 from benchmill.runner.lifetime import PARENT
 from benchmill.runner.members import STAND_IN
 from benchmill.runner.peer import LINK, TIMED_OUT_FILE
@@ -138,9 +139,9 @@ def own_rules(members: Sequence[Member]) -> dict[Member, str]:
 def take_turns(members: Sequence[Member], rule: Rule = own_rules, quiet: bool = False) -> None:
     """Measure the members. The first that works is the baseline. `quiet` hides their statuses."""
     with ExitStack() as held:
-        if not members[0].job.queued:
+        if not (members[0].job.queued or LEASED_GPU in os.environ):
             purpose = f"measures the group of {members[0].job.folder}"
-            held.enter_context(machine_lock(purpose, True, _note_wait))
+            held.enter_context(machine_lock(purpose, True, note_wait))
         # All imports end before anything is timed. More at once would use up the first's timeout.
         for first in range(0, len(members), at_once := host.usable_cpus()):
             for member in members[first : first + at_once]:
@@ -160,14 +161,11 @@ def take_turns(members: Sequence[Member], rule: Rule = own_rules, quiet: bool = 
                 group.run_round(waiting)
 
 
-def _note_wait(holder: str) -> None:
-    print(f"note: waiting for {holder}", file=sys.stderr)
-
-
 class _Group:
     def __init__(self, members: Sequence[Member]) -> None:
         self._random = random.Random(members[0].job.target.settings.seed)
-        self._alternates = all(member.job.alternates for member in members)
+        # On a GPU in the exclusive compute mode, whole processes take turns.
+        self._alternates = all(m.job.alternates and not m.message.get("exclusive") for m in members)
         self._baseline: Member | None = None
         self._size = self._room = len(members)
         """`_room` is how many are loaded at once. At 1, whole processes take turns."""

@@ -1,9 +1,11 @@
 """Build a TensorRT engine. It is strongly typed, the one way that TensorRT 10 and 11 share."""
 
 import time
+from pathlib import Path
 from typing import Any, Literal
 
 import onnx
+from filelock import FileLock
 from pydantic import BaseModel
 
 from benchmill.graphs.axes import input_shapes
@@ -53,10 +55,19 @@ def build_engine(job: EngineJob) -> None:
         tf32=config.get_flag(trt.BuilderFlag.TF32),
     )
     write_text(job.folder / BUILD_FILE, build.model_dump_json())
-    timings = library.need(config.get_timing_cache().serialize(), "save its timing cache")
-    for path, content in ((job.timing_cache, timings), (job.folder / ENGINE_FILE, engine)):
+    _share_timings(library, config, job.timing_cache)
+    with atomic(job.folder / ENGINE_FILE) as partial:
+        partial.write_bytes(engine)
+
+
+def _share_timings(library: Library, config: Any, path: Path) -> None:
+    """Save the build's timings, with those that builds on other GPUs have saved meanwhile."""
+    own = config.get_timing_cache()
+    with FileLock(path.with_name(f".{path.name}.lock")):
+        if path.exists() and (saved := config.create_timing_cache(path.read_bytes())) is not None:
+            own.combine(saved, False)  # It refuses a cache that does not fit, which is replaced.
         with atomic(path) as partial:
-            partial.write_bytes(content)
+            partial.write_bytes(library.need(own.serialize(), "save its timing cache"))
 
 
 def _fix_shapes(library: Library, builder: Any, network: Any, config: Any, job: EngineJob) -> None:

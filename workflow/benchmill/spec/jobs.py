@@ -10,7 +10,7 @@ from benchmill.spec.model import Dataset, FileData, ImageData, ModelInstance
 from benchmill.spec.quantization import Quantization
 from benchmill.spec.secrets import Environment
 from benchmill.spec.target import Target
-from benchmill.spec.values import DeviceKind, Frozen
+from benchmill.spec.values import DeviceKind, Frozen, Gpu
 
 GraphPrecision = Literal["fp32", "fp16", "bf16"]
 Recipe = Literal["cpu", "cpu-7bit", "tensorrt", "tensorrt-fp8"]
@@ -57,6 +57,18 @@ class StoredModel(Frozen):
     """The target's `env`, which every job that builds the model runs with."""
 
 
+class GpuPool(Frozen):
+    """Like GPUs, of which a job takes one that is free."""
+
+    gpus: tuple[Gpu, ...]
+    failures: Path
+    """A folder with a file for each GPU that has failed in this run."""
+    home: str = ""
+    """The UUID of the GPU that has the workload's other results. The job waits for that one."""
+    reserved: tuple[str, ...] = ()
+    """The homes of all workloads, which a job without one takes last."""
+
+
 class _Job(Frozen):
     folder: Path
     timeout: float | None = None
@@ -64,6 +76,8 @@ class _Job(Frozen):
     """For a build, that of the most patient target that needs it."""
     download: Path | None = None
     """On a cluster, the file that shows that the login node has fetched the model."""
+    pool: GpuPool | None = None
+    """Without one, a job that times anything has the whole machine."""
 
     products: ClassVar[tuple[str, ...]]
     """What it leaves in its folder. The first appears last, and is what other jobs wait for."""
@@ -148,6 +162,8 @@ class MeasureJob(_Job):
     """In a fleet, the nodes that it must run on."""
     gpu_models: tuple[str, ...] = ()
     """Where Slurm chooses the node, the GPUs that the job was planned for."""
+    workload: str = ""
+    """With `gpus: any`, it names the jobs that stay on one GPU with this one."""
     group: str = ""
     """It names the jobs that this one takes turns with."""
     baseline: "MeasureJob | None" = None

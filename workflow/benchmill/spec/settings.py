@@ -50,8 +50,9 @@ class Effort(Frozen):
 class Placement(Frozen):
     device: DeviceChoice = "auto"
     """Where to run. By default, the config's `device`."""
-    gpus: Count | Literal["all"] = 1
-    """Measure on each of this many GPUs. Ignored on a CPU, and with several ranks."""
+    gpus: Count | Literal["all", "any"] = 1
+    """Measure on each of this many GPUs. `any` measures once, on a free one, beside other such
+    targets. Ignored on a CPU, and with several ranks."""
     parallel: bool = True
     """Load those GPUs all at once, rather than in turn."""
     numa: Index | Literal["local"] | tuple[Index, ...] | None = None

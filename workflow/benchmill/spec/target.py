@@ -59,8 +59,14 @@ class Target(Frozen):
     def gpus(self) -> int | Literal["all"]:
         """How many GPUs of this machine it uses."""
         if not self.settings.launch.launched:
-            return self.placement.gpus
+            return 1 if self.placement.gpus == "any" else self.placement.gpus
         return 0 if self.placement.ray_address else self.settings.launch.ranks
+
+    @property
+    def gpus_take_turns(self) -> bool:
+        """Whether its GPUs are measured one after another."""
+        in_turn = not self.placement.parallel or self.settings.loads_other_gpus
+        return in_turn and not self.settings.launch.launched
 
     @property
     def sees_gpus(self) -> bool:

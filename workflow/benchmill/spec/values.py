@@ -62,6 +62,8 @@ class Gpu(Frozen):
     memory_mib: int
     pci_address: str
     serial: str = ""
+    exclusive: bool = False
+    """Its compute mode allows one process at a time."""
 
 
 def asks_for_nothing(value: object, default: object) -> bool:

@@ -93,11 +93,11 @@ def allocations(survey: Survey, jobs: Iterable[MeasureJob]) -> dict[str, list[Me
     return {
         f"{slug('-'.join(nodes))}-{digest([job.folder.name for job in part], 8)}": part
         for (nodes, _), group in alike.items()
-        for part in _split_by_time_limit(survey, group)
+        for part in split_by_time_limit(survey, group)
     }
 
 
-def _split_by_time_limit(survey: Survey, jobs: list[MeasureJob]) -> Iterator[list[MeasureJob]]:
+def split_by_time_limit(survey: Survey, jobs: list[MeasureJob]) -> Iterator[list[MeasureJob]]:
     minutes = survey.partition.minutes
     room = minutes * 60 - _MARGIN_SECONDS if minutes else math.inf
     room -= min(_spare(survey, jobs), room / 4)  # More would make many jobs of one target each.

@@ -1,0 +1,95 @@
+"""A machine of eight fake GPUs for a whole run, which notes who uses each of them.
+
+python -m tests.doubles.machine FOLDER snakemake --cores 8 --configfile configs/a100.yaml ...
+"""
+
+import fcntl
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+UUIDS = [f"GPU-{index}" for index in range(8)]
+_FOLDER = "DOUBLE_MACHINE"
+
+
+def gpus(count=8, **changes):
+    from benchmill.machine.gpus import Gpu, Gpus
+
+    card = {"name": "Made-up A100", "capability": (8, 0), "memory_mib": 40960, **changes}
+    usable = (Gpu(index=n, uuid=UUIDS[n], pci_address=str(n), **card) for n in range(count))
+    return Gpus(usable=tuple(usable), driver="580.82.07")
+
+
+def environment(folder):
+    """In the folder, a file `hold` keeps workers from starting, and `GPU-3.lost` breaks a GPU."""
+    here = Path(__file__).absolute().parent
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = [here / "machine_site", here.parents[1], here.parents[1] / "workflow"]
+    return {"PYTHONPATH": os.pathsep.join(map(str, paths)), _FOLDER: str(folder.absolute())}
+
+
+def workers(folder):
+    """List the workers that have started: each one's job, GPUs, and those that it found in use."""
+    path = folder / "workers.jsonl"
+    lines = path.read_text().splitlines() if path.exists() else []
+    return [SimpleNamespace(**json.loads(line)) for line in lines]
+
+
+def install():
+    folder, command = Path(os.environ[_FOLDER]), " ".join(sys.orig_argv)
+    if "benchmill.pipeline.trials" in command:  # The real runtimes would look for a real GPU.
+        os._exit(0)
+    if "benchmill.runner.worker" in command:
+        _note_worker(folder, json.loads(Path(sys.orig_argv[-1]).read_bytes()))
+    if any(f"benchmill.{x}" in command for x in ("runner.worker", "runner.rank", "machine.cuda")):
+        _install_doubles(folder, command)
+    elif "scripts/" not in command and "benchmill.runner" not in command:
+        from benchmill.machine import fingerprint
+
+        fingerprint.find_gpus = lambda: gpus(exclusive=True)
+
+
+def _note_worker(folder, job):
+    """A worker locks the GPUs that it sees until it ends. An export shares all of them."""
+    seen = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(UUIDS)).split(",")
+    mode = fcntl.LOCK_EX if job["kind"] in ("measure", "engine") else fcntl.LOCK_SH
+    taken = []
+    for uuid in seen:
+        try:
+            fcntl.flock(os.open(folder / f"{uuid}-lock", os.O_CREAT), mode | fcntl.LOCK_NB)
+        except BlockingIOError:
+            taken.append(uuid)
+    name = job["target"]["name"] if job["kind"] == "measure" else job["kind"]
+    note = {"name": name, "gpus": seen, "taken": taken, "pid": os.getpid(), "time": time.time()}
+    with (folder / "workers.jsonl").open("a") as file:
+        file.write(json.dumps(note) + "\n")
+    while (folder / "hold").exists():
+        time.sleep(0.2)
+
+
+def _install_doubles(folder, command):
+    import torch
+
+    from tests.doubles import cuda
+    from tests.doubles.nvml import Card, Nvml
+
+    (contexts := folder / "contexts").mkdir(exist_ok=True)
+    cards = [
+        Card(uuid, bus=n, exclusive=True, lost=(folder / f"{uuid}.lost").exists())
+        for n, uuid in enumerate(UUIDS)
+    ]
+    double = cuda.install(Nvml(cards, contexts=contexts))
+    if "cuda_probe" in command:
+        torch.ones = double.ones
+    if "runner.rank" in command:  # The doubles' tensors stay on the CPU.
+        join = torch.distributed.init_process_group
+        torch.distributed.init_process_group = lambda _, timeout, **rest: join(
+            "gloo", timeout=timeout
+        )
+
+
+if __name__ == "__main__":
+    os.execvpe(sys.argv[2], sys.argv[2:], os.environ | environment(Path(sys.argv[1])))
