@@ -64,9 +64,18 @@ def test_a_transformers_products_run_in_int8_kernels(folder):
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_an_int8_graph_that_is_mostly_in_float_is_skipped(folder, device):
-    keys = {"runtime": "onnxruntime", "precision": "int8", "seq_len": 4, "hidden_size": 32}
+    keys = {"runtime": "onnxruntime", "precision": "int8", "float_layers": ["0"]}
     with pytest.raises(Skipped, match=r"under half of this model's FLOPs .* its ONNX graph"):
-        workload(folder, device=device, model="lstm", layers=1, **keys)
+        workload(folder, device=device, model="nets:mlp", **keys)
+
+
+@pytest.mark.parametrize(
+    ("model", "runtime", "words"),
+    [("lstm", "tensorrt", "an LSTM's FLOPs"), ("resnet50", "pytorch", "no int8 convolutions")],
+)
+def test_hopeless_int8_is_skipped_before_any_build(tmp_path, model, runtime, words):
+    _, job = job_for(tmp_path, "cuda", model=model, runtime=runtime, precision="int8")
+    assert words in job.skip and job.graph is None
 
 
 @pytest.mark.parametrize("floats", ["bf16", "fp16"])
