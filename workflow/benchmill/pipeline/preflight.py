@@ -37,7 +37,9 @@ def require_runtimes(plan: Plan, python: Sequence[str]) -> None:
             return None
         return f"this config needs {RUNTIMES[runtime].title}, but {faults[0]}"
 
-    with ThreadPoolExecutor() as pool:
+    # A GPU in the exclusive compute mode refuses a second process.
+    exclusive = any(gpu.exclusive for gpu in plan.machine.gpus.usable)
+    with ThreadPoolExecutor(1 if exclusive else None) as pool:
         faults = dict.fromkeys(filter(None, pool.map(lambda need: check(*need), needed)))
     if not plan.survey:  # A compute node has programs of its own, and its rows name a missing one.
         for job in (job for job in plan.selected if job.target.settings.programs()):
