@@ -57,7 +57,8 @@ class TorchEngine:
         if settings.precision in QUANTIZED:
             _quantize(module, settings.precision, device)
         length = max(settings.prompt_tokens + settings.output_tokens, _MIN_CACHE_LEN)
-        self._cache = _static_cache(module.config, length, settings.compile or settings.cuda_graph)
+        replayed = bool(settings.compile or settings.cuda_graph)
+        self._cache = _static_cache(module.config, length, replayed)
         name = "cache" if "cache" in _arguments(module) else "past_key_values"
         self._options = {name: self._cache, "use_cache": True, **_keep(module, 1)}
         self._prompts = prompts.to(device.place)
