@@ -19,7 +19,8 @@ from benchmill.data import english, photographs
 from benchmill.models.built_in import real_data
 from benchmill.models.reference import BATCHES, calibration_batches
 from benchmill.results.status import Invalid, TargetError
-from tests.support import workload
+from benchmill.runtimes.torch_int8 import static_pair
+from tests.support import NETS, workload
 
 INT8 = {"runtime": "onnxruntime", "precision": "int8"}
 LENGTH = 48
@@ -192,3 +193,12 @@ def test_one_ruined_answer_in_twenty_is_past_int8s_limit(tmp_path):
     task._session.run = lambda: (run()[0] * (next(calls) % 20 != 19),)
     with pytest.raises(Invalid, match=r"reference by 0\.22"):
         task.inspect()
+
+
+def test_pytorchs_static_int8_is_calibrated_on_photographs(tmp_path):
+    models = {"m": {"factory": f"{NETS}:convnet", "preprocess": {"std": [1 / 255]}}}
+    observed, _ = static_pair(workload(tmp_path, models=models, model="m").request)
+    pixels = next(node for node in observed.graph.nodes if node.op == "placeholder")
+    observer = observed.get_submodule(next(iter(pixels.users)).target)
+    assert 0 <= observer.min_val < 20
+    assert 200 < observer.max_val < 256
