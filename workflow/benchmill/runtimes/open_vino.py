@@ -48,7 +48,8 @@ def compile_options(precision: str, threads: int, streams: int = 1) -> dict[str,
         "INFERENCE_PRECISION_HINT": _TYPES[precision],
         # The other runtimes also use as many threads as they are told to, on any core.
         "ENABLE_HYPER_THREADING": True,
-        "ENABLE_CPU_PINNING": False,
+        # Streams keep to their own cores, as they do by default.
+        "ENABLE_CPU_PINNING": streams > 1,
     }
 
 
