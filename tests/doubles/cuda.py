@@ -2,20 +2,45 @@
 
 import json
 import os
+import sys
 import threading
 import time
-from contextlib import nullcontext
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from benchmill.machine import device, nvml
 from tests.doubles.nvml import Card, Nvml
 
 MEMORY = 40 * 2**30
 _CARDS_FILE = "DOUBLE_CARDS"
+
+
+class _Recorder(TorchDispatchMode):
+    """As in a CUDA graph, a replay runs no Python, and uses the same memory as the capture."""
+
+    def __init__(self, launches):
+        super().__init__()
+        self._launches = launches
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        given, named, kept = tree_map_only(torch.Tensor, torch.detach, (args, kwargs or {}, result))
+
+        def launch():
+            again = operator(*given, **named)
+            for old, new in zip(tree_leaves(kept), tree_leaves(again), strict=True):
+                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+        if torch.Tag.inplace_view not in getattr(operator, "tags", ()):
+            self._launches.append(launch)
+        return result
 
 
 class Cuda:
@@ -110,12 +135,26 @@ class Cuda:
         return SimpleNamespace(record=record, elapsed_time=elapsed_time)
 
     def CUDAGraph(self):
-        """A graph whose replays are counted, and compute nothing."""
-        return SimpleNamespace(replay=lambda: setattr(self, "replays", self.replays + 1))
+        launches = []
 
+        @torch.inference_mode()
+        def replay():
+            self.replays += 1
+            for launch in launches:
+                launch()
+
+        return SimpleNamespace(replay=replay, launches=launches)
+
+    @contextmanager
     def graph(self, graph, stream):
         assert stream is self._thread.stream
-        return nullcontext()
+        engines = getattr(sys.modules.get("tensorrt"), "state", SimpleNamespace())
+        engines.capture = graph.launches
+        try:
+            with _Recorder(graph.launches):
+                yield
+        finally:
+            engines.capture = None
 
     def set_sync_debug_mode(self, mode):
         assert mode in ("default", "warn", "error")

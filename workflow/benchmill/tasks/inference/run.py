@@ -64,6 +64,10 @@ def prepare(job: MeasureJob) -> None:
         shapes = store.ensure(job.model).input_shapes
         if (share := quantized_share(job.graph, settings.batch_size, shapes)) is not None:
             require_share(settings.precision, share, "its ONNX graph")
+    elif settings.precision in EIGHT_BIT and settings.runtime == "pytorch" and job.device != "cpu":
+        facts = store.ensure(job.model)
+        share = facts.linear_flops / (facts.flops or math.inf)
+        require_share(settings.precision, share, "linear layers")
     _ensure_reference(job)
 
 
