@@ -73,6 +73,7 @@ Timer = Callable[[int], list[int]]
 
 def our_loop(workload: Workload) -> Timer:
     loop = Loop(workload.call, workload.stage, workload.after, Cpu().synchronize)
+    loop = getattr(workload, "streams_loop", None) or loop
     return lambda count: loop.run(count).host_ns.tolist()
 
 
