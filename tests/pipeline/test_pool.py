@@ -48,7 +48,7 @@ def run(tmp_path_factory, request):
     """It is killed with eight targets under way. In the second run, one GPU fails."""
     folder = tmp_path_factory.mktemp("pool")
     gpus, models = folder / "gpus", {f"m{n}": {"factory": f"{NETS}:mlp"} for n in range(8)}
-    benchmarks = {name: RESNET | {"model": name, "cuda_graph": False} for name in models}
+    benchmarks = {name: RESNET | {"model": name} for name in models}
     benchmarks["m0"] |= {"scenario": ["online", "offline"]}
     benchmarks["whole"] = MATMUL | {"size": 8, "gpus": 2}
     config = write_config(folder, benchmarks, "cuda", models, smoke=True)

@@ -133,7 +133,7 @@ def test_no_process_is_left_stopped_or_alive(tmp_path, number):
 
 def test_whole_processes_take_turns_on_an_exclusive_gpu(tmp_path):
     cards = cuda.environment(tmp_path, [Card("GPU-a", exclusive=True)])
-    keys = {"model": "nets:mlp", "scenario": ["online", "offline"], "cuda_graph": False}
+    keys = {"model": "nets:mlp", "scenario": ["online", "offline"]}
     benchmarks = {"b": {"task": "inference", "env": cards, **keys}}
     plan = plan_of(write_config(tmp_path, benchmarks, "cuda", defaults=EFFORT, interleave=True))
     take_turns([Member(job) for job in plan.selected])
