@@ -74,12 +74,13 @@ def _run(work: Iterable[Sequence[Job]], pool: GpuPool | None = None) -> int:
                     failed = True
                     continue
                 if len(jobs) > 1 or (getattr(jobs[0], "baseline", None) and not link_descriptors()):
-                    fails = _group_fails(jobs)
+                    fails, ran = _group_fails(jobs), True
                 else:
                     fails = (outcome := _attempt(jobs[0])).status.fails
+                    ran = outcome.status != Status.NOT_RUN
                     hangs = hangs + 1 if is_hang(outcome) else 0
                 failed |= fails
-                if fails and lease and lease.drop_if_broken():
+                if fails and ran and lease and lease.drop_if_broken():
                     hangs = 0
     except KeyboardInterrupt:
         return 130

@@ -72,7 +72,8 @@ def _build_on_pool(job: Job, pool: GpuPool) -> Outcome:
             while True:
                 lease.acquire()
                 outcome = _run(job)
-                if not (outcome.status.fails and lease.drop_if_broken()):
+                ran = outcome.status != Status.NOT_RUN
+                if not (ran and outcome.status.fails and lease.drop_if_broken()):
                     return outcome
     except TargetError as error:
         outcome = failures.from_exception(error).model_copy(update={"ended": time.time()})
