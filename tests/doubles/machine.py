@@ -43,7 +43,9 @@ def install():
     if "benchmill.pipeline.trials" in command:  # The real runtimes would look for a real GPU.
         os._exit(0)
     if "benchmill.runner.worker" in command:
-        _note_worker(folder, json.loads(Path(sys.orig_argv[-1]).read_bytes()))
+        _note_worker(folder, job := json.loads(Path(sys.orig_argv[-1]).read_bytes()))
+        if job["kind"] in ("export", "quantize"):  # The exporter would start the real CUDA.
+            return
     if any(f"benchmill.{x}" in command for x in ("runner.worker", "runner.rank", "machine.cuda")):
         _install_doubles(folder, command)
     elif "scripts/" not in command and "benchmill.runner" not in command:
