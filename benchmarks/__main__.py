@@ -30,10 +30,13 @@ from benchmarks import (
     trend,
     turns,
     unseen,
+    vendors,
 )
 
 PARTS: dict[str, Callable[[], None]] = {
     "loop": overhead.report,
+    "bare": vendors.bare,
+    "streams": vendors.throughput,
     "coverage": coverage.report,
     "reruns": pipeline.reruns,
     "answer": pipeline.time_to_answer,
