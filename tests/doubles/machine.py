@@ -8,6 +8,7 @@ import json
 import os
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -84,6 +85,9 @@ def _install_doubles(folder, command):
         for n, uuid in enumerate(UUIDS)
     ]
     double = cuda.install(Nvml(cards, contexts=contexts))
+    for name in ("CUDAGraph", "Event", "Stream"):  # transformers uses them as types.
+        new = partial(_made_by, getattr(double, name))
+        setattr(torch.cuda, name, type(name, (), {"__new__": new}))
     if "cuda_probe" in command:
         torch.ones = double.ones
     if "runner.rank" in command:  # The doubles' tensors stay on the CPU.
@@ -91,6 +95,10 @@ def _install_doubles(folder, command):
         torch.distributed.init_process_group = lambda _, timeout, **rest: join(
             "gloo", timeout=timeout
         )
+
+
+def _made_by(make, cls, *arguments, **keys):
+    return make(*arguments, **keys)
 
 
 if __name__ == "__main__":
