@@ -111,7 +111,7 @@ def throughput(seconds: float = 3) -> None:
         return 1e9 * best * steps / sum(loop(steps))
 
     for turn in range(_TURNS if seconds > 1 else 2):
-        sides = [our_rate, partial(_their_rate, job, seconds)]
+        sides: list[Callable[[], float]] = [our_rate, partial(_their_rate, job, seconds)]
         order = -1 if turn % 2 else 1
         ours, theirs = [side() for side in sides[::order]][::order]
         print(f"  {ours:.1f} against benchmark_app's {theirs:.1f} samples/s", flush=True)
