@@ -131,7 +131,8 @@ class Cuda:
                 f"GPU and no copy from ordinary host memory: {cause}"
             ) from error
 
-        def replay() -> Any:
+        # The graph has only the addresses of the tensors that `call` keeps alive.
+        def replay(alive: object = call) -> Any:
             graph.replay()
             return outputs
 

@@ -102,6 +102,11 @@ class OrtSession:
         waiting = [] if request.settings.cuda_graph else [waits]
         self._run_options = cycle([no_wait] * _CALLS_BETWEEN_WAITS + waiting)
         self._rebound = self._inputs_on_host()
+        if request.settings.cuda_graph and self._rebound:
+            raise TargetError(
+                f"ONNX Runtime reads the input {self._rebound[0][0].name} on the CPU, so a CUDA "
+                "graph would keep its first values"
+            )
         if request.settings.cuda_graph:
             for _ in range(4):  # It captures by itself, after its first few runs.
                 self.run()

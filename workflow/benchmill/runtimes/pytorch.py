@@ -3,7 +3,6 @@
 import copy
 import importlib
 import re
-import time
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -68,10 +67,7 @@ class TorchSession:
         if settings.precision.startswith("amp-"):
             call = torch_modes.autocast(settings.precision, device)(call)
         if self._eager is None:
-            start = time.perf_counter()
-            call()
-            device.synchronize()
-            self._metrics["compile_time"] = time.perf_counter() - start
+            self._metrics["compile_time"] = torch_modes.compile_time(request.job, call, device)
         self._uncaptured = call
         self.run = device.capture(call) if settings.cuda_graph else call
 

@@ -1,8 +1,9 @@
 """What every runtime is given, and what it gives back."""
 
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
@@ -15,6 +16,8 @@ from benchmill.results.status import Skipped
 from benchmill.runtimes.defaults import best_memory_format
 from benchmill.runtimes.registry import RUNTIMES
 from benchmill.spec.jobs import MeasureJob
+
+T = TypeVar("T")
 
 
 class RunOptions(NamedTuple):
@@ -86,20 +89,31 @@ def open_at_best(
         options = options._replace(memory_format=best)
         if "memory_format" in RUNTIMES[runtime].keys:
             findings.applied["memory_format"] = best
-    if tries_graph := str(options.cuda_graph) == "auto":
-        tries_graph = job.device == "cuda" and not request.shapes_vary
-        findings.applied["cuda_graph"] = tries_graph
-    request = replace(request, settings=options._replace(**findings.applied))
+    if str(options.cuda_graph) == "auto":
+        findings.applied["cuda_graph"] = job.device == "cuda" and not request.shapes_vary
+
+    def resolved() -> Request:
+        return replace(request, settings=options._replace(**findings.applied))
+
+    session = with_graph_if_possible(lambda: open_session(resolved()), findings)
+    return resolved(), session, findings
+
+
+def with_graph_if_possible(load: Callable[[], T], findings: Findings) -> T:
+    """Load again without a CUDA graph, if `auto` chose one and it is refused.
+
+    `load` reads the choice from `findings.applied`.
+    """
     try:
-        return request, open_session(request), findings
+        return load()
     except Exception as error:  # Each runtime refuses a capture with an error of its own.
-        if not tries_graph or isinstance(error, Skipped):
+        if not findings.applied.get("cuda_graph") or isinstance(error, Skipped):
             raise
         cause = str(error).strip().partition("\n")[0]
+    gc.collect()  # Or the first copy of the model would stay on the GPU, and in `peak_memory`.
     findings.applied["cuda_graph"] = False
     findings.notes.append(f"it runs without a CUDA graph: {cause}")
-    request = replace(request, settings=options._replace(**findings.applied))
-    return request, open_session(request), findings
+    return load()
 
 
 def layer_times(session: Session, calls: int) -> list[LayerTime]:

@@ -1,6 +1,9 @@
 """PyTorch's switches for precision and layout, shared by inference and training."""
 
 import os
+import time
+from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
@@ -10,6 +13,9 @@ from benchmill.models.from_program import move_programs
 from benchmill.models.layouts import channels_last
 from benchmill.models.tensors import Tensors, cast_floats, weight_type
 from benchmill.results.samples import Findings
+from benchmill.spec.jobs import MeasureJob
+
+_cold_seconds: dict[Path, float] = {}
 
 
 def set_switches(precision: str, threads: int, deterministic: bool = False) -> None:
@@ -35,6 +41,17 @@ def switches(precision: str, device: Device) -> Findings:
             "tf32_cudnn": torch.backends.cudnn.allow_tf32,
         },
     )
+
+
+def compile_time(job: MeasureJob, call: Callable[[], object], device: Device) -> float:
+    """Make a compiled model's first call, and return the seconds of the target's first such call.
+
+    A model that is loaded again, as after a failed capture, finds the caches warm.
+    """
+    start = time.perf_counter()
+    call()
+    device.synchronize()
+    return _cold_seconds.setdefault(job.folder, time.perf_counter() - start)
 
 
 def autocast(precision: str, device: Device) -> torch.autocast:
