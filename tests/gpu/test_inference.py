@@ -1,5 +1,6 @@
 """Inference on a real GPU. A target is `ok` only if its outputs matched the fp32 reference."""
 
+import json
 from importlib.util import find_spec
 
 import pytest
@@ -36,6 +37,7 @@ def measure(tmp_path_factory, gpu):
         assert {row.status for row in rows} == {"ok"}, rows[0].reason
         assert {(row.device, row.device_id) for row in rows} == {("cuda:0", gpu.uuid)}
         evidence = read_samples(job.folder).devices[0].findings.evidence
+        evidence |= {"params": json.loads(rows[0].params), "reason": rows[0].reason}
         return support.metrics(rows), rows[0].flags.split(";"), evidence
 
     return run
@@ -62,6 +64,55 @@ def test_autocast_is_on(measure, precision):
 def test_a_cuda_graph_reads_each_new_input(measure, runtime):
     figures, _, _ = measure(runtime=runtime, cuda_graph=True)
     assert figures["output_error"] < 1e-4
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_a_convnet_gets_a_graph_and_its_best_layout_by_default(measure, runtime):
+    _, _, evidence = measure(precision="fp16", runtime=runtime)
+    assert evidence["params"]["cuda_graph"] is True, evidence["reason"]
+    if runtime != "tensorrt":
+        assert evidence["conv_layouts"] == {"nhwc": 2}
+
+
+UNCAPTURABLE = """
+import torch
+
+class Waiting(torch.nn.Linear):
+    def forward(self, x):
+        self.wait(x)
+        return super().forward(x)
+
+class Reading(Waiting):
+    def wait(self, x):
+        x.sum().item()
+
+class Breaking(Waiting):
+    def wait(self, x):
+        if x.is_cuda:
+            torch.cuda.synchronize()
+
+def reads(batch):
+    return Reading(32, 16), torch.randn(batch, 32)
+
+def breaks(batch):
+    return Breaking(32, 16), torch.randn(batch, 32)
+"""
+
+
+@pytest.mark.parametrize("function", ["reads", "breaks"])
+def test_a_call_that_waits_for_the_gpu_runs_without_a_graph(measure, tmp_path, function):
+    """Torch refuses the first wait by itself. The second reaches CUDA, and breaks the capture."""
+    (tmp_path / "net.py").write_text(UNCAPTURABLE)
+    figures, _, evidence = measure("m", models={"m": {"factory": f"{tmp_path}/net.py:{function}"}})
+    assert evidence["params"]["cuda_graph"] is False
+    assert "without a CUDA graph" in evidence["reason"] and figures["output_error"] < 1e-4
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize("cuda_graph", [False, True])
+def test_each_stream_answers_its_own_input(measure, runtime, cuda_graph):
+    figures, _, evidence = measure(runtime=runtime, streams=3, cuda_graph=cuda_graph)
+    assert evidence["streams"] == 3 and figures["output_error"] < 1e-4
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES)
@@ -132,8 +183,9 @@ def test_tensorrt_runs_int8_kernels(measure):
     assert figures["int8_share"] > 0
 
 
-def test_an_lstm_runs_in_fp16(measure):
-    figures, _, _ = measure("lstm", "fp16", seq_len=8)
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_an_lstm_runs_in_fp16(measure, runtime):
+    figures, _, _ = measure("lstm", "fp16", runtime=runtime, seq_len=8)
     assert 0 < figures["output_error"] < 2e-2
 
 

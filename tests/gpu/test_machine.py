@@ -8,6 +8,7 @@ import pytest
 
 from benchmill.machine.gpus import find_gpus
 from benchmill.machine.nvml import Sensor
+from benchmill.results.csvfile import RESULTS_FILE, read_rows
 from benchmill.results.samples import read_monitor, read_samples
 from tests import support
 
@@ -66,6 +67,17 @@ def test_all_gpus_are_measured_and_no_process_strays_onto_another(gpus, tmp_path
     assert measured == [(f"cuda:{gpu.index}", gpu.uuid) for gpu in gpus]
     assert not idle & {row.device_id for row in rows if "shared-device" in row.flags}
     assert {r.device_id for r in read_monitor(job.folder)} == {"", *(gpu.uuid for gpu in gpus)}
+
+
+def test_workloads_of_any_gpu_spread_out_and_name_their_own(gpus, tmp_path):
+    if len(gpus) < 2:
+        pytest.skip("needs two GPUs")
+    keys = {"task": "inference", "model": ["nets:mlp", "nets:convnet"], "gpus": "any"}
+    config = support.write_config(tmp_path, {"b": keys | {"duration": 10, "timeout": 300}}, "cuda")
+    done = support.snakemake("--cores", "4", "--configfile", config, cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    used = {(x.device, x.device_id) for x in read_rows(tmp_path / "results/test" / RESULTS_FILE)}
+    assert len(used) == 2 and used <= {(f"cuda:{gpu.index}", gpu.uuid) for gpu in gpus}
 
 
 def test_the_energy_counter_agrees_with_the_power_readings(gpus, tmp_path):

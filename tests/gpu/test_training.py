@@ -34,6 +34,18 @@ def test_training_in_each_precision(tmp_path, precision):
     assert evidence["tf32_matmul"] == evidence["tf32_cudnn"] == (precision == "tf32")
 
 
+@pytest.mark.parametrize("precision", ["fp16", "amp-fp16"])
+def test_fused_adamw_learns_as_the_plain_one_does(tmp_path, precision):
+    keys = {"task": "training", "model": "nets:convnet", "optimizer": "adamw", "lr": 1e-3}
+    keys |= {"precision": precision, "repeats": 1, "warmup_steps": 5, "steps": 20, "timeout": 300}
+    losses = []
+    for fused in (True, False):
+        _, rows = support.measure(tmp_path, device="cuda", fused_optimizer=fused, **keys)
+        assert rows[0].status == "ok", rows[0].reason
+        losses.append(support.figures(rows)["loss"])
+    assert losses[0] == pytest.approx(losses[1], rel=0.1, abs=0.02)
+
+
 def test_a_rank_on_each_gpu(tmp_path):
     gpus = find_gpus().usable
     if len(gpus) < 2:

@@ -137,7 +137,7 @@ def _open(artifact: Path, manifest: dict[str, Any], specialised: bool) -> Callab
     def forward(inputs: list[torch.Tensor]) -> Any:
         return module(*inputs)
 
-    call = forward
+    call: Callable[..., Any] = forward
     if settings["cuda_graph"]:
         buffers = [placed(x["name"], torch.zeros(x["shape"])) for x in manifest["inputs"]]
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
@@ -148,7 +148,8 @@ def _open(artifact: Path, manifest: dict[str, Any], specialised: bool) -> Callab
         with torch.cuda.graph(graph, stream=stream):
             results = forward(buffers)
 
-        def call(inputs: list[torch.Tensor]) -> Any:
+        # The graph has only the addresses of the weights.
+        def call(inputs: list[torch.Tensor], alive: object = module) -> Any:
             for buffer, tensor in zip(buffers, inputs, strict=True):
                 buffer.copy_(tensor)
             graph.replay()

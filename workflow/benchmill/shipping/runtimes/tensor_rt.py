@@ -42,7 +42,7 @@ def _open(artifact: Path, manifest: dict[str, Any], specialised: bool) -> Callab
         context.set_tensor_address(item["name"], buffers[item["name"]].data_ptr())
     stream = torch.cuda.Stream(place)
 
-    def enqueue(alive: object = (logger, runtime, engine)) -> None:
+    def enqueue() -> None:
         if not context.execute_async_v3(stream.cuda_stream):
             raise RuntimeError("TensorRT cannot run the engine; its log above says why")
 
@@ -56,7 +56,8 @@ def _open(artifact: Path, manifest: dict[str, Any], specialised: bool) -> Callab
             enqueue()
         launch = graph.replay
 
-    def run(feed: dict[str, Any]) -> list[Any]:
+    # A graph has only the addresses of the engine's weights and of the context's memory.
+    def run(feed: dict[str, Any], alive: object = (logger, runtime, engine, context)) -> list[Any]:
         with torch.cuda.stream(stream):
             for name, array in feed.items():
                 # Torch keeps its pinned buffers for the next call. The last copy casts, on the GPU.
