@@ -192,6 +192,18 @@ def test_onnx_runtime_has_16_bits_and_cuda_graphs_on_a_gpu(precision, device, gr
     assert words in reason if words else reason is None
 
 
+def test_a_step_that_cannot_be_captured_runs_without_a_graph(saved, tmp_path, monkeypatch):
+    def refuse(device, call):
+        raise TargetError("it waits for the GPU")
+
+    monkeypatch.setattr(Cpu, "capture", refuse)
+    run.prepare(job := local_job(tmp_path, saved / "llama"))
+    run.save_reference(job, Cpu(), 1)
+    findings = run.load(job.model_copy(update={"device": "cuda"}), Cpu(), 1).inspect()
+    assert findings.applied == {"cuda_graph": False} and findings.metrics["output_error"] < 1e-5
+    assert findings.notes == ["it runs without a CUDA graph: it waits for the GPU"]
+
+
 def test_int8_is_compiled_and_checked(saved, tmp_path, monkeypatch):
     compile_, graphs = torch.compile, []
 

@@ -1,4 +1,6 @@
+import weakref
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
@@ -44,6 +46,14 @@ def test_a_replay_returns_the_captured_outputs_and_calls_nothing(double):
     assert len(captured) > 1, "it warms up first"
     assert replay() is replay() is captured[-1]
     assert (made, double.replays) == (captured, 2)
+
+
+def test_a_replay_keeps_the_tensors_of_its_call(double):
+    weight = torch.ones(1)
+    alive, replay = weakref.ref(weight), open_device(describe(0)).capture(partial(int, weight))
+    del weight
+    replay()
+    assert alive() is not None
 
 
 def test_a_failed_capture_gives_the_models_error(double, monkeypatch):

@@ -1,11 +1,16 @@
 """`memory_format` and `cuda_graph` are at their best by default, and the row says what ran."""
 
 import json
+import weakref
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
+import torch
 
+from benchmill.machine.device import Cpu
 from benchmill.results.status import TargetError
+from benchmill.runtimes import pytorch, torch_modes
 from benchmill.runtimes.defaults import best_memory_format
 from benchmill.runtimes.session import RunOptions, open_at_best
 from tests.support import measure, workload
@@ -85,3 +90,28 @@ def test_a_gpu_gets_a_graph_unless_the_call_cannot_be_captured(tmp_path):
     assert findings.notes == ["it runs without a CUDA graph: it waits for the GPU"]
     with pytest.raises(TargetError):  # One that was asked for is never left out.
         open_at_best(replace(request, settings=RunOptions(cuda_graph=True)), refuses)
+
+
+def test_a_failed_capture_leaves_no_model_behind_and_keeps_the_cold_compile_time(
+    tmp_path, monkeypatch
+):
+    request = workload(tmp_path, model="nets:mlp").request
+    options = RunOptions(compile=True, cuda_graph="auto")
+    request = replace(request, job=request.job.model_copy(update={"device": "cuda"}))
+    modules = []
+
+    def compile_(module, dynamic):
+        assert not any(earlier() for earlier in modules)
+        modules.append(weakref.ref(module))
+        vars(module)["cycle"] = module  # A compiled module has such references.
+        return module
+
+    def refuse(device, call):
+        raise TargetError("it waits for the GPU")
+
+    clock = SimpleNamespace(perf_counter=iter([0, 40, 50, 51]).__next__)
+    monkeypatch.setattr(torch_modes, "time", clock)
+    monkeypatch.setattr(torch, "compile", compile_)
+    monkeypatch.setattr(Cpu, "capture", refuse)
+    _, session, _ = open_at_best(replace(request, settings=options), pytorch.open_session)
+    assert len(modules) == 2 and session.inspect().metrics["compile_time"] == 40

@@ -1,8 +1,11 @@
 """What ONNX Runtime's CUDA provider is asked for, and that evidence is read and not echoed."""
 
+from dataclasses import replace
+
 import onnxruntime
 import pytest
 
+from benchmill.results.status import TargetError
 from benchmill.runtimes import onnx_runtime
 from benchmill.runtimes.onnx_runtime import cuda_options
 from benchmill.runtimes.session import RunOptions
@@ -56,3 +59,13 @@ def test_a_large_copy_to_the_host_is_a_fallback(folder, monkeypatch, elements, f
 
     monkeypatch.setattr(onnx_runtime.OrtSession, "_profile", with_a_copy)
     assert workload(folder, **CONVNET).inspect().flags == flags
+
+
+def test_no_graph_holds_an_input_that_the_cpu_reads(folder, monkeypatch):
+    def all_inputs(session):
+        return list(zip(session._session.get_inputs(), session.inputs, strict=True))
+
+    request = workload(folder, **CONVNET).request
+    monkeypatch.setattr(onnx_runtime.OrtSession, "_inputs_on_host", all_inputs)
+    with pytest.raises(TargetError, match="reads the input x on the CPU"):
+        onnx_runtime.open_session(replace(request, settings=RunOptions(cuda_graph=True)))

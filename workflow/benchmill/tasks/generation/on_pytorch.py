@@ -1,7 +1,6 @@
 """Generate on PyTorch: our own greedy loop over a static cache."""
 
 import inspect
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -74,7 +73,7 @@ class TorchEngine:
             self._flash.verify(first.keys, first.values, module.config.num_attention_heads)
         self.step: Callable[[], torch.Tensor] = self._step
         if settings.compile:
-            self._compile()
+            self._compile(job)
         if settings.cuda_graph:
             self.step = device.capture(self.step)
         self.footprint = _footprint(module, self._cache, len(prompts))
@@ -120,7 +119,7 @@ class TorchEngine:
         self._tokens.copy_(logits.argmax(dim=-1, keepdim=True))
         return logits
 
-    def _compile(self) -> None:
+    def _compile(self, job: MeasureJob) -> None:
         on_gpu, settings = self._device.place.type == "cuda", self._settings
         # These let Inductor fuse an int8 weight's conversion into its product with one row, and
         # with several. Unfused, a step would move 5 bytes for each weight.
@@ -131,10 +130,7 @@ class TorchEngine:
             and settings.batch_size > 1,
         }
         self.step = torch.compile(self._step, dynamic=False, options=dict(options))
-        start = time.perf_counter()
-        self.step()
-        self._device.synchronize()
-        self._metrics["compile_time"] = time.perf_counter() - start
+        self._metrics["compile_time"] = torch_modes.compile_time(job, self.step, self._device)
 
 
 open_engine = TorchEngine

@@ -14,6 +14,7 @@ from benchmill.models import causal
 from benchmill.models.decoders import context_in, shape_of
 from benchmill.results.samples import CaseSamples, Findings, Series
 from benchmill.results.status import Invalid, Skipped, TargetError
+from benchmill.runtimes.session import with_graph_if_possible
 from benchmill.runtimes.torch_modes import set_switches
 from benchmill.spec.jobs import MeasureJob
 from benchmill.tasks.generation import fidelity
@@ -112,19 +113,22 @@ class Generation:
 
     def __init__(self, job: MeasureJob, device: Device, threads: int) -> None:
         self._job, self._device = job, device
-        settings, self._applied = _settings(job), {}
+        settings, self._applied = _settings(job), Findings()
         if settings.cuda_graph == "auto":
             # Other architectures may wait for the GPU within a step, as mixtures of experts do.
             like_llama = shape_of(job.model.instance) is not None
-            self._applied = {
-                "cuda_graph": job.device == "cuda" and like_llama and settings.can_capture
-            }
-        self._settings = settings = settings.model_copy(update=self._applied)
+            graphed = job.device == "cuda" and like_llama and settings.can_capture
+            self._applied.applied["cuda_graph"] = graphed
         self._reference = torch.load(_reference_file(job, device), mmap=True)
         self._sequences = self._reference["sequences"]
         torch.set_grad_enabled(False)
         prompts = self._sequences[:, : settings.prompt_tokens]
-        self._engine: Engine = _backend(job).open_engine(job, settings, device, threads, prompts)
+
+        def open_engine() -> Engine:
+            self._settings = settings.model_copy(update=self._applied.applied)
+            return _backend(job).open_engine(job, self._settings, device, threads, prompts)
+
+        self._engine = with_graph_if_possible(open_engine, self._applied)
         self._first_token = _FirstToken()
         self.stopwatch: Stopwatch | None = self._first_token
         self.samples_per_call = rows = settings.batch_size
@@ -159,7 +163,7 @@ class Generation:
             f"{reference['bandwidth_is']}_bandwidth": reference["bandwidth"],
         }
         findings = Findings(metrics={"parameters": reference["parameters"]}, evidence=evidence)
-        findings.applied = self._applied
+        findings |= self._applied
         if self._job.device == "cpu" and self._bytes_per_step() <= last_cache_bytes():
             findings.flags.append("cache-resident")
         if settings.precision in QUANTIZED:
