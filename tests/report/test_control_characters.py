@@ -1,5 +1,6 @@
 """A terminal obeys nothing that a message or a results file says."""
 
+import csv
 import io
 
 import pytest
@@ -38,3 +39,10 @@ def test_a_results_file_cannot_write_to_the_terminal(tmp_path, command):
     text = (tmp_path / "report.md").read_text() if command == "report" else done.output
     assert "0;title" in text
     assert not {"\x1b", "\x07", "\x9b"} & set(text)
+
+
+def test_csv_on_the_terminal_spells_them_out(tmp_path):
+    rows = [row for row in read_rows(ROOT / "tests/results/release-1/run") if row.model]
+    write_rows(tmp_path / "results.csv", (row.model_copy(update={"model": TITLE}) for row in rows))
+    text = CliRunner().invoke(app, ["recommend", str(tmp_path), "--csv"]).stdout
+    assert {record["model"] for record in csv.DictReader(io.StringIO(text))} == {SHOWN}

@@ -1,7 +1,6 @@
 """Commands that apply SuperBench's rule files. Each imports pandas late."""
 
 import json
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +13,7 @@ from benchmill.analysis.verdicts import host_list
 from benchmill.commands import Csv, HostList
 from benchmill.commands.results import exit_on_bad_results, warn
 from benchmill.config import exit_on_bad_input
-from benchmill.results.csvfile import csv_text
+from benchmill.results.csvfile import print_csv
 
 commands = typer.Typer()
 
@@ -85,7 +84,7 @@ def summarize(
         parsed = parsed or summary.rules_for_all(table, ["mean", "min", "max"])
         statistics = list(summary.summarize(table, parsed, warnings))
     if csv:
-        sys.stdout.write(csv_text(summary.Statistic._fields, (s._asdict() for s in statistics)))
+        print_csv(summary.Statistic._fields, (s._asdict() for s in statistics))
         return
     for category, own in group_by(statistics, lambda statistic: statistic.category).items():
         print(f"## {markdown_text(category)}")

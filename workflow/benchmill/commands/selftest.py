@@ -13,7 +13,7 @@ import typer
 from benchmill.commands import Csv
 from benchmill.config import ConfigError, exit_on_bad_input
 from benchmill.machine.fingerprint import this_machine
-from benchmill.results.csvfile import csv_text
+from benchmill.results.csvfile import csv_text, print_csv
 from benchmill.results.files import write_text
 from benchmill.selftest.relations import Relation, relations
 from benchmill.spec.values import DeviceKind
@@ -68,7 +68,7 @@ def selftest(
             write_text(folder / "selftest.csv", csv_text(_COLUMNS, map(vars, lines)))
     counts = Counter(line.verdict for line in lines)
     if csv:
-        sys.stdout.write(csv_text(_COLUMNS, map(vars, lines)))
+        print_csv(_COLUMNS, map(vars, lines))
     tally = f"{counts['pass']} passed, {counts['fail']} failed, {counts['skipped']} skipped"
     print(f"{tally}. Evidence: {folder}", file=sys.stderr if csv else sys.stdout)
     raise typer.Exit(int(counts["fail"] > 0))

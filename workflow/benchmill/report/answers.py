@@ -22,7 +22,7 @@ from benchmill.analysis.recommend import Advice, Option
 from benchmill.report.measurements import device_text, devices_text
 from benchmill.report.terminal import console, print_table
 from benchmill.report.verdicts import show_verdicts
-from benchmill.results.csvfile import csv_text
+from benchmill.results.csvfile import print_csv
 
 if TYPE_CHECKING:  # These two import SciPy, which `recommend` can do without.
     from benchmill.analysis.compare import Change, Comparison
@@ -45,7 +45,7 @@ def show_advice(advice: Sequence[Advice], csv: bool) -> None:
     if csv:
         generates = any(isinstance(one.best, GenerationOption) for one in advice)
         columns = (*_ADVICE_COLUMNS, *(_GENERATION_COLUMNS if generates else ()))
-        sys.stdout.write(csv_text(columns, map(_advice_record, advice)))
+        print_csv(columns, map(_advice_record, advice))
         return
     out = console()
     for one in advice:
@@ -100,7 +100,7 @@ def show_comparison(comparison: "Comparison", margin: float, csv: bool) -> None:
     for line in comparison.software:
         print(f"software differs: {line}", file=sys.stderr if csv else sys.stdout)
     if csv:
-        sys.stdout.write(csv_text(_CHANGE_COLUMNS, map(_change_record, comparison.changes)))
+        print_csv(_CHANGE_COLUMNS, map(_change_record, comparison.changes))
         return
     lines, hidden, tally = comparison_table(comparison, margin)
     out = console()
@@ -164,7 +164,7 @@ def show_inspection(
         columns = [field.name for field in dataclasses.fields(Finding)]
         rounded = ("expected", "shortfall", "shortfall_low", "shortfall_high")
         records = (vars(f) | {key: _short(vars(f)[key]) for key in rounded} for f in findings)
-        sys.stdout.write(csv_text(columns, records))
+        print_csv(columns, records)
         return
     out = console()
     for finding in findings:

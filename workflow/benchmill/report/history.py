@@ -1,6 +1,5 @@
 """A trend as the terminal's tables, as CSV, and as a section of a run's report."""
 
-import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
@@ -13,7 +12,7 @@ from benchmill.report.charts.drawing import Chart, Section
 from benchmill.report.listings import Table
 from benchmill.report.summary import Sentence
 from benchmill.report.terminal import console, print_table
-from benchmill.results.csvfile import RESULTS_FILE, ResultsError, csv_text
+from benchmill.results.csvfile import RESULTS_FILE, ResultsError, print_csv
 
 _ROW_COLUMNS = (
     "target", "case", "device_name", "metric", "unit", "value", "ci_low", "ci_high", "flags",
@@ -31,7 +30,7 @@ _MAX_REPORT_BYTES = 30 * 2**20
 def show_trend(found: Trend, csv: bool) -> None:
     if csv:
         records = (_record(point) for series in found.series for point in series.points)
-        sys.stdout.write(csv_text(_COLUMNS, records))
+        print_csv(_COLUMNS, records)
         return
     out, hidden = console(), sum(len(series.points) for series in found.series)
     for series in found.series[:_MAX_TABLES]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from benchmill.analysis.measurements import group_by, list_text, number_text
 from benchmill.report.terminal import console, print_table
-from benchmill.results.csvfile import csv_text
+from benchmill.results.csvfile import print_csv
 from benchmill.results.profile import Profile, by_operator
 from benchmill.spec.text import printable
 
@@ -21,7 +21,7 @@ def show_profile(target: str, profile: Profile, csv: bool) -> None:
         entry = ["No layer has a large share of the error."]
     sentences = [*profile.notes, *entry, *filter(None, [profile.advice])]
     if csv:
-        sys.stdout.write(csv_text(_COLUMNS, records))
+        print_csv(_COLUMNS, records)
         print(*map(printable, sentences), sep="\n", file=sys.stderr)
         return
     out, total = console(), sum(time.ms for time in profile.times)

@@ -1,12 +1,11 @@
 """The nodes' verdicts, as `fleet` and `diagnose` print them."""
 
-import sys
 from collections.abc import Sequence
 
 from benchmill.analysis.measurements import pluralize
 from benchmill.analysis.verdicts import Verdict, host_list
 from benchmill.report.terminal import console
-from benchmill.results.csvfile import csv_text
+from benchmill.results.csvfile import print_csv
 from benchmill.spec.text import printable
 
 _MAX_DETAILS = 5
@@ -23,7 +22,7 @@ def write_verdicts(verdicts: Sequence[Verdict], separator: str) -> None:
         }
         for verdict in verdicts
     )
-    sys.stdout.write(csv_text(("node", "verdict", "categories", "details"), records))
+    print_csv(("node", "verdict", "categories", "details"), records)
 
 
 def show_verdicts(verdicts: Sequence[Verdict], with_details: bool) -> None:

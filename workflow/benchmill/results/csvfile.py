@@ -17,6 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from benchmill.results.files import write_text
 from benchmill.results.rows import COLUMNS, Row
+from benchmill.spec.text import printable
 
 RESULTS_FILE = "results.csv"
 
@@ -39,6 +40,10 @@ def csv_text(columns: Sequence[str], records: Iterable[Mapping[str, object]]) ->
     writer.writerow(columns)
     writer.writerows([_escape(record.get(column)) for column in columns] for record in records)
     return out.getvalue()
+
+
+def print_csv(columns: Sequence[str], records: Iterable[Mapping[str, object]]) -> None:
+    sys.stdout.write(printable(csv_text(columns, records)))
 
 
 def write_rows(path: Path, rows: Iterable[Row]) -> None:
