@@ -182,3 +182,11 @@ def test_a_key_with_dots_sets_one_inside_a_table():
 def test_a_table_that_is_set_twice_keeps_the_last():
     overrides = parse_overrides(["defaults={repeats: 4}", "defaults={steps: 7}"])
     assert list(overrides["defaults"].value) == ["steps"]
+
+
+@pytest.mark.parametrize(
+    ("pair", "weights"), [("num_classes=10", "random"), ("weights=pretrained", "pretrained")]
+)
+def test_a_built_in_model_keeps_its_random_weights_beside_another_key(pair, weights):
+    suite = load_argument("resnet18", parse_overrides([pair]), matrix=False).suite
+    assert {target.model.weights for target in suite.targets} == {weights}

@@ -98,7 +98,8 @@ def model_config(
     of_benchmark = {k: given.pop(k) for k in [*given] if k in BENCHMARK_KEYS and k not in TOP_KEYS}
     of_model = {key: given.pop(key) for key in [*given] if key in ModelKeys.model_fields}
     ours = {key: value for key, value in keys.items() if not sets_any(given, key)}
-    definition = (model.keys or ({"torchvision": model.name} if of_model else {})) | of_model
+    built_in = {"torchvision": model.name, "weights": "random"} if of_model else {}
+    definition = (model.keys or built_in) | of_model
     document = {
         "name": slug(model.name),
         "interleave": True,
