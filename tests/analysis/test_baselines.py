@@ -52,14 +52,17 @@ def test_without_pytorch_it_is_another_fp32_and_without_fp32_there_is_no_ratio()
 
 def test_a_groups_speedups_are_set_against_its_fastest_plain_fp32():
     rows, first = [], "pytorch-fp32-1"
-    for name, gain in {first: 1, "pytorch-fp32-4": 2, "onnxruntime-int8-4": 8}.items():
+    gains = {first: 1, "pytorch-fp32-4": 2, "onnxruntime-int8-4": 8, "onnxruntime-int8-1": 3}
+    for name, gain in gains.items():
         rows += (own := target(name, 100 * gain))
         ends = {"ci_low": gain / 1.01, "ci_high": gain * 1.01}
         paired = {"metric": "speedup", "value": gain, "reason": f"against {first}"}
         rows.append(own[0].model_copy(update=paired | ends))
     found = [row for row in with_derived(rows) if row.metric == "speedup"]
-    assert [row.value for row in found] == [0.5, 1, 4]
-    assert {row.reason for row in found} == {"against pytorch-fp32-4"}
+    assert [row.value for row in found] == [1, 1, 4, 3]
+    # A batch does not answer one request, so the online rows keep an online baseline.
+    batches = [row.reason.removeprefix("against pytorch-fp32-") for row in found]
+    assert batches == ["1", "4", "4", "1"]
     assert found[1].ci_high is None and found[2].ci_high == pytest.approx(4 * 1.01**2)
 
 

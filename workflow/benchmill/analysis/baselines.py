@@ -31,7 +31,7 @@ def can_replace(baseline: Measurement, m: Measurement) -> bool:
 
 
 def rebased(rows: Sequence[Row]) -> list[Row]:
-    """Set each `speedup` of inference against the fastest plain fp32 of its group.
+    """Set each inference `speedup` against the fastest plain fp32 of its group that does its job.
 
     A group is timed against its first member, since the fastest is known only afterwards.
     """
@@ -42,15 +42,28 @@ def rebased(rows: Sequence[Row]) -> list[Row]:
 
 
 def _rebased_speedups(members: Sequence[Measurement]) -> Iterator[tuple[Row, Row]]:
-    best = max(plain(median_devices(members)), key=lambda m: m.positive("speedup"), default=None)
-    if best is None or (name := best.row.target) == baseline_of(best):
+    candidates = median_devices(members)
+
+    def baseline_for(m: Measurement) -> Measurement | None:
+        able = plain(each for each in candidates if can_replace(each, m))
+        return max(able or plain(candidates), key=lambda x: x.positive("speedup"), default=None)
+
+    for best, served in group_by(members, baseline_for).items():
+        if best:
+            yield from _against(best, served, members)
+
+
+def _against(
+    best: Measurement, served: Sequence[Measurement], members: Sequence[Measurement]
+) -> Iterator[tuple[Row, Row]]:
+    if (name := best.row.target) == baseline_of(best):
         return
     on_device = {m.row.device: m for m in members if m.row.target == name}
     if len(on_device) == 1:  # With `gpus: any`, a member may have been paired on another GPU.
         on_device = dict.fromkeys((m.row.device for m in members), *on_device.values())
-    if any(m.row.device not in on_device for m in members):
+    if any(m.row.device not in on_device for m in served):
         return
-    for m in members:
+    for m in served:
         ratio = paired_ratio(m, on_device[m.row.device])
         assert ratio
         low, high = (ratio.interval if m.row.target != name else None) or (None, None)
