@@ -88,3 +88,12 @@ def test_a_side_that_read_the_others_file_is_refused(tmp_path):
             check(file)
     with pytest.raises(ConfigError, match=f"mylib-1.dist-info, a copy of {tmp_path / 'new'}"):
         check(installed / "RECORD")
+
+
+def test_it_is_refused_before_anything_is_measured(tmp_path):
+    configs, _, _ = two_checkouts(tmp_path)
+    newer = tmp_path / "new/src"
+    (tmp_path / "base/net.py").write_text(f"import sys; sys.path.insert(0, '{newer}'){NET}")
+    done = benchmill("ab", *configs, cwd=tmp_path)
+    assert done.returncode == 2 and f"base read {newer / 'mylib.py'}" in done.stderr
+    assert not list(tmp_path.rglob("samples.json"))

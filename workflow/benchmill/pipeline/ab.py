@@ -27,7 +27,7 @@ from benchmill.results.samples import SAMPLES_FILE, read_samples
 from benchmill.results.status import Status
 from benchmill.runner.turns import Member, take_turns
 from benchmill.spec.hashing import digest
-from benchmill.spec.jobs import MeasureJob
+from benchmill.spec.jobs import FetchJob, MeasureJob
 from benchmill.spec.target import Suite, Target
 from benchmill.spec.values import portable
 from benchmill.timing.stopping import MIN_REPEATS
@@ -61,11 +61,17 @@ class Side:
 
     def build_for(self, job: MeasureJob, say: Callable[[str], None]) -> None:
         """A build that fails is reported by the targets that need it."""
-        for build in job.builds:
+        builds = [self.plan.jobs[build.folder] for build in job.builds]
+        model = job.stored
+        if self.checkout and model and model.instance.spec.family == "factory" and not builds:
+            # Only a build shows what the model reads, and that is checked before it is measured.
+            builds = [FetchJob(folder=model.folder, model=model, timeout=job.timeout)]
+        for build in builds:
             if build.folder not in self._tried:
                 self._tried.add(build.folder)
                 say(f"{self.name}: {build.kind} {build.folder.name}")
-                run_build(self.plan.jobs[build.folder], self.python)
+                run_build(build, self.python)
+        self.require_own_files(job)
 
     def require_own_files(self, job: MeasureJob) -> None:
         if self.checkout:
@@ -117,7 +123,7 @@ def run_ab(base: Side, new: Side, margin: float, say: Callable[[str], None]) -> 
                     side.build_for(side.jobs[key], say)
             say(f"[{number}/{len(shared)}] {new.jobs[key].target.name}")
             take_turns(members, partial(_rule, members, margin, tests), quiet=True)
-            for side in (base, new):
+            for side in (base, new):  # Training or a GPU's path may have imported more.
                 side.require_own_files(side.jobs[key])
             old, fresh = (side.measurements(side.jobs[key]) for side in (base, new))
             for m in old:  # Its name can differ, with its model's definition.
