@@ -81,7 +81,7 @@ def _ask(url: str) -> list[Reply]:
             return [await server.ask() for _ in range(_REQUESTS)]
 
     with job_on(f"{url}/v1", prompt_len=_PROMPT_LEN, output_len=_OUTPUT_LEN) as job:
-        return asyncio.run(run(served.Server(job, 0)))
+        return asyncio.run(run(served.Server(job)))
 
 
 def _guidellm(url: str, tokenizer: Path, folder: Path, seed: int) -> list[float]:

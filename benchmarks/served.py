@@ -101,7 +101,7 @@ def _server(**habits: Any) -> Iterator[str]:
 
 
 def _load(job: MeasureJob, url: str, users: int) -> tuple[Load, list[dict[str, float]]]:
-    server = served.Server(job, 0)
+    server = served.Server(job)
     lone_ns = round(1e9 * (_TTFT + _TPOT * server.settings.output_tokens))
 
     async def run() -> Load:

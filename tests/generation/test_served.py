@@ -303,3 +303,16 @@ def test_the_prompts_of_a_file_are_sent_as_they_are(tmp_path, caches, flag):
         found = measure_served(tmp_path, server.url, data_file="prompts.csv")
     assert {x["messages"][0]["content"] for x in server.requests[-4:]} == set(texts)
     assert found.flags - {"unstreamed"} == {flag}
+
+
+def test_no_prompt_of_a_file_is_sent_again_while_there_is_another(tmp_path):
+    texts = [f"Tell me all about the number {number}." for number in range(40)]
+    (tmp_path / "prompts.csv").write_text("\n".join(["text", *texts]))
+    with serving(**FAST) as server:
+        sent, flagged = [], []
+        while len(sent) <= len(texts):
+            found = measure_served(tmp_path, server.url, data_file="prompts.csv", repeats=2)
+            sent = [text for x in server.requests if (text := x["messages"][0]["content"]) in texts]
+            flagged.append("unverified-cache" in found.flags)
+    assert sorted(sent[: len(texts)]) == sorted(texts)
+    assert flagged[-1] and flagged[:-1] and not any(flagged[:-1])

@@ -21,8 +21,12 @@ _ATTEMPTS = 3
 
 
 def run_round(turn: Round) -> dict[str, CaseSamples]:
-    started = time.time()
-    case = asyncio.run(_round(turn, Server(turn.job, turn.number)))
+    started, server = time.time(), Server(turn.job)
+    try:
+        case = asyncio.run(_round(turn, server))
+    finally:
+        if server.own_prompts:
+            server.own_prompts.save()
     case.started, case.ended = started, time.time()
     turn.seconds = case.ended - started
     return {"": case}
@@ -96,6 +100,9 @@ def _why_not_one(load: Load, good: int) -> str:
 def _case_of(server: Server, load: Load) -> CaseSamples:
     _count_tokens(server, load)
     case = replies.case_of(load, server.settings, server.dialect)
+    told = any(reply.cached_tokens is not None for reply in load.timed)
+    if server.own_prompts and server.own_prompts.repeated and not told:
+        case.findings.flags.append("unverified-cache")
     case.findings.metrics["peak_concurrency"] = server.client.peak_in_flight
     return case
 

@@ -1,6 +1,11 @@
-"""Make up prompts for a server, with no tokenizer."""
+"""A server's prompts, made up or the user's. None is repeated while there is another."""
 
+import json
 import random
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmill.results.files import write_text
 
 # Common English words, which after a space are one token each in the usual vocabularies.
 _WORDS = """
@@ -38,3 +43,30 @@ class MadeUpPrompts:
 
     def of(self, words: int) -> str:
         return " ".join(self._random.choices(WORDS, k=words)) + self._ending
+
+
+class OwnPrompts:
+    """The user's texts in a random order, going on from where `bookmark` says they were left.
+
+    Repeats, targets and reruns share the bookmark, since they share the server's cache.
+    """
+
+    def __init__(self, texts: Sequence[str], bookmark: Path) -> None:
+        self._texts, self._bookmark = list(texts), bookmark
+        new = random.getrandbits(32), 0
+        self._seed, self._sent = json.loads(bookmark.read_bytes()) if bookmark.exists() else new
+        random.Random(self._seed).shuffle(self._texts)
+
+    def __iter__(self) -> "OwnPrompts":
+        return self
+
+    def __next__(self) -> str:
+        self._sent += 1
+        return self._texts[(self._sent - 1) % len(self._texts)]
+
+    @property
+    def repeated(self) -> bool:
+        return len(set(self._texts[: self._sent])) < self._sent
+
+    def save(self) -> None:
+        write_text(self._bookmark, json.dumps([self._seed, self._sent]))

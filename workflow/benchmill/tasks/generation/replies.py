@@ -133,8 +133,6 @@ def _doubts(
         yield "unstreamed"
     if sum(cached) > _MAX_CACHED_SHARE * prompt_tokens * len(timed):
         yield "prefix-cache"
-    if settings.data_file and not cached:
-        yield "unverified-cache"
     if (
         not settings.data_file
         and abs(prompt_tokens / settings.prompt_tokens - 1) > _MAX_PROMPT_ERROR

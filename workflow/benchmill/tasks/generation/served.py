@@ -2,19 +2,19 @@
 
 import asyncio
 import importlib
-import random
 from collections.abc import Iterator
-from itertools import cycle, repeat
+from itertools import repeat
 from pathlib import Path
 from typing import cast
 
 from benchmill.results.files import write_text
 from benchmill.results.status import TargetError
+from benchmill.spec.hashing import digest
 from benchmill.spec.jobs import MeasureJob
 from benchmill.spec.model import ModelSpec
 from benchmill.tasks.generation.client import Client
 from benchmill.tasks.generation.probe import CountTokens, Dialect, probe
-from benchmill.tasks.generation.prompts import MadeUpPrompts
+from benchmill.tasks.generation.prompts import MadeUpPrompts, OwnPrompts
 from benchmill.tasks.generation.spec import GenerationSettings
 from benchmill.tasks.generation.stream import Reply
 
@@ -24,7 +24,7 @@ _DIALECT_FILE = "dialect.json"
 class Server:
     """The endpoint as a driver sees it: `ask` sends the next prompt."""
 
-    def __init__(self, job: MeasureJob, round_number: int) -> None:
+    def __init__(self, job: MeasureJob) -> None:
         model, self.settings = _parts(job)
         self.dialect = Dialect.model_validate_json((job.scratch / _DIALECT_FILE).read_bytes())
         self.count_tokens = _token_counter(model)
@@ -34,9 +34,12 @@ class Server:
             self.dialect.fields,
         )
         self._prompts: Iterator[str]
+        self.own_prompts: OwnPrompts | None = None
         if texts := self.settings.texts():
-            random.Random(self.settings.seed + round_number).shuffle(texts)
-            self._prompts, self.client.prompts_are_private = cycle(texts), True
+            key = digest([job.target.server_columns, texts])
+            bookmark = job.model.folder.parents[1] / "prompts" / f"{key}.json"
+            self._prompts = self.own_prompts = OwnPrompts(texts, bookmark)
+            self.client.prompts_are_private = True
         else:
             made_up = MadeUpPrompts(self.settings.prompt_tokens)
             self._prompts = map(made_up.of, repeat(self.dialect.words))
@@ -79,7 +82,9 @@ def _token_counter(model: ModelSpec) -> CountTokens | None:
     from tokenizers import Tokenizer
 
     try:
-        file = name if Path(name).is_absolute() else hf_hub_download(name, "tokenizer.json")
+        file = name
+        if not Path(name).is_absolute():
+            file = hf_hub_download(name, "tokenizer.json", revision=model.tokenizer_commit)
         tokenizer = Tokenizer.from_file(file)
     except Exception as error:  # The library raises no narrower class.
         raise TargetError(f"the tokenizer {name} cannot be loaded: {error}") from None
