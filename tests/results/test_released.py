@@ -172,3 +172,12 @@ def test_a_run_over_it_keeps_its_results_in_the_history(tmp_path):
     assert kept.read_bytes() == before
     (line,) = (x for x in records(command("compare", kept, run, "--csv")) if x["ratio"])
     assert line["target"].startswith("matmul-fp32-64-")
+
+
+@pytest.mark.parametrize("name", ["export", "profile"])
+def test_a_model_that_an_earlier_release_measured_is_not_built_again(tmp_path, name):
+    run = copy_of("release-1", tmp_path)
+    output = ["--output", tmp_path / "package"] if name == "export" else []
+    done = command(name, run, "pytorch-fp32-online", *output)
+    assert done.exit_code == 2 and "no longer in the cache; run the config again" in done.output
+    assert not (tmp_path / "results/cache").exists()

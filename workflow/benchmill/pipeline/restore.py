@@ -29,6 +29,7 @@ def restored_job(folder: Path, build: bool = True) -> MeasureJob:
         job = read_job(folder / JOB_FILE)
     except (OSError, ValueError):
         raise ConfigError(f"{folder / JOB_FILE} cannot be read; {_AGAIN}") from None
+    lists_builds = "builds" in job.model_fields_set
     # The folder of all results may have been moved since.
     job = _moved(job, job.folder.parents[3], folder.parents[3]).model_copy(
         update={"folder": folder}
@@ -40,6 +41,9 @@ def restored_job(folder: Path, build: bool = True) -> MeasureJob:
         raise ConfigError(missing)
     builds = _missing_builds(job)
     _require_unchanged(job, runs_its_code=bool(builds) or not job.graph)
+    # An earlier release did not record all that a build read, so a new one may be another model.
+    if not lists_builds and (builds or not all(path.exists() for path in needs(job))):
+        raise ConfigError(f"{job.target.name} is no longer in the cache; {_AGAIN}")
     if builds:
         _require_same_software(job)
         if not build:
@@ -52,8 +56,6 @@ def restored_job(folder: Path, build: bool = True) -> MeasureJob:
             raise ConfigError(
                 f"{job.target.name} cannot be built again: {cause} (log: {each.folder / LOG_FILE})"
             )
-    if lost := [path for path in needs(job) if not path.exists()]:  # An earlier release's job.
-        raise ConfigError(f"{lost[0]} is no longer in the cache; {_AGAIN}")
     return job
 
 
