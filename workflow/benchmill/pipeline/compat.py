@@ -230,11 +230,15 @@ class Snakemake:
                 if not self.is_module:
                     self.keep_config_from_nodes()
 
+    def deployment_methods(self) -> set[str]:
+        """Return the values of `--sdm`, also where an older flag such as `--use-conda` set them."""
+        methods = self._workflow.deployment_settings.deployment_method
+        return {method.name.lower().replace("_", "-") for method in methods}
+
     def conda_folder(self) -> Path | None:
         """Return the folder for environments, or None without `--sdm conda`."""
-        settings = self._workflow.deployment_settings
-        if any(method.name == "CONDA" for method in settings.deployment_method):
-            return Path(settings.conda_prefix or ".snakemake/conda")
+        if "conda" in self.deployment_methods():
+            return Path(self._workflow.deployment_settings.conda_prefix or ".snakemake/conda")
         return None
 
     def overridden_resources(self, rule: str) -> dict[str, Any]:

@@ -32,6 +32,7 @@ class Invocation:
     creates_environment: bool
     lints: bool
     deletes_outputs: bool
+    is_dry_run: bool
 
     @classmethod
     def of(cls, snakemake: Snakemake) -> "Invocation":
@@ -40,6 +41,12 @@ class Invocation:
         executor = flags.get("executor") or "local"
         if executor not in ("local", "slurm", "dryrun", "touch"):
             raise ConfigError(f"benchmill runs on this machine or under Slurm, not with {executor}")
+        # A larger workflow may want them for its own rules.
+        if not snakemake.is_module and (others := snakemake.deployment_methods() - {"conda"}):
+            raise ConfigError(
+                f"--sdm {min(others)} cannot be used: benchmill's jobs would run outside it. Start "
+                "benchmill in that environment, or use --sdm conda"
+            )
         runs = runs_jobs(flags) if flags else None
         if runs:
             _check_flags(snakemake)
@@ -50,6 +57,7 @@ class Invocation:
             creates_environment=runs is not False or bool(flags["conda_create_envs_only"]),
             lints=bool(flags.get("lint")),
             deletes_outputs=bool(flags.get("delete_all_output")) and not flags["dryrun"],
+            is_dry_run=bool(flags.get("dryrun")),
         )
 
 
