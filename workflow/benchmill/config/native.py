@@ -41,7 +41,7 @@ class TopLevel(Frozen):
     smoke: bool = False
     """Run the same targets at their smallest sizes, as a check, in the folder `<name>-smoke`."""
     fresh: bool = False
-    """Measure everything again. The cache and the history stay."""
+    """Build and measure everything again, trusting nothing in the cache. The history stays."""
     interleave: bool | None = None
     """Measure in turns the targets that differ only in how one workload is run. By default, those
     on a CPU."""

@@ -97,7 +97,7 @@ class Task(Frozen):
     threads: Count | None = None
     """CPU threads. By default, all that the process may use, shared out among its ranks."""
     seed: Annotated[Index, Field(lt=2**32)] = 0
-    """Seeds the weights, the inputs and the choice of calibration images."""
+    """Seeds the weights, the inputs and the choice of calibration samples."""
 
     metrics: ClassVar[dict[str, Metric]] = standard()
     """All that it may report. Any other metric fails the target."""

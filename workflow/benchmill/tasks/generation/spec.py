@@ -214,7 +214,7 @@ class GenerationSettings(Task):
         if self.runtime == "onnxruntime" and self.precision not in ("fp32", "int4", *halves):
             return "ONNX Runtime generates in fp32 and int4, and on a GPU in fp16 and bf16"
         if self.runtime == "onnxruntime" and model.weights != "pretrained":
-            return "ONNX Runtime generates only from a model with `weights: pretrained`"
+            return "ONNX Runtime generates only from an `hf` model with its pretrained weights"
         if device == "cpu" and self.cuda_graph is True:
             return "a CUDA graph needs a GPU"
         if self.cuda_graph is True and not self.can_capture:
