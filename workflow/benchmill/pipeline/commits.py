@@ -6,15 +6,18 @@ from benchmill.results.status import TargetError
 from benchmill.spec.target import Suite
 
 
-def with_commits(suite: Suite) -> Suite:
-    """Return the suite with its hub models pinned. A model that is pinned already stays so."""
+def with_commits(suite: Suite, required: bool = True) -> Suite:
+    """Return the suite with its hub models pinned. A model that is pinned already stays so.
+
+    A listing of jobs needs no model, so it does not have them `required`.
+    """
     models = {target.model.name: target.model for target in suite.targets if target.model}
     wanted = {target.model.name for target in suite.selected if target.model}
     for name, model in models.items():
         try:
             models[name] = pinned(model)
         except TargetError as error:
-            if name in wanted:
+            if required and name in wanted:
                 raise ConfigError(f"the model {name!r} cannot be loaded: {error}") from None
     targets = (
         target.model_copy(update={"model": models[target.model.name]}) if target.model else target
