@@ -38,9 +38,22 @@ def pinned(spec: ModelSpec) -> ModelSpec:
             raise TargetError(f"{spec.source} {problem}")
     elif spec.commit is None and spec.family == "timm" and spec.weights == "pretrained":
         commits["commit"] = _timm_commit(spec.source, spec.revision)
-    if spec.tokenizer and spec.tokenizer_commit is None:
-        commits["tokenizer_commit"] = _commit(spec.tokenizer, None, _TOKENIZER_FILES)
+    tokenizer = spec.endpoint.tokenizer if spec.endpoint else spec.tokenizer
+    if tokenizer and not Path(tokenizer).is_absolute() and spec.tokenizer_commit is None:
+        commits["tokenizer_commit"] = _commit(tokenizer, None, _TOKENIZER_FILES)
     return spec.model_copy(update=commits)
+
+
+@contextmanager
+def only_cached() -> Iterator[None]:
+    """Answer from the hub's local cache, and contact nothing."""
+    from huggingface_hub import constants
+
+    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = before
 
 
 def folder_of(spec: ModelSpec, weights: bool = False) -> Path:
