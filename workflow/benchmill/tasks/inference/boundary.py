@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -76,7 +77,26 @@ class Feeder:
     def _hold(self, tensor: torch.Tensor) -> torch.Tensor:
         return self._device.on_host(tensor) if self._pinned else tensor
 
+    @cached_property
+    def _views(self) -> dict[int, list[tuple[memoryview, memoryview]]]:
+        """The bytes to copy for each of our own batches, by its `id`, where no copy is timed.
+
+        Torch's own copy would slow the next call of a small model by microseconds.
+        """
+        inputs = self._session.inputs
+        pairs = zip(inputs, self._batches[0], strict=True)
+        if not (self._resident and all(x.is_cpu and x.stride() == y.stride() for x, y in pairs)):
+            return {}
+        return {
+            id(batch): [(_bytes(x), _bytes(y)) for x, y in zip(inputs, batch, strict=True)]
+            for batch in self._batches
+        }
+
     def _copy_in(self) -> None:
+        if views := self._views.get(id(self._current)):
+            for into, source in views:
+                into[:] = source
+            return
         for buffer, tensor in zip(self._session.inputs, self._current, strict=True):
             buffer.copy_(tensor, non_blocking=True)
 
@@ -100,3 +120,7 @@ class Feeder:
         for buffer, output in zip(self._on_host, outputs, strict=True):
             buffer.copy_(output, non_blocking=True)
         self._latest = self._on_host
+
+
+def _bytes(dense: torch.Tensor) -> memoryview:
+    return dense.detach().as_strided([dense.numel()], [1]).view(torch.uint8).numpy().data
