@@ -92,8 +92,10 @@ def test_every_use_of_tensorrt_fits_the_real_bindings(real, monkeypatch, tmp_pat
         with pytest.raises(TargetError):
             target.load().inspect()
     trt.state.failing.clear()
-    request = Target(tmp_path_factory, precision="tf32", cuda_graph=True).build().load().request
+    loaded = Target(tmp_path_factory, precision="tf32", cuda_graph=True).build().load()
+    loaded._session.another(request := loaded.request).run()
     packed, load, _ = ship(request, tmp_path_factory.mktemp("package"), monkeypatch)
+    monkeypatch.setattr("torch.Tensor.pin_memory", lambda tensor: tensor.clone())
     load()({packed.inputs[0].name: request.inputs[0].numpy()})
 
     assert watch.unchecked() == [], "extend this test so that it reaches these"
