@@ -210,7 +210,9 @@ class Inference:
         if not worst.error <= self.limit and min(to_others, default=math.inf) > self.limit:
             raise self._invalid(worst, self._facts.output_names)
         if to_others:
-            raise Invalid("the output is the answer to another input than the one it was given")
+            stale = "the output is the answer to another input than the one it was given"
+            hint = "; a CUDA graph replays no work of the CPU's, so try `cuda_graph: false`"
+            raise Invalid(stale + hint * self.request.settings.cuda_graph)
         usual = [max(errors)] * BATCHES if reference.reruns else errors
         if self.streams_loop:
             self._check_streams(self.streams_loop.streams, usual)
