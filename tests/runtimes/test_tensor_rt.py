@@ -220,7 +220,7 @@ def test_a_missing_library_says_what_to_install(target, monkeypatch):
     built = target()
     monkeypatch.setitem(sys.modules, "tensorrt", None)
     for step in (built.build, built.load):
-        with pytest.raises(TargetError, match="install benchmill's `tensorrt` extra"):
+        with pytest.raises(TargetError, match="install benchmill's `tensorrt-cu13` extra"):
             step()
 
 
