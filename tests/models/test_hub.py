@@ -1,18 +1,27 @@
 """A hub model is pinned to one commit. The hub is a cache of our own, read offline."""
 
 import json
+import socket
 
 import pytest
+import timm
 import torch
 import transformers
 from huggingface_hub import constants
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from benchmill.config import ConfigError, load_suite
 from benchmill.machine.fingerprint import this_machine
-from benchmill.models import causal, hub, store
+from benchmill.models import causal, from_timm, hub, store
 from benchmill.pipeline.commits import with_commits
+from benchmill.pipeline.estimate import describe_estimate
 from benchmill.pipeline.plan import Plan
-from tests.support import write_config
+from benchmill.spec.endpoint import Endpoint
+from benchmill.spec.jobs import FACTS_FILE
+from benchmill.spec.model import ModelInstance, ModelSpec
+from benchmill.tasks.generation import served
+from tests.support import benchmill, write_config
 
 FIRST, SECOND = "1" * 40, "2" * 40
 
@@ -98,8 +107,59 @@ def test_transformers_asks_no_service_to_convert_weights():
     "keys", [{"hf": "some/model"}, {"timm": "resnet18"}, {"torchvision": "resnet18"}]
 )
 def test_a_named_model_is_pretrained_unless_random_weights_are_asked_for(tmp_path, keys):
-    models = {"own": keys, "drawn": keys | {"weights": "random"}}
-    benchmarks = {"b": {"task": "inference", "model": [*models, "resnet18", "nets:mlp"]}}
-    targets = load_suite(write_config(tmp_path, benchmarks, models=models), {}).targets
+    named = {"own": keys, "drawn": keys | {"weights": "random"}}
+    benchmarks = {"b": {"task": "inference", "model": [*named, "resnet18", "nets:mlp"]}}
+    targets = load_suite(write_config(tmp_path, benchmarks, models=named), {}).targets
     assert targets[0].model.weights == "pretrained"
     assert [target.model.random_weights for target in targets] == [False, True, True, False]
+
+
+def test_plan_finds_what_is_done_and_asks_no_hub(tmp_path, repository, monkeypatch):
+    job = planned(tmp_path)
+    job.folder.mkdir(parents=True)
+    (job.folder / job.products[0]).touch()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("it asked the hub"))
+    assert "1 target done" in describe_estimate(load_suite(tmp_path / "test.yaml", {}))
+
+
+def test_a_dry_run_lists_the_jobs_of_a_model_that_it_cannot_fetch(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    benchmarks = {"b": {"task": "inference", "model": "m"}}
+    config = write_config(tmp_path, benchmarks, models={"m": {"hf": "some/model"}})
+    done = benchmill("run", config, "-n", cwd=tmp_path)
+    assert done.returncode == 0 and "b-m-pytorch" in done.stdout + done.stderr
+
+
+def test_a_servers_tokenizer_is_pinned(tmp_path, repository):
+    for commit, splitter in ((FIRST, pre_tokenizers.Whitespace()), (SECOND, None)):
+        tokenizer = Tokenizer(models.WordLevel({"?": 0}, unk_token="?"))
+        tokenizer.pre_tokenizer = splitter
+        tokenizer.save(str(repository / "snapshots" / commit / "tokenizer.json"))
+    endpoint = Endpoint(url="http://127.0.0.1/v1", tokenizer="some/model")
+    model = hub.pinned(ModelSpec(name="m", family="endpoint", source="m", endpoint=endpoint))
+    (repository / "refs/main").write_text(SECOND)
+    assert served._token_counter(model)("three short words") == 3
+
+
+def test_timm_loads_the_pinned_commit(tmp_path, repository):
+    name = "test_resnet.r160_in1k"
+    folder = repository.with_name(f"models--timm--{name}")
+    for commit in (FIRST, SECOND):
+        module = timm.create_model(name)
+        torch.nn.init.constant_(module.fc.bias, int(commit[0]))
+        (files := folder / "snapshots" / commit).mkdir(parents=True)
+        (files / "config.json").write_text("{}")
+        save_file(module.state_dict(), files / "model.safetensors")
+    (folder / "refs").mkdir()
+    (folder / "refs/main").write_text(FIRST)
+    spec = hub.pinned(ModelSpec(name="m", family="timm", source=name, weights="pretrained"))
+    (folder / "refs/main").write_text(SECOND)
+    assert from_timm.build(ModelInstance(spec=spec)).fc.bias[0] == 1
+
+
+def test_fetching_a_language_model_does_not_load_it(tmp_path, repository):
+    job = planned(tmp_path, "generation")
+    (repository / "snapshots" / FIRST / "model.safetensors").write_text("These are no weights.")
+    causal.fetch(job.model)
+    assert (job.model.folder / FACTS_FILE).exists()

@@ -15,7 +15,9 @@ from statistics import fmean
 from benchmill.analysis.measurements import pluralize
 from benchmill.machine.fingerprint import this_machine
 from benchmill.models.catalog import FAMILIES, sizes_of
+from benchmill.models.hub import only_cached
 from benchmill.pipeline.bounds import format_duration, measuring_seconds
+from benchmill.pipeline.commits import with_commits
 from benchmill.pipeline.devices import memory_shortage
 from benchmill.pipeline.plan import Plan
 from benchmill.pipeline.pool import shared_jobs
@@ -76,6 +78,9 @@ def due_jobs(plan: Plan) -> set[Path]:
 
 def describe_estimate(suite: Suite) -> str:
     """Say how long a run of the suite would take on this machine, given what is already done."""
+    if suite.folder.exists():  # What is done was keyed on the commits that the hub's cache has.
+        with only_cached():
+            suite = with_commits(suite, required=False)
     selected = suite.selected
     many = len(selected) > _MAX_PLANNED
     sample = random.Random(0).sample(selected, _MAX_PLANNED) if many else selected

@@ -80,7 +80,7 @@ class Session:
         """Whether Snakemake was told to run jobs again that are not due."""
         if not invocation.lints:
             _require_working_folder()
-        suite = with_commits(suite)
+        suite = with_commits(suite, required=invocation.runs is not False)
         self._dropped_fleet = invocation.site is None and bool(suite.fleet or suite.only_nodes)
         if self._dropped_fleet:
             if not invocation.runs or all(target.smoke for target in suite.targets):
