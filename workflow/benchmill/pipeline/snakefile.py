@@ -90,6 +90,7 @@ class Rules:
         self.reports = [self.run / name for name in REPORT_FILES]
         self.gathered = self.state.gathered(handoff.stamp)
         self.fresh: list[Path] = []
+        self._marks_builds = handoff.shares_jobs
         self._parents = {kind: (self.cache / name).absolute() for kind, name in _FOLDER_OF.items()}
         self._parents["measure"] = self.run.absolute() / "targets"
         self._parents["measure_group"] = self.state.queue.absolute() / "groups"
@@ -106,7 +107,7 @@ class Rules:
         In a fleet or a group, targets share a job, which must not fail with a build that only
         some of them need. So there the output is only a marker that the build was tried.
         """
-        if self.shares_jobs:
+        if self._marks_builds:
             return [touch(self._tried(_FOLDER_OF[rule], "{artifact}"))]
         return [self.cache / _FOLDER_OF[rule] / "{artifact}" / name for name in names]
 
@@ -204,6 +205,8 @@ class Pipeline(Rules):
             )
         )
         self.fresh = [self.state.fresh] if plan.remeasures and not plan.shares_jobs else []
+        # A dry run deletes nothing, so only markers can show the builds that `fresh` discards.
+        self._marks_builds |= suite.fresh and invocation.is_dry_run
         self._orders = {target.name: target.settings.order for target in suite.targets}
         self._requests: dict[Path, Resources] = {}
         self._root = str(self.cache.absolute()).removesuffix("cache")
@@ -237,7 +240,7 @@ class Pipeline(Rules):
             jobs = jobs or [plan.jobs[folder]]
             paths = dict.fromkeys(path for job in jobs for path in needs(job))
             needed = [path for path in paths if plan.jobs[path.parent].kind in made_by]
-            if plan.shares_jobs:
+            if self._marks_builds:
                 due = [path.parent for path in needed if plan.is_due(plan.jobs[path.parent])]
                 if jobs[0].pool and "export" in made_by:
                     # Counted resources cannot keep two kinds of job apart, so these come first.
