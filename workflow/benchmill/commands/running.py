@@ -12,7 +12,7 @@ import typer
 from benchmill.commands import ConfigOrModel, Csv, Data, Pairs
 from benchmill.config import ConfigError, exit_on_bad_input, parse_overrides
 from benchmill.pipeline.bounds import describe_bound, format_duration
-from benchmill.results.csvfile import ResultsError, csv_text
+from benchmill.results.csvfile import ResultsError, print_csv
 from benchmill.results.rows import PLAN_COLUMNS, plan_columns
 from benchmill.spec.text import printable
 
@@ -85,7 +85,7 @@ def plan(config: ConfigOrModel, pairs: Pairs = None, csv: Csv = False) -> None:
     for note in describe_shortages(selected):
         print(f"note: {note}", file=sys.stderr)
     if csv:
-        sys.stdout.write(csv_text(PLAN_COLUMNS, records))
+        print_csv(PLAN_COLUMNS, records)
         return
     width = max(len(record["target"]) for record in records)
     for record in records:
