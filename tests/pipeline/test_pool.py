@@ -16,7 +16,7 @@ from benchmill.machine import affinity, host, nvml
 from benchmill.machine.fingerprint import this_machine
 from benchmill.machine.gpus import Gpus
 from benchmill.machine.lock import machine_lock
-from benchmill.pipeline import preflight
+from benchmill.pipeline import estimate, preflight
 from benchmill.pipeline.estimate import due_jobs, estimate_jobs
 from benchmill.pipeline.pool import shared_jobs
 from benchmill.pipeline.resources import shipped_configs
@@ -259,6 +259,16 @@ def test_a_quantization_that_cannot_fit_is_refused_but_not_its_smoke_run(tmp_pat
     admit(32)
     admit(4, smoke=True)
     admit(4, model="resnet50")
+
+
+def test_plan_refuses_it_only_on_a_machine_that_has_the_gpus(tmp_path, monkeypatch):
+    suite = load_suite(shipped_configs()["a100"], {"results": str(tmp_path)})
+    small = machine(memory_mib=16 * 1024)
+    monkeypatch.setattr(estimate, "this_machine", lambda _: small)
+    with pytest.raises(ConfigError, match="quantizing for language-gpt2-large"):
+        estimate.describe_estimate(suite)
+    small = machine(fake.gpus(0), memory_mib=16 * 1024)
+    assert estimate.describe_estimate(suite).startswith("Estimated wall time")
 
 
 def minutes(tmp_path, count):

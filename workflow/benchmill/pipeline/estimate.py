@@ -18,7 +18,7 @@ from benchmill.models.catalog import FAMILIES, sizes_of
 from benchmill.models.hub import only_cached
 from benchmill.pipeline.bounds import format_duration, measuring_seconds
 from benchmill.pipeline.commits import with_commits
-from benchmill.pipeline.devices import memory_shortage
+from benchmill.pipeline.devices import gpu_shortage, memory_shortage
 from benchmill.pipeline.plan import Plan
 from benchmill.pipeline.pool import shared_jobs
 from benchmill.pipeline.sizes import weights_mib
@@ -86,7 +86,8 @@ def describe_estimate(suite: Suite) -> str:
     sample = random.Random(0).sample(selected, _MAX_PLANNED) if many else selected
     needs_gpus = any(target.placement.device != "cpu" for target in suite.targets)
     plan = Plan(suite.model_copy(update={"targets": tuple(sample)}), this_machine(needs_gpus))
-    plan.require_memory()
+    if not gpu_shortage(sample, plan.machine.gpus, "this machine"):  # Or it is for another host.
+        plan.require_memory()
     due = [plan.jobs[folder] for folder in due_jobs(plan)]
     targets = [job for job in due if isinstance(job, MeasureJob)]
     stand_ins = [job for job in with_baselines(targets) if job.folder.name == STAND_IN]

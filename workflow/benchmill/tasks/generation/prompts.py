@@ -54,7 +54,8 @@ class OwnPrompts:
     def __init__(self, texts: Sequence[str], bookmark: Path) -> None:
         self._texts, self._bookmark = list(texts), bookmark
         new = random.getrandbits(32), 0
-        self._seed, self._sent = json.loads(bookmark.read_bytes()) if bookmark.exists() else new
+        saved: Sequence[int] = json.loads(bookmark.read_bytes()) if bookmark.exists() else new
+        self._seed, self._sent = saved
         random.Random(self._seed).shuffle(self._texts)
 
     def __iter__(self) -> "OwnPrompts":
