@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,8 +36,13 @@ def step() -> None:
 
 def ray() -> None:
     """One epoch of configs/ray-parity.yaml's job, on two ranks."""
-    job = {"task": "training", "model": "fashion-mlp", "data": "fashion-mnist", "epochs": 1}
-    recipe = {"lr": 0.001, "momentum": 0, "weight_decay": 0, "batch_size": 32}
+    job: dict[str, Any] = {
+        "task": "training",
+        "model": "fashion-mlp",
+        "data": "fashion-mnist",
+        "epochs": 1,
+    }
+    recipe: dict[str, Any] = {"lr": 0.001, "momentum": 0, "weight_decay": 0, "batch_size": 32}
     config = write_config("ray", **job, **recipe, ranks=2, repeats=3, launcher=["torchrun", "ray"])
     command = [sys.executable, "-m", "benchmill", "run", str(config)]
     subprocess.run(command, cwd=config.parent, check=True, capture_output=True)

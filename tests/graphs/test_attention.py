@@ -84,7 +84,7 @@ def test_a_hugging_face_model_is_right_on_a_padded_batch(folder, precision, limi
 
     sizes = {"dim": 32, "hidden_dim": 64, "n_layers": 1, "n_heads": 2, "vocab_size": 100}
     DistilBertConfig(**sizes, initializer_range=0.2).save_pretrained(folder / "distilbert")
-    models = {"m": {"hf": str(folder / "distilbert")}}
+    models = {"m": {"hf": str(folder / "distilbert"), "weights": "random"}}
     job, operators, found = exported(
         folder, model="m", models=models, seq_len=8, precision=precision
     )

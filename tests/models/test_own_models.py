@@ -111,7 +111,10 @@ def test_timm_weights_load_strictly(tmp_path):
 
 def test_a_random_timm_model(tmp_path):
     found = workload(
-        tmp_path, models={"m": {"timm": "timm/test_vit"}}, model="m", image_size=32
+        tmp_path,
+        models={"m": {"timm": "timm/test_vit", "weights": "random"}},
+        model="m",
+        image_size=32,
     ).inspect()
     assert (found.evidence["input_shapes"], found.flags) == ([[1, 3, 32, 32]], [])
 
