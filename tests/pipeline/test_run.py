@@ -17,10 +17,13 @@ from typer.testing import CliRunner
 import benchmill as api
 from benchmill.cli import app
 from benchmill.pipeline import estimate, lifecycle
+from benchmill.pipeline.aggregate import manifest_of
+from benchmill.pipeline.display import Tracker
 from benchmill.pipeline.state import State
 from benchmill.results.csvfile import write_rows
 from benchmill.results.files import reserved
 from benchmill.results.rows import COLUMNS, Row
+from benchmill.runner import guard
 from tests.support import NETS, ROOT, benchmill, plan_of, snakemake, write_config
 
 ONCE = {"repeats": 1, "warmup_steps": 1, "steps": 2}
@@ -55,6 +58,18 @@ def test_a_run_prints_a_line_for_each_target_and_its_summary_last(tmp_path):
         f"Report: {results / 'report.html'}",
     ]
     assert "Job stats" in (results / "snakemake.log").read_text()
+
+
+def test_a_target_is_not_printed_between_its_status_and_its_result(tmp_path, capsys):
+    plan = plan_of(write_config(tmp_path, {"s": SKIPPED}))
+    (job,) = plan.selected
+    tracker = Tracker(plan, manifest_of(plan), {"job": [job.folder]}, bar=False)
+    guard.run_job(job)
+    (job.folder / "result.csv").rename(job.folder / "partial")
+    tracker.update({"job"}, set())
+    (job.folder / "partial").rename(job.folder / "result.csv")
+    tracker.update({"job"}, set())
+    assert capsys.readouterr().out.splitlines()[1].startswith("[1/1] skipped: ")
 
 
 def test_a_terminal_gets_a_progress_bar(tmp_path):

@@ -18,7 +18,7 @@ from benchmill.pipeline.capture import Capture
 from benchmill.pipeline.estimate import TimeLeft, estimate_jobs
 from benchmill.pipeline.plan import Plan
 from benchmill.report import terminal
-from benchmill.results.outcome import LOG_FILE, Outcome, read_outcome
+from benchmill.results.outcome import LOG_FILE, RESULT_FILE, Outcome, read_outcome
 from benchmill.spec.text import printable
 
 if TYPE_CHECKING:
@@ -143,9 +143,7 @@ class Tracker:
             folders = self._pending[job]
             while folders:
                 outcome = read_outcome(folders[0])
-                # Snakemake may retry a failure, unless the Slurm job goes on to other targets.
-                final = job in ended or len(folders) > 1
-                if not (outcome and outcome.ended and (final or not outcome.status.fails)):
+                if not (outcome and outcome.ended and self._is_final(job, outcome, ended)):
                     doing += [self._describe(folders[0], outcome)] if outcome else []
                     break
                 self._report(folders.pop(0), outcome)
@@ -168,6 +166,14 @@ class Tracker:
     def explains_failure(self) -> bool:
         """Check that a target failed, and that no job ended without saving its status."""
         return self._failed and not self._lost
+
+    def _is_final(self, job: "DagJob", outcome: Outcome, ended: set["DagJob"]) -> bool:
+        """Check the outcome of the job's next folder."""
+        folder, *later = self._pending[job]
+        if outcome.status.fails:  # Snakemake may retry it, unless the job goes on to other targets.
+            return job in ended or bool(later)
+        # A target's result is renamed into place just after its status.
+        return job in ended or folder not in self._targets or (folder / RESULT_FILE).exists()
 
     def _describe(self, folder: Path, outcome: Outcome) -> str:
         if outcome.started is None:
