@@ -23,9 +23,8 @@ def running(cluster, words):
 
 def test_a_kill_a_time_limit_and_a_cancel(cluster, tmp_path):
     slow, gone = tmp_path / "slow", tmp_path / "gone"
-    config = write_config(
-        tmp_path, {"slow": hanging(slow, 1), "gone": hanging(gone, 2)}, defaults=ONCE
-    )
+    benchmarks = {"slow": hanging(slow, 1), "gone": hanging(gone, 2)}
+    config = write_config(tmp_path, benchmarks, defaults=ONCE, interleave=False)  # A job each.
     killed = cluster.start(config)
     wait_until(lambda: slow.exists() and gone.exists(), killed)
     old = {running(cluster, name) for name in ("slow", "gone")}  # At once, on the two nodes.

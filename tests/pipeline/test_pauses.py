@@ -12,9 +12,10 @@ from tests.support import wait_until
 
 # The run's process is a stand-in that only waits, and the clock is read when it has ended.
 PARENT = """
-import subprocess, sys, time
+import signal, subprocess, sys, time
 from benchmill.pipeline import launch, pauses
 
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
 start = subprocess.Popen
 sleeper = [sys.executable, "-c", "import time; time.sleep(600)"]
 subprocess.Popen = lambda command, **options: start(sleeper, **options)

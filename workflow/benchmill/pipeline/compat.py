@@ -225,7 +225,7 @@ class Snakemake:
     def keep_secrets_from_log(self) -> None:
         """Snakemake logs its command line, and that of a job which fails."""
         for place, word in enumerate(sys.argv):
-            if "=" in word and re.search(r"\b(env|extra.body)\b", word, re.IGNORECASE):
+            if "=" in word and _may_hold_secret(word):
                 sys.argv[place] = f"{word.partition('=')[0]}=..."
                 if not self.is_module:
                     self.keep_config_from_nodes()
@@ -326,3 +326,7 @@ def _parsed_flags() -> dict[str, Any]:
     while frame and frame.f_code is not snakemake.cli.args_to_api.__code__:
         frame = frame.f_back
     return vars(frame.f_locals["args"]) if frame else {}
+
+
+def _may_hold_secret(argument: str) -> bool:
+    return bool(re.search(r"\b(env|extra.body)\b", argument, re.IGNORECASE))
