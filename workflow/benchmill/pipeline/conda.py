@@ -126,7 +126,7 @@ def _standalone(file: Path, pins: Path, extras: set[str]) -> dict[str, Any]:
         if option == "--constraint":
             lines.append(f"{option} {shlex.quote(str(pins))}")
         elif option == "--editable":
-            lines += _requirements(extras | set(re.findall(r"\w+", value)))
+            lines += _requirements(extras | set(re.findall(r"[\w-]+", value)))
         else:
             lines.append(line)
     cuda = pins.stem.rpartition("-")[2]
