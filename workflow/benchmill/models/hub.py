@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -88,12 +88,10 @@ def hub_config(model: str, revision: str | None = None) -> dict[str, Any]:
 
 def _commit(model: str, revision: str | None, files: Sequence[str] = ("config.json",)) -> str:
     """The hub's cache keeps each file in a folder that is named after its commit."""
-    try:
-        return _download(model, revision, files[0]).parent.name
-    except NotOnHub:
-        if len(files) == 1:
-            raise
-    return _commit(model, revision, files[1:])
+    for file in files[:-1]:
+        with suppress(NotOnHub):
+            return _download(model, revision, file).parent.name
+    return _download(model, revision, files[-1]).parent.name
 
 
 def _timm_commit(name: str, revision: str | None) -> str | None:
@@ -103,10 +101,8 @@ def _timm_commit(name: str, revision: str | None) -> str | None:
         model, _, own = place.partition("@")
         return None if source == "local-dir" else _commit(model, revision or own or None)
     if "." in name:
-        try:
+        with suppress(NotOnHub):
             return _commit(f"timm/{name}", revision)
-        except NotOnHub:
-            pass
     # Only timm knows a model's default tag, and importing it here would import torch.
     asked = subprocess.run([sys.executable, "-Pc", _ASK_TIMM, name], capture_output=True, text=True)
     if asked.returncode:

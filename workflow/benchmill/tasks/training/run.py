@@ -50,10 +50,8 @@ class Training:
 
     def __init__(self, job: MeasureJob, device: Device, threads: int) -> None:
         self._job, self._device = job, device
-        settings, self._facts = (
-            cast(TrainingSettings, job.target.settings),
-            store.read_facts(job.model),
-        )
+        settings = cast(TrainingSettings, job.target.settings)
+        self._facts = store.read_facts(job.model)
         if settings.memory_format == "auto":
             convnet = self._facts.channels_last
             best = best_memory_format("pytorch", settings.precision, job.device, convnet)
