@@ -8,12 +8,12 @@ import numpy as np
 from numpy.random import Generator
 from scipy.special import stdtrit
 
-from benchmill.analysis.compare import Verdict, compare
-from benchmill.analysis.fleet import inspect
-from benchmill.analysis.measurements import Measurement, group
-from benchmill.analysis.sources import Source
+from benchmill.accept.fleet import inspect
+from benchmill.regress.compare import Verdict, compare
 from benchmill.results.rows import Row
 from benchmill.results.status import Status
+from benchmill.table.measurements import Measurement, group
+from benchmill.table.sources import Source
 
 _REPEATS = 7
 _MODELS = {"NVIDIA A100-SXM4-80GB": 1.0, "NVIDIA H100 80GB HBM3": 2.4}

@@ -13,9 +13,9 @@ from pathlib import Path
 from benchmarks import rtx
 from benchmill.config import load_suite
 from benchmill.machine.fingerprint import this_machine
-from benchmill.pipeline.plan import Plan
 from benchmill.pipeline.resources import find_config
-from benchmill.pipeline.restore import run_build
+from benchmill.plan.plan import Plan
+from benchmill.plan.restore import run_build
 from benchmill.results.outcome import read_outcome
 from benchmill.spec.jobs import JOB_FILE, EngineJob, Job, QuantizeJob, needs, read_job
 

@@ -23,7 +23,7 @@ from benchmill.machine.device import Cpu
 from benchmill.machine.fingerprint import this_machine
 from benchmill.models import causal
 from benchmill.models.decoders import folder_on_disk
-from benchmill.pipeline.plan import Plan
+from benchmill.plan.plan import Plan
 from benchmill.spec.jobs import MeasureJob
 from benchmill.tasks.generation import run
 from benchmill.timing.intervals import student

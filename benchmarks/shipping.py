@@ -11,18 +11,18 @@ from typing import Any
 import yaml
 
 from benchmarks.targets import job_for
-from benchmill.analysis.measurements import Measurement, group
-from benchmill.analysis.ratios import speed_ratio
-from benchmill.analysis.recommend import Bounds, recommend
-from benchmill.analysis.sources import load_source
-from benchmill.analysis.workloads import name_of
+from benchmill.deploy.profile import profile_job
 from benchmill.machine import host
-from benchmill.pipeline.profile import profile_job
 from benchmill.results.csvfile import read_rows
 from benchmill.results.outcome import RESULT_FILE
 from benchmill.results.profile import by_operator
 from benchmill.runner.turns import Member, take_turns
 from benchmill.spec.jobs import MeasureJob
+from benchmill.table.choices import Bounds, recommend
+from benchmill.table.measurements import Measurement, group
+from benchmill.table.ratios import speed_ratio
+from benchmill.table.sources import load_source
+from benchmill.table.workloads import name_of
 
 _ORT_INT8 = {"runtime": "onnxruntime", "precision": "int8"}
 _MODELS: dict[str, dict[str, Any]] = {

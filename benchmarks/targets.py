@@ -14,8 +14,8 @@ from benchmill.config import load_suite
 from benchmill.machine import host
 from benchmill.machine.device import Cpu
 from benchmill.machine.fingerprint import this_machine
-from benchmill.pipeline.jobs import needs
-from benchmill.pipeline.plan import Plan
+from benchmill.plan.jobs import needs
+from benchmill.plan.plan import Plan
 from benchmill.runner.guard import run_job
 from benchmill.spec.jobs import Job, MeasureJob
 from benchmill.tasks.running import Workload, run_module

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import spinner, targets
-from benchmill.analysis.levels import find_levels
+from benchmill.regress.levels import find_levels
 from benchmill.results.csvfile import read_rows, write_rows
 from benchmill.results.outcome import RESULT_FILE
 from benchmill.results.rows import Row

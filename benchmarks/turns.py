@@ -16,13 +16,13 @@ import yaml
 
 from benchmarks.neighbour import bursts
 from benchmarks.targets import job_for, run
-from benchmill.analysis.uncertainty import combined, error_of
 from benchmill.results.csvfile import read_rows
 from benchmill.results.outcome import RESULT_FILE
 from benchmill.results.rows import Row
 from benchmill.results.samples import read_samples
 from benchmill.runner.turns import Member, take_turns
 from benchmill.spec.jobs import MeasureJob
+from benchmill.table.uncertainty import combined, error_of
 
 _LAYERS = 25
 

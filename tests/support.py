@@ -10,8 +10,8 @@ import yaml
 
 from benchmill.config import load_suite
 from benchmill.machine.fingerprint import this_machine
-from benchmill.pipeline.jobs import needs
-from benchmill.pipeline.plan import Plan
+from benchmill.plan.jobs import needs
+from benchmill.plan.plan import Plan
 from benchmill.results.csvfile import read_rows
 from benchmill.results.outcome import RESULT_FILE
 from benchmill.runner import guard, worker

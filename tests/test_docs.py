@@ -3,9 +3,9 @@ import re
 import pytest
 
 from benchmill.config.reference import reference
-from benchmill.report.measurements import FLAG_MEANINGS
 from benchmill.results.rows import COLUMNS, UNITS
 from benchmill.results.status import Status
+from benchmill.table.words import FLAG_MEANINGS
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

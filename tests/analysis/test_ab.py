@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from benchmill.analysis.ab import MIN_ROUNDS, judge
+from benchmill.regress.verdicts import MIN_ROUNDS, judge
 from benchmill.results.samples import CaseSamples, Paired, Series
 from benchmill.summary.paired import sequential_half_width, sequential_p_value
 

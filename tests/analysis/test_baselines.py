@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from benchmill.analysis.derived import with_derived
-from benchmill.analysis.measurements import group
-from benchmill.analysis.recommend import speedup_over_plain
+from benchmill.table.choices import speedup_over_plain
+from benchmill.table.derived import with_derived
+from benchmill.table.measurements import group
 from tests.analysis.made import command, figure, records, saved
 
 

@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from benchmarks.decisions import compare_rates
-from benchmill.analysis.uncertainty import holm
+from benchmill.table.uncertainty import holm
 from tests.analysis.made import command, ended, figure, records, saved
 from tests.report.examples import save
 

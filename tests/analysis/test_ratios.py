@@ -2,10 +2,10 @@ import math
 
 import pytest
 
-from benchmill.analysis.derived import with_derived
-from benchmill.analysis.measurements import group
-from benchmill.analysis.ratios import speed_ratio
 from benchmill.report import terminal
+from benchmill.table.derived import with_derived
+from benchmill.table.measurements import group
+from benchmill.table.ratios import speed_ratio
 from tests.analysis.made import command, figure, records, saved
 from tests.report.examples import save
 

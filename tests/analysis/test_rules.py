@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import yaml
 
-from benchmill.analysis.rules.criteria import CriterionError, parse_criterion
+from benchmill.accept.rules.criteria import CriterionError, parse_criterion
 from tests.analysis.made import command, ended, figure, records, saved
 from tests.config.foreign import sample
 

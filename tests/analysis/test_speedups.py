@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from benchmill.analysis.derived import with_derived
+from benchmill.table.derived import with_derived
 from tests.analysis.made import command, figure, saved
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from benchmarks.trend import rates
-from benchmill.analysis.levels import find_levels
+from benchmill.regress.levels import find_levels
 from tests.analysis.made import command, figure, records, saved
 from tests.report.examples import NASTY, save
 

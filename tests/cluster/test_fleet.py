@@ -1,9 +1,9 @@
 """Fleets: a reservation's two nodes that are up and one that is down, and patterns on three."""
 
-from benchmill.analysis.fleet import inspect
-from benchmill.analysis.measurements import group
+from benchmill.accept.fleet import inspect
 from benchmill.results.csvfile import read_rows
 from benchmill.results.run import read_run
+from benchmill.table.measurements import group
 from tests.support import benchmill, write_config
 
 ONCE = {"repeats": 1, "warmup_steps": 1, "steps": 2, "threads": 1, "timeout": 900}

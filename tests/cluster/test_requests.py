@@ -15,14 +15,13 @@ from benchmill.config import ConfigError, load_suite
 from benchmill.machine import slurm
 from benchmill.machine.fingerprint import this_machine
 from benchmill.machine.gpus import Gpu, Gpus
-from benchmill.pipeline.plan import Plan
-from benchmill.pipeline.pool import shared_jobs
 from benchmill.pipeline.slurm import survey as surveying
-from benchmill.pipeline.slurm.fleet import groups, rounds_of
 from benchmill.pipeline.slurm.requests import allocation_request, allocations, request_for
-from benchmill.pipeline.slurm.site import Site
-from benchmill.pipeline.slurm.suspects import save_partners
-from benchmill.pipeline.state import State
+from benchmill.plan.node_groups import groups, rounds_of, save_partners
+from benchmill.plan.plan import Plan
+from benchmill.plan.pool import shared_jobs
+from benchmill.plan.site import Site
+from benchmill.plan.state import State
 from benchmill.runner import guard
 from benchmill.spec.jobs import needs
 from benchmill.spec.target import Target

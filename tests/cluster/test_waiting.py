@@ -13,10 +13,10 @@ from benchmill.machine import host, probe, slurm
 from benchmill.pipeline.compat import SlurmExecutor
 from benchmill.pipeline.slurm import environment, probes, watch
 from benchmill.pipeline.slurm.requests import Request
-from benchmill.pipeline.slurm.site import Site
 from benchmill.pipeline.slurm.suspects import choose_partners
 from benchmill.pipeline.slurm.waiting import Waiting
-from benchmill.pipeline.state import State
+from benchmill.plan.site import Site
+from benchmill.plan.state import State
 from benchmill.results.outcome import read_outcome
 from benchmill.results.rows import Row
 

@@ -41,7 +41,7 @@ def workers(folder):
 
 def install():
     folder, command = Path(os.environ[_FOLDER]), " ".join(sys.orig_argv)
-    if "benchmill.pipeline.trials" in command:  # The real runtimes would look for a real GPU.
+    if "benchmill.plan.trials" in command:  # The real runtimes would look for a real GPU.
         os._exit(0)
     if "benchmill.runner.worker" in command:
         _note_worker(folder, job := json.loads(Path(sys.orig_argv[-1]).read_bytes()))

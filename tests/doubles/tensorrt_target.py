@@ -97,7 +97,7 @@ def ship(request, folder, monkeypatch):
     }
     for name, fake in fakes.items():
         monkeypatch.setattr(torch.cuda, name, fake)
-    packed = import_module("benchmill.shipping.runtimes.tensor_rt").pack(request, folder)
+    packed = import_module("benchmill.deploy.export.runtimes.tensor_rt").pack(request, folder)
     manifest = {
         "inputs": [tensor.model_dump() for tensor in packed.inputs],
         "outputs": [tensor.model_dump() for tensor in packed.outputs],

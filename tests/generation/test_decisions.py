@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from benchmill.analysis.ab import judge_series
-from benchmill.analysis.measurements import group
+from benchmill.regress.verdicts import judge_series
 from benchmill.report.charts import generation
 from benchmill.report.charts.drawing import Machines
 from benchmill.results.samples import CaseSamples, DeviceSamples, Repeat, Samples, Series
+from benchmill.table.measurements import group
 from benchmill.tasks.generation.metrics import GENERATION_METRICS
 from tests.analysis.made import command, figure, records, saved
 

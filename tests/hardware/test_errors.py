@@ -5,13 +5,13 @@ import itertools
 import pytest
 import torch
 
-from benchmill.analysis.fleet import inspect
-from benchmill.analysis.measurements import group
+from benchmill.accept.fleet import inspect
 from benchmill.machine import monitor, nvml
 from benchmill.machine.gpus import Gpu
 from benchmill.results.samples import MONITOR_FILE, Reading, read_monitor
 from benchmill.runner.barrier import Barrier
 from benchmill.runner.repeat import repeat
+from benchmill.table.measurements import group
 from benchmill.tasks.device_memory import run as device_memory
 from tests.analysis.made import ended
 from tests.doubles.nvml import Card, Nvml

@@ -6,11 +6,11 @@ import re
 import pynvml
 import pytest
 
-from benchmill.analysis.fleet import inspect as inspect_fleet
-from benchmill.analysis.measurements import group
+from benchmill.accept.fleet import inspect as inspect_fleet
 from benchmill.machine import gpu_state, nvml, xid
 from benchmill.machine.fingerprint import this_machine
 from benchmill.results.outcome import RESULT_FILE
+from benchmill.table.measurements import group
 from benchmill.tasks.health import load, run
 from tests.analysis.made import command, ended, records, saved
 from tests.doubles import cuda

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from benchmill.analysis.derived import with_derived
 from benchmill.results.peaks import vendor_peak
 from benchmill.results.rows import Row
+from benchmill.table.derived import with_derived
 from benchmill.tasks.matmul.spec import MatmulSettings
 
 A100 = "NVIDIA A100-SXM4-80GB"

@@ -14,9 +14,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from benchmill.config import ConfigError, load_suite
 from benchmill.machine.fingerprint import this_machine
 from benchmill.models import causal, from_timm, hub, store
-from benchmill.pipeline.commits import with_commits
-from benchmill.pipeline.estimate import describe_estimate
-from benchmill.pipeline.plan import Plan
+from benchmill.plan.commits import with_commits
+from benchmill.plan.estimate import describe_estimate
+from benchmill.plan.plan import Plan
 from benchmill.spec.endpoint import Endpoint
 from benchmill.spec.jobs import FACTS_FILE
 from benchmill.spec.model import ModelInstance, ModelSpec

@@ -10,8 +10,8 @@ import pytest
 from benchmill.config import ConfigError, load_suite
 from benchmill.machine import reads
 from benchmill.machine.fingerprint import this_machine
-from benchmill.pipeline.checkouts import checkouts_of
-from benchmill.pipeline.plan import Plan
+from benchmill.plan.plan import Plan
+from benchmill.regress.checkouts import checkouts_of
 from tests.support import benchmill, write_config
 
 NET = """

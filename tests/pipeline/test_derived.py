@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from benchmill.analysis.derived import with_derived
 from benchmill.results.rows import Row
+from benchmill.table.derived import with_derived
 
 
 def target(name, ranks, step_ms, batch=10, **params):

@@ -10,8 +10,8 @@ from benchmill.config import ConfigError, load_suite
 from benchmill.pipeline import lifecycle
 from benchmill.pipeline.ownership import require_own_folder
 from benchmill.report import write_reports
-from benchmill.report.tables import write_tables
 from benchmill.results.csvfile import read_rows
+from benchmill.table.wide import write_tables
 from tests.support import ROOT, benchmill, plan_of, snakemake, write_config
 
 RELEASED = ROOT / "tests" / "results" / "release-1" / "run"

@@ -13,7 +13,8 @@ from tests.support import wait_until
 # The run's process is a stand-in that only waits, and the clock is read when it has ended.
 PARENT = """
 import signal, subprocess, sys, time
-from benchmill.pipeline import launch, pauses
+from benchmill.pipeline import launch
+from benchmill.pipeline import pauses
 
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
 start = subprocess.Popen

@@ -10,22 +10,22 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from benchmill.analysis.derived import with_derived
 from benchmill.config import ConfigError, load_suite
 from benchmill.machine import affinity, host, nvml
 from benchmill.machine.fingerprint import this_machine
 from benchmill.machine.gpus import Gpus
 from benchmill.machine.lock import machine_lock
-from benchmill.pipeline import estimate, preflight
-from benchmill.pipeline.estimate import due_jobs, estimate_jobs
-from benchmill.pipeline.pool import shared_jobs
 from benchmill.pipeline.resources import shipped_configs
+from benchmill.plan import estimate, preflight
+from benchmill.plan.estimate import due_jobs, estimate_jobs
+from benchmill.plan.pool import shared_jobs
 from benchmill.results.csvfile import read_rows, write_rows
 from benchmill.results.outcome import RESULT_FILE, Outcome
 from benchmill.results.rows import status_row
 from benchmill.results.status import TargetError
 from benchmill.runner import guard, lease
 from benchmill.spec.jobs import GpuPool
+from benchmill.table.derived import with_derived
 from tests.analysis.made import command, figure, records, saved
 from tests.doubles import machine as fake
 from tests.support import NETS, ROOT, plan_of, wait_until, write_config

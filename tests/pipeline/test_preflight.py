@@ -10,8 +10,8 @@ from benchmill import doctor
 from benchmill.config import ConfigError
 from benchmill.machine.fingerprint import this_machine
 from benchmill.machine.gpus import Gpus
-from benchmill.pipeline import preflight, trials
-from benchmill.pipeline.preflight import require_runtimes
+from benchmill.plan import preflight, trials
+from benchmill.plan.preflight import require_runtimes
 from tests.doubles import tensorrt
 from tests.doubles.packages import add_package
 from tests.doubles.tensorrt_target import GPU

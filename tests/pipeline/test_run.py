@@ -16,10 +16,11 @@ from typer.testing import CliRunner
 
 import benchmill as api
 from benchmill.cli import app
-from benchmill.pipeline import estimate, lifecycle
-from benchmill.pipeline.aggregate import manifest_of
+from benchmill.pipeline import lifecycle
 from benchmill.pipeline.display import Tracker
-from benchmill.pipeline.state import State
+from benchmill.plan import estimate
+from benchmill.plan.aggregate import manifest_of
+from benchmill.plan.state import State
 from benchmill.results.csvfile import write_rows
 from benchmill.results.files import reserved
 from benchmill.results.rows import COLUMNS, Row

@@ -13,8 +13,9 @@ import pytest
 import yaml
 
 from benchmill.config import ConfigError, load_suite, parse_overrides
-from benchmill.pipeline import cache, lifecycle
-from benchmill.pipeline.quick import load_argument, save_config
+from benchmill.deploy.quick import load_argument, save_config
+from benchmill.pipeline import lifecycle
+from benchmill.plan import cache
 from benchmill.report import write_reports
 from benchmill.results.csvfile import read_rows, write_rows
 from benchmill.results.status import Status

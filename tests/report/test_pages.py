@@ -7,11 +7,11 @@ from html.parser import HTMLParser
 import pytest
 
 from benchmarks.invented import Inventor
-from benchmill.analysis.measurements import group
 from benchmill.report import write_reports
 from benchmill.report.charts.inference import frontier
 from benchmill.report.charts.roofline import intensity
 from benchmill.results.run import read_run
+from benchmill.table.measurements import group
 from tests.analysis.made import command, ended, figure, saved
 from tests.report.examples import NASTY, nasty_rows, save, troubled_fleet, workstation
 
@@ -198,7 +198,7 @@ def test_flops_for_each_byte(task, case, flops, expected):
 
 def test_what_every_job_imports_stays_light():
     code = (
-        "import sys, benchmill.commands.results, benchmill.report.tables;"
+        "import sys, benchmill.commands.results, benchmill.table.wide;"
         "print([name for name in ('pandas', 'plotly', 'scipy', 'jinja2') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

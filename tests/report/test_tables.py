@@ -4,9 +4,9 @@ import csv
 
 import pytest
 
-from benchmill.report.measurements import tally
-from benchmill.report.tables import write_tables
 from benchmill.report.terminal import show, target_line
+from benchmill.table.wide import write_tables
+from benchmill.table.words import tally
 from tests.analysis.made import ended, figure
 from tests.report.examples import save
 

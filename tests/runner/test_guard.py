@@ -12,7 +12,7 @@ import pytest
 
 from benchmill.machine.lock import machine_lock
 from benchmill.pipeline import lifecycle
-from benchmill.pipeline.aggregate import aggregate, manifest_of
+from benchmill.plan.aggregate import aggregate, manifest_of
 from benchmill.results.outcome import Outcome, read_outcome
 from benchmill.runner import entry, failures, guard
 from tests.support import job_for, measure, wait_until

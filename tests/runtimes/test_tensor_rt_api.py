@@ -6,7 +6,7 @@ from enum import Enum
 import onnx
 import pytest
 
-from benchmill.pipeline import trials
+from benchmill.plan import trials
 from benchmill.results.status import TargetError
 from benchmill.runtimes.tensor_rt import _TORCH_TYPES
 from tests.doubles import tensorrt as double
@@ -124,7 +124,7 @@ def test_our_logger_and_a_failed_start_on_the_real_bindings(real):
     done = real.python(
         "-c",
         """
-from benchmill.pipeline import trials
+from benchmill.plan import trials
 from benchmill.results.status import TargetError
 from benchmill.runtimes.tensor_rt_library import load_library
 

@@ -1,6 +1,6 @@
 import pytest
 
-from benchmill.shipping import check
+from benchmill.deploy.export import check
 
 
 @pytest.fixture(scope="package", autouse=True)

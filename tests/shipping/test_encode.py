@@ -13,9 +13,9 @@ import tokenizers
 import torch
 from torchvision import transforms
 
+from benchmill.deploy.export import package as packages
+from benchmill.deploy.export import worker
 from benchmill.results.status import TargetError
-from benchmill.shipping import package as packages
-from benchmill.shipping import worker
 from tests.analysis.made import command
 from tests.models.test_recipes import IMAGES, TEXTS, save_tokenizer
 from tests.shipping.test_export import draft

@@ -12,14 +12,14 @@ import pytest
 import torch
 
 from benchmill.config import ConfigError
+from benchmill.deploy.export import worker
+from benchmill.deploy.export.folder import staged
+from benchmill.deploy.export.manifest import MANIFEST_FILE, Manifest
+from benchmill.deploy.export.runtimes import onnx_runtime
+from benchmill.deploy.export.session import PackageSession
 from benchmill.models import store
 from benchmill.results.files import write_text
 from benchmill.results.status import TargetError
-from benchmill.shipping import worker
-from benchmill.shipping.folder import staged
-from benchmill.shipping.manifest import MANIFEST_FILE, Manifest
-from benchmill.shipping.runtimes import onnx_runtime
-from benchmill.shipping.session import PackageSession
 from tests.analysis.made import command, ended, figure, saved
 from tests.doubles import tensorrt as double
 from tests.doubles.tensorrt_target import Target, ship
@@ -249,7 +249,7 @@ def test_a_folder_that_is_not_empty_is_left_alone(tmp_path):
 KILLED = """
 import os, sys
 from pathlib import Path
-from benchmill.shipping.folder import staged
+from benchmill.deploy.export.folder import staged
 rename = Path.rename
 Path.rename = lambda *paths: (rename(*paths), os._exit(9))
 with staged(Path(sys.argv[1])) as package:

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from benchmill.shipping.runtimes import pytorch
+from benchmill.deploy.export.runtimes import pytorch
 from tests.doubles import tensorrt as double
 from tests.doubles.tensorrt_target import Target, ship
 

@@ -5,12 +5,12 @@ import math
 import pytest
 
 from benchmill.config import load_suite
+from benchmill.deploy.tune.rounds import RoundRunner
 from benchmill.machine.fingerprint import this_machine
 from benchmill.pipeline.launch import Ending
-from benchmill.pipeline.plan import Plan
+from benchmill.plan.plan import Plan
 from benchmill.results.outcome import Outcome
 from benchmill.spec.jobs import needs
-from benchmill.tuning.rounds import RoundRunner
 from tests.analysis.made import ended, figure, saved
 from tests.support import write_config
 
@@ -25,7 +25,7 @@ def run(suite, monkeypatch, launch, targets, deadline=math.inf, planned_end=math
     def launch_apart(suite, flags, summary, should_stop):
         return launch(Plan(suite, this_machine(False)), should_stop)
 
-    monkeypatch.setattr("benchmill.tuning.rounds.launch_apart", launch_apart)
+    monkeypatch.setattr("benchmill.deploy.tune.rounds.launch_apart", launch_apart)
     return RoundRunner(suite, this_machine(False), []).run("1", targets, deadline, planned_end)
 
 

@@ -4,17 +4,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmill.analysis.measurements import group
-from benchmill.analysis.recommend import Bounds
-from benchmill.analysis.sources import Source
 from benchmill.config import ConfigError, load_mapping
+from benchmill.deploy.tune import answer, tuner
+from benchmill.deploy.tune.space import QUANTIZED_LIMITS, Space, goal_of
 from benchmill.machine.fingerprint import this_machine
 from benchmill.machine.gpus import Gpus
 from benchmill.pipeline.pauses import active_time
 from benchmill.results.rows import plan_columns
+from benchmill.table.choices import Bounds
+from benchmill.table.measurements import group
+from benchmill.table.sources import Source
 from benchmill.tasks.inference.fidelity import LIMITS
-from benchmill.tuning import answer, tuner
-from benchmill.tuning.space import QUANTIZED_LIMITS, Space, goal_of
 from tests.analysis.made import command, ended, figure
 from tests.doubles.tensorrt_target import GPU
 
@@ -272,7 +272,9 @@ def test_without_a_final_round_the_best_so_far_wins_and_says_so(tune):
 
 def test_random_weights_get_an_answer_and_no_package(tune, tmp_path, monkeypatch):
     searcher = SimpleNamespace(tune=lambda deadline: tune(Rounds(), weights="random", threads=1))
-    monkeypatch.setattr("benchmill.tuning.start.start", lambda *arguments: (searcher, "latency"))
+    monkeypatch.setattr(
+        "benchmill.deploy.tune.start.start", lambda *arguments: (searcher, "latency")
+    )
     monkeypatch.setattr("signal.signal", lambda *arguments: None)
     result = command("tune", "resnet18", "--output", tmp_path / "shipped")
     assert result.exit_code == 0 and "Winner: openvino int8" in result.stdout

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pandas as pd
 
-from benchmill.analysis.sources import load_rows
-from benchmill.analysis.varied import varied_settings
 from benchmill.config import ConfigError, load_mapping, load_suite
 from benchmill.pipeline.launch import launch_apart
 from benchmill.pipeline.resources import find_config
 from benchmill.results.csvfile import ResultsError
 from benchmill.results.rows import COLUMNS, PLAN_COLUMNS, plan_columns
 from benchmill.spec.target import Suite
+from benchmill.table.sources import load_rows
+from benchmill.table.varied import varied_settings
 
 __all__ = ["ConfigError", "ResultsError", "load_results", "plan", "run"]
 

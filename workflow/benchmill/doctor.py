@@ -11,7 +11,7 @@ from typing import Literal
 
 from benchmill.machine.fingerprint import Machine, this_machine
 from benchmill.machine.software import WHEELS, module_file, version
-from benchmill.pipeline.preflight import PACKAGES, find_fault
+from benchmill.plan.preflight import PACKAGES, find_fault
 from benchmill.runtimes.registry import RUNTIMES
 
 

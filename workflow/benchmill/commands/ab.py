@@ -45,8 +45,8 @@ def ab(
       benchmill ab main/bench.yaml branch/bench.yaml --margin 2%
       benchmill ab my.yaml my.yaml --new-python upgraded/bin/python
     """
-    from benchmill.pipeline.ab import Side, require_common_targets, run_ab
-    from benchmill.pipeline.checkouts import checkouts_of
+    from benchmill.regress.ab import Side, require_common_targets, run_ab
+    from benchmill.regress.checkouts import checkouts_of
     from benchmill.report.answers import comparison_table, show_comparison
     from benchmill.report.pages import markdown_of
 

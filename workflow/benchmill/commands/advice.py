@@ -5,13 +5,13 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmill.analysis.measurements import Measurement
-from benchmill.analysis.recommend import Advice, Bounds, recommend
-from benchmill.analysis.sources import Source, load_source
 from benchmill.config import ConfigError
+from benchmill.deploy.export.package import require_exportable
 from benchmill.report.answers import show_advice
-from benchmill.shipping.package import require_exportable
 from benchmill.spec.hashing import slug
+from benchmill.table.choices import Advice, Bounds, recommend
+from benchmill.table.measurements import Measurement
+from benchmill.table.sources import Source, load_source
 
 
 def show_with_exports(advice: Sequence[Advice], source: Source, csv: bool = False) -> None:

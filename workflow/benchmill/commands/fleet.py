@@ -6,16 +6,16 @@ from typing import Annotated
 
 import typer
 
-from benchmill.analysis.matching import align, changed_settings
-from benchmill.analysis.measurements import Measurement, list_text
-from benchmill.analysis.sources import Source, load_source, load_sources
-from benchmill.analysis.verdicts import host_list
+from benchmill.accept.verdicts import host_list
 from benchmill.commands import Csv, HostList
 from benchmill.commands.results import Margin, Several, exit_on_bad_results, warn
 from benchmill.config import exit_on_bad_input
 from benchmill.config.pass_marks import read_pass_marks
 from benchmill.pipeline.resources import find_config
 from benchmill.results.csvfile import ResultsError
+from benchmill.table.matching import align, changed_settings
+from benchmill.table.measurements import Measurement, list_text
+from benchmill.table.sources import Source, load_source, load_sources
 
 commands = typer.Typer()
 
@@ -42,8 +42,8 @@ def fleet(
     csv: Csv = False,
 ) -> None:
     """Find slow, failing or missing nodes and GPUs, and pass or fail each node. Exits 1 for any."""
-    from benchmill.analysis.expected import Expected
-    from benchmill.analysis.fleet import MIN_PEERS, inspect
+    from benchmill.accept.expected import Expected
+    from benchmill.accept.fleet import MIN_PEERS, inspect
     from benchmill.report.answers import show_inspection
     from benchmill.report.verdicts import write_verdicts
 

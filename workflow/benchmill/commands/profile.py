@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from benchmill.analysis.sources import load_source
 from benchmill.commands import Csv
 from benchmill.commands.results import Results
 from benchmill.results.csvfile import ResultsError
 from benchmill.results.status import TargetError
 from benchmill.spec.text import printable
+from benchmill.table.sources import load_source
 
 commands = typer.Typer()
 
@@ -23,7 +23,7 @@ def profile(
     csv: Csv = False,
 ) -> None:
     """Run an inference target again, and show its time and its error against fp32 by layer."""
-    from benchmill.pipeline.profile import job_of, profile_job
+    from benchmill.deploy.profile import job_of, profile_job
     from benchmill.report.layers import show_profile
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -10,11 +10,11 @@ from typing import Annotated, Any
 
 import typer
 
-from benchmill.analysis.sources import load_source, load_sources
 from benchmill.commands import Csv
 from benchmill.report import foreign_reports
 from benchmill.results.csvfile import RESULTS_FILE, ResultsError, collector_paused
 from benchmill.spec.text import printable
+from benchmill.table.sources import load_source, load_sources
 
 commands = typer.Typer()
 
@@ -126,9 +126,9 @@ def recommend(
     csv: Csv = False,
 ) -> None:
     """Name each model's fastest runtime, precision and batch size within your bounds."""
-    from benchmill.analysis import recommend as analysis
-    from benchmill.analysis.generation import recommend_generation
     from benchmill.commands.advice import show_with_exports
+    from benchmill.table import choices as analysis
+    from benchmill.table.generation_choices import recommend_generation
 
     bounds = analysis.Bounds(max_latency, max_error, max_top1_loss, max_memory, max_ttft, max_tpot)
     with exit_on_bad_results():
@@ -152,7 +152,7 @@ def compare(
     csv: Csv = False,
 ) -> None:
     """Compare two runs. Exits 1 if a target got slower, now fails or is missing."""
-    from benchmill.analysis import compare as analysis
+    from benchmill.regress import compare as analysis
     from benchmill.report.answers import show_comparison
 
     with exit_on_bad_results():
@@ -172,7 +172,7 @@ def trend(
     csv: Csv = False,
 ) -> None:
     """Show each headline metric over time, and name the runs at which its level changed."""
-    from benchmill.analysis import trend as analysis
+    from benchmill.regress import trend as analysis
     from benchmill.report.history import show_trend
 
     with exit_on_bad_results():

@@ -8,12 +8,12 @@ from typing import Annotated
 
 import typer
 
-from benchmill.analysis.measurements import group_by
-from benchmill.analysis.verdicts import host_list
+from benchmill.accept.verdicts import host_list
 from benchmill.commands import Csv, HostList
 from benchmill.commands.results import exit_on_bad_results, warn
 from benchmill.config import exit_on_bad_input
 from benchmill.results.csvfile import print_csv
+from benchmill.table.measurements import group_by
 
 commands = typer.Typer()
 
@@ -44,10 +44,10 @@ def diagnose(
     csv: Csv = False,
 ) -> None:
     """Pass or fail each node by SuperBench's rules. Exits 1 if a node fails."""
-    from benchmill.analysis.rules import diagnosis
-    from benchmill.analysis.rules.baseline import read_baseline
-    from benchmill.analysis.rules.files import read_diagnosis_rules
-    from benchmill.analysis.rules.table import load_table
+    from benchmill.accept.rules import diagnosis
+    from benchmill.accept.rules.baseline import read_baseline
+    from benchmill.accept.rules.files import read_diagnosis_rules
+    from benchmill.accept.rules.table import load_table
     from benchmill.report.verdicts import show_verdicts, write_verdicts
 
     with _checked() as warnings:
@@ -73,9 +73,9 @@ def summarize(
     csv: Csv = False,
 ) -> None:
     """Print statistics over all nodes as Markdown, by SuperBench's summary rules."""
-    from benchmill.analysis.rules import summary
-    from benchmill.analysis.rules.files import read_summary_rules
-    from benchmill.analysis.rules.table import load_table
+    from benchmill.accept.rules import summary
+    from benchmill.accept.rules.files import read_summary_rules
+    from benchmill.accept.rules.table import load_table
     from benchmill.report.pages import markdown_text
 
     with _checked() as warnings:
@@ -106,10 +106,10 @@ def baseline(
     ] = None,
 ) -> None:
     """Print a baseline.json for `diagnose`: each metric's mean over a fleet."""
-    from benchmill.analysis.rules.baseline import make_baseline
-    from benchmill.analysis.rules.files import read_diagnosis_rules, read_summary_rules
-    from benchmill.analysis.rules.summary import rules_for_all
-    from benchmill.analysis.rules.table import load_table
+    from benchmill.accept.rules.baseline import make_baseline
+    from benchmill.accept.rules.files import read_diagnosis_rules, read_summary_rules
+    from benchmill.accept.rules.summary import rules_for_all
+    from benchmill.accept.rules.table import load_table
 
     with _checked() as warnings:
         pooling = read_summary_rules(summary_rules, warnings) if summary_rules else None

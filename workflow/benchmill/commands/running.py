@@ -11,7 +11,7 @@ import typer
 
 from benchmill.commands import ConfigOrModel, Csv, Data, Pairs
 from benchmill.config import ConfigError, exit_on_bad_input, parse_overrides
-from benchmill.pipeline.bounds import describe_bound, format_duration
+from benchmill.plan.bounds import describe_bound, format_duration
 from benchmill.results.csvfile import ResultsError, print_csv
 from benchmill.results.rows import PLAN_COLUMNS, plan_columns
 from benchmill.spec.text import printable
@@ -48,9 +48,9 @@ def run(
       benchmill run a100 --profile profiles/slurm  # on a Slurm cluster
     """
     from benchmill.config.quick import require_data_used, with_data
+    from benchmill.deploy.quick import load_argument, require_loadable, save_config
     from benchmill.pipeline.launch import launch
     from benchmill.pipeline.ownership import require_own_folder
-    from benchmill.pipeline.quick import load_argument, require_loadable, save_config
 
     flags, more_pairs = _take_config_pairs(context.args)
     with exit_on_bad_input():
@@ -72,9 +72,9 @@ def run(
 @commands.command()
 def plan(config: ConfigOrModel, pairs: Pairs = None, csv: Csv = False) -> None:
     """List a config's targets and estimate how long a run takes, without running anything."""
-    from benchmill.analysis.measurements import chosen_settings
-    from benchmill.pipeline.estimate import describe_estimate, describe_shortages
-    from benchmill.pipeline.quick import load_argument
+    from benchmill.deploy.quick import load_argument
+    from benchmill.plan.estimate import describe_estimate, describe_shortages
+    from benchmill.table.measurements import chosen_settings
 
     with exit_on_bad_input():
         suite = load_argument(config, parse_overrides(pairs or [])).suite
@@ -145,7 +145,7 @@ def clean(
     ] = False,
 ) -> None:
     """Free the cache of weights, graphs and engines. Results stay, and are not measured again."""
-    from benchmill.pipeline import cache
+    from benchmill.plan import cache
 
     with exit_on_bad_input():
         folder = cache.find_cache(results)

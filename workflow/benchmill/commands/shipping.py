@@ -9,11 +9,11 @@ from typing import Annotated
 
 import typer
 
-from benchmill.analysis.sources import load_source
 from benchmill.commands.results import Results
 from benchmill.config import ConfigError, exit_on_bad_input
 from benchmill.results.csvfile import ResultsError
 from benchmill.results.status import TargetError
+from benchmill.table.sources import load_source
 
 commands = typer.Typer()
 
@@ -37,8 +37,8 @@ def export(
     Example:
       benchmill export results/mine onnxruntime-int8 --output shipped
     """
-    from benchmill.shipping import package
-    from benchmill.shipping.terminal import show_package
+    from benchmill.deploy.export import package
+    from benchmill.deploy.export.terminal import show_package
 
     with exit_on_failure():
         source = load_source(results)

@@ -66,12 +66,12 @@ def tune(
       benchmill tune hf:ID --data sentences.csv --max-top1-loss 1 --output shipped
     """
     deadline = active_time() + budget
-    from benchmill.analysis.recommend import Bounds, has_random_weights
     from benchmill.commands.advice import export_offer
-    from benchmill.shipping import package
-    from benchmill.shipping.terminal import show_package
-    from benchmill.tuning import answer, space
-    from benchmill.tuning.start import start
+    from benchmill.deploy.export import package
+    from benchmill.deploy.export.terminal import show_package
+    from benchmill.deploy.tune import answer, space
+    from benchmill.deploy.tune.start import start
+    from benchmill.table.choices import Bounds, has_random_weights
 
     bounds = Bounds(max_latency, max_error, max_top1_loss, max_memory)
     with exit_on_failure(), pausing():

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
-from benchmill.analysis.varied import varied_settings
 from benchmill.pipeline import lifecycle
-from benchmill.pipeline.aggregate import Entry, Manifest, rows_of
-from benchmill.pipeline.bounds import format_duration
 from benchmill.pipeline.capture import Capture
-from benchmill.pipeline.estimate import TimeLeft, estimate_jobs
-from benchmill.pipeline.plan import Plan
+from benchmill.plan.aggregate import Entry, Manifest, rows_of
+from benchmill.plan.bounds import format_duration
+from benchmill.plan.estimate import TimeLeft, estimate_jobs
+from benchmill.plan.plan import Plan
 from benchmill.report import terminal
 from benchmill.results.outcome import LOG_FILE, RESULT_FILE, Outcome, read_outcome
 from benchmill.spec.text import printable
+from benchmill.table.varied import varied_settings
 
 if TYPE_CHECKING:
     from benchmill.pipeline.compat import DagJob, Snakemake

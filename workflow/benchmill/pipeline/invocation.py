@@ -9,7 +9,7 @@ from typing import Any
 from benchmill.config import ConfigError, load_mapping, load_suite, parse_overrides
 from benchmill.pipeline.compat import Snakemake, runs_jobs
 from benchmill.pipeline.resources import CONFIG_KEY, default_profile, find_config
-from benchmill.pipeline.slurm.site import Site
+from benchmill.plan.site import Site
 from benchmill.spec.target import Suite
 
 _PLACED_RULES = ("measure", "measure_nodes", "engine")

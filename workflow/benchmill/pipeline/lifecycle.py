@@ -13,18 +13,18 @@ from pathlib import Path
 
 from benchmill.config import SUMMARY_FILE
 from benchmill.machine import slurm
-from benchmill.pipeline import integrity
-from benchmill.pipeline.aggregate import Manifest, aggregate, manifest_of
-from benchmill.pipeline.plan import Plan
-from benchmill.pipeline.state import State
+from benchmill.plan import integrity
+from benchmill.plan.aggregate import Manifest, aggregate, manifest_of
+from benchmill.plan.plan import Plan
+from benchmill.plan.state import State
 from benchmill.report import REPORT_FILES, write_reports
-from benchmill.report.tables import TABLES_FOLDER, remove_tables
 from benchmill.results.csvfile import read_rows
 from benchmill.results.files import remove_partials, write_text
 from benchmill.results.outcome import FAILED_LOG_FILE, FAILED_STATUS_FILE, RESULT_FILE, STATUS_FILE
 from benchmill.results.run import RUN_FILE
 from benchmill.spec.jobs import JOB_FILE, MeasureJob
 from benchmill.spec.secrets import redacted
+from benchmill.table.wide import TABLES_FOLDER, remove_tables
 
 # After Ctrl-C, a rule's thread may still be writing when `finish` is called.
 _WRITING_RESULTS = threading.Lock()

@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from benchmill.config import ConfigError
-from benchmill.pipeline.state import State
+from benchmill.plan.state import State
 from benchmill.report import foreign_reports
-from benchmill.report.tables import TABLES_FOLDER, is_table, table_of
 from benchmill.results.files import may_replace
 from benchmill.results.run import RUN_FILE
 from benchmill.spec.jobs import JOB_FILE
 from benchmill.spec.target import Suite
+from benchmill.table.wide import TABLES_FOLDER, is_table, table_of
 
 _RUN_START = rb'\s*\{\s*"format":\s*\d+,\s*"name":'
 _ELSEWHERE = "choose another folder with `--set name=NAME` or `--set results=FOLDER`"

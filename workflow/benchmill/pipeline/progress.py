@@ -7,8 +7,8 @@ from typing import Literal
 from pydantic import ValidationError
 
 from benchmill.machine import slurm
-from benchmill.pipeline.aggregate import Entry, Manifest, failure_of
-from benchmill.pipeline.state import State
+from benchmill.plan.aggregate import Entry, Manifest, failure_of
+from benchmill.plan.state import State
 from benchmill.report import REPORT_FILES
 from benchmill.results.csvfile import RESULTS_FILE, ResultsError, read_rows
 from benchmill.results.outcome import RESULT_FILE, read_outcome

@@ -14,17 +14,11 @@ from filelock import FileLock
 from benchmill.config import ConfigError, exit_on_bad_input
 from benchmill.machine import slurm
 from benchmill.machine.fingerprint import this_machine
-from benchmill.pipeline import cache, integrity, lifecycle
-from benchmill.pipeline.aggregate import manifest_of
-from benchmill.pipeline.commits import with_commits
+from benchmill.pipeline import lifecycle
 from benchmill.pipeline.compat import SlurmExecutor
 from benchmill.pipeline.conda import Environment
-from benchmill.pipeline.devices import require_devices, require_one_node
 from benchmill.pipeline.invocation import Invocation
 from benchmill.pipeline.ownership import require_own_folder
-from benchmill.pipeline.plan import Plan
-from benchmill.pipeline.pool import shared_jobs
-from benchmill.pipeline.preflight import require_runtimes
 from benchmill.pipeline.slurm import environment as slurm_environment
 from benchmill.pipeline.slurm.requests import (
     Request,
@@ -37,7 +31,14 @@ from benchmill.pipeline.slurm.second_round import submit_second_round, with_seco
 from benchmill.pipeline.slurm.survey import survey
 from benchmill.pipeline.slurm.waiting import Waiting
 from benchmill.pipeline.slurm.watch import UNCERTAIN_STATES, Submission, Watcher
-from benchmill.pipeline.state import State
+from benchmill.plan import cache, integrity
+from benchmill.plan.aggregate import manifest_of
+from benchmill.plan.commits import with_commits
+from benchmill.plan.devices import require_devices, require_one_node
+from benchmill.plan.plan import Plan
+from benchmill.plan.pool import shared_jobs
+from benchmill.plan.preflight import require_runtimes
+from benchmill.plan.state import State
 from benchmill.results.files import is_full, reserved, write_text
 from benchmill.spec.jobs import JOB_FILE, MeasureJob
 from benchmill.spec.target import Suite

@@ -13,10 +13,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from benchmill.config import ConfigError
-from benchmill.pipeline import aggregate, conda, lifecycle
+from benchmill.pipeline import conda, lifecycle
 from benchmill.pipeline.compat import DagJob, Snakemake, ancient, touch
 from benchmill.pipeline.display import Display
-from benchmill.pipeline.estimate import due_jobs, host_mib, job_seconds
 from benchmill.pipeline.invocation import (
     Invocation,
     require_one_config,
@@ -28,7 +27,9 @@ from benchmill.pipeline.session import REQUEST_FILE, Session, exit_on_refusal
 from benchmill.pipeline.signals import stop_jobs_on_signal
 from benchmill.pipeline.slurm.environment import keep_config_on_node
 from benchmill.pipeline.slurm.requests import RESOURCE_NAMES, Resources
-from benchmill.pipeline.state import State
+from benchmill.plan import aggregate
+from benchmill.plan.estimate import due_jobs, host_mib, job_seconds
+from benchmill.plan.state import State
 from benchmill.report import REPORT_FILES, write_reports
 from benchmill.results.outcome import RESULT_FILE
 from benchmill.runner.lifetime import PARENT

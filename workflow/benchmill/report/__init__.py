@@ -15,7 +15,7 @@ def foreign_reports(folder: Path) -> list[Path]:
 
 def write_reports(folder: Path) -> None:
     # Every job imports this package, and SciPy and Plotly are slow to import.
-    from benchmill.analysis.sources import load_source
     from benchmill.report.pages import write_pages
+    from benchmill.table.sources import load_source
 
     write_pages([load_source(folder)], folder)

@@ -7,9 +7,13 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from benchmill.analysis.findings import Finding
-from benchmill.analysis.generation import GenerationOption, metrics_text
-from benchmill.analysis.measurements import (
+from benchmill.accept.findings import Finding
+from benchmill.report.terminal import console, print_table
+from benchmill.report.verdicts import show_verdicts
+from benchmill.results.csvfile import print_csv
+from benchmill.table.choices import Advice, Option
+from benchmill.table.generation_choices import GenerationOption, metrics_text
+from benchmill.table.measurements import (
     Measurement,
     group_by,
     list_text,
@@ -18,15 +22,11 @@ from benchmill.analysis.measurements import (
     unit_of,
     value_text,
 )
-from benchmill.analysis.recommend import Advice, Option
-from benchmill.report.measurements import device_text, devices_text
-from benchmill.report.terminal import console, print_table
-from benchmill.report.verdicts import show_verdicts
-from benchmill.results.csvfile import print_csv
+from benchmill.table.words import device_text, devices_text
 
 if TYPE_CHECKING:  # These two import SciPy, which `recommend` can do without.
-    from benchmill.analysis.compare import Change, Comparison
-    from benchmill.analysis.fleet import Inspection
+    from benchmill.accept.fleet import Inspection
+    from benchmill.regress.compare import Change, Comparison
 
 _SETTINGS = ("target", "runtime", "precision", "scenario", "batch_size", "params")
 _ADVICE_COLUMNS = (
@@ -114,7 +114,7 @@ def comparison_table(
     comparison: "Comparison", margin: float
 ) -> tuple[list[dict[str, str]], int, str]:
     """Return the lines with the worst first, the number left out, and the count of each verdict."""
-    from benchmill.analysis.compare import Verdict
+    from benchmill.regress.compare import Verdict
 
     order = list(Verdict)
     changes = sorted(comparison.changes, key=lambda c: (order.index(c.verdict), -abs(c.slowdown)))

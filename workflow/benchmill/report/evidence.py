@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmill.analysis.measurements import Measurement
-from benchmill.analysis.sources import Source
 from benchmill.results.outcome import LOG_FILE
 from benchmill.results.profile import PROFILE_FILE, Profile, by_operator
 from benchmill.results.run import TargetFiles
@@ -17,6 +15,8 @@ from benchmill.spec.jobs import JOB_FILE
 from benchmill.spec.secrets import masked, secrets_of
 from benchmill.spec.settings import Effort
 from benchmill.spec.text import printable
+from benchmill.table.measurements import Measurement
+from benchmill.table.sources import Source
 
 _TAIL_BYTES = 2000
 _TAIL_LINES = 15

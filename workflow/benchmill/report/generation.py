@@ -2,12 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 
-from benchmill.analysis.generation import generated, metrics_text, recommend_generation, users_text
-from benchmill.analysis.measurements import Measurement, pluralize
-from benchmill.analysis.recommend import Bounds
-from benchmill.analysis.workloads import workload_of
 from benchmill.report.charts.drawing import Machines
 from benchmill.report.summary import Sentence
+from benchmill.table.choices import Bounds
+from benchmill.table.generation_choices import (
+    generated,
+    metrics_text,
+    recommend_generation,
+    users_text,
+)
+from benchmill.table.measurements import Measurement, pluralize
+from benchmill.table.workloads import workload_of
 
 _MAX_SENTENCES = 4
 

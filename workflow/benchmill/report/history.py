@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
 
-from benchmill.analysis.measurements import number_text, pluralize, unit_of, value_text
-from benchmill.analysis.sources import Source, load_source
-from benchmill.analysis.trend import HISTORY_FOLDER, Point, Series, Trend, history_files, trend
+from benchmill.regress.trend import HISTORY_FOLDER, Point, Series, Trend, history_files, trend
 from benchmill.report.charts import drawing
 from benchmill.report.charts.drawing import Chart, Section
 from benchmill.report.listings import Table
 from benchmill.report.summary import Sentence
 from benchmill.report.terminal import console, print_table
 from benchmill.results.csvfile import RESULTS_FILE, ResultsError, print_csv
+from benchmill.table.measurements import number_text, pluralize, unit_of, value_text
+from benchmill.table.sources import Source, load_source
 
 _ROW_COLUMNS = (
     "target", "case", "device_name", "metric", "unit", "value", "ci_low", "ci_high", "flags",

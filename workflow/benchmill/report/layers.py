@@ -3,11 +3,11 @@
 import sys
 from typing import Any
 
-from benchmill.analysis.measurements import group_by, list_text, number_text
 from benchmill.report.terminal import console, print_table
 from benchmill.results.csvfile import print_csv
 from benchmill.results.profile import Profile, by_operator
 from benchmill.spec.text import printable
+from benchmill.table.measurements import group_by, list_text, number_text
 
 _ERRORS = ("error", "own_error", "output_error")
 _COLUMNS = ("layer", "operator", "ms", "time_share", *_ERRORS, "blamed")

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmill.analysis.findings import Finding
-from benchmill.analysis.measurements import Measurement, group_by, list_text, unit_of, value_text
-from benchmill.analysis.ratios import baseline_of, speed_ratio, speedup_text
-from benchmill.analysis.verdicts import Verdict
+from benchmill.accept.findings import Finding
+from benchmill.accept.verdicts import Verdict
 from benchmill.report.charts.drawing import Machines
 from benchmill.report.evidence import Evidence
-from benchmill.report.measurements import device_text, metric_title, operation_of
 from benchmill.results.rows import UNITS
+from benchmill.table.measurements import Measurement, group_by, list_text, unit_of, value_text
+from benchmill.table.ratios import baseline_of, speed_ratio, speedup_text
+from benchmill.table.words import device_text, metric_title, operation_of
 
 _METRICS = (
     "latency_mean", "latency_p99", "step_time", "throughput", "busbw", "algbw", "bandwidth",

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from benchmill.analysis.measurements import Measurement, pluralize, relative_width
 from benchmill.report.evidence import Evidence
 from benchmill.spec.settings import Effort
+from benchmill.table.measurements import Measurement, pluralize, relative_width
 from benchmill.timing.stopping import MAX_REPEATS, USUAL_REPEATS
 
 

@@ -12,14 +12,10 @@ import yaml
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from benchmill.analysis.expected import Expected
-from benchmill.analysis.findings import Kind
-from benchmill.analysis.fleet import inspect
-from benchmill.analysis.measurements import list_text, median_devices
-from benchmill.analysis.ratios import baseline_of
-from benchmill.analysis.recommend import Bounds, recommend
-from benchmill.analysis.sources import Source
-from benchmill.analysis.trend import Trend
+from benchmill.accept.expected import Expected
+from benchmill.accept.findings import Kind
+from benchmill.accept.fleet import inspect
+from benchmill.regress.trend import Trend
 from benchmill.report import history, listings, summary
 from benchmill.report.charts import (
     devices,
@@ -33,12 +29,16 @@ from benchmill.report.charts import (
 from benchmill.report.charts.drawing import Machines
 from benchmill.report.evidence import Evidence
 from benchmill.report.generation import about_generation
-from benchmill.report.measurements import FLAG_MEANINGS, devices_text, tally
 from benchmill.report.noise import noise_advice
 from benchmill.results.csvfile import collector_paused
 from benchmill.results.files import write_text
 from benchmill.spec.secrets import masked, redacted
 from benchmill.spec.text import printable
+from benchmill.table.choices import Bounds, recommend
+from benchmill.table.measurements import list_text, median_devices
+from benchmill.table.ratios import baseline_of
+from benchmill.table.sources import Source
+from benchmill.table.words import FLAG_MEANINGS, devices_text, tally
 
 # Past this many measurements, the tables give the median device in place of each.
 _MAX_LINES = 30_000

@@ -6,10 +6,17 @@ from dataclasses import dataclass
 from statistics import fmean, geometric_mean
 from typing import Literal
 
-from benchmill.analysis.ceilings import peak_share
-from benchmill.analysis.findings import Finding, Kind
-from benchmill.analysis.fleet import Inspection
-from benchmill.analysis.measurements import (
+from benchmill.accept.findings import Finding, Kind
+from benchmill.accept.fleet import Inspection
+from benchmill.accept.verdicts import host_list
+from benchmill.report.answers import sensitivity_text
+from benchmill.report.charts.drawing import Machines
+from benchmill.report.listings import Failure
+from benchmill.report.verdicts import tally_text
+from benchmill.results.rows import Row
+from benchmill.table.ceilings import peak_share
+from benchmill.table.choices import Advice, Option, data_note, has_random_weights, tied
+from benchmill.table.measurements import (
     Measurement,
     amount_text,
     group_by,
@@ -18,16 +25,9 @@ from benchmill.analysis.measurements import (
     pluralize,
     relative_width,
 )
-from benchmill.analysis.ratios import Ratio, speed_ratio
-from benchmill.analysis.recommend import Advice, Option, data_note, has_random_weights, tied
-from benchmill.analysis.speedups import missing_speedups
-from benchmill.analysis.verdicts import host_list
-from benchmill.report.answers import sensitivity_text
-from benchmill.report.charts.drawing import Machines
-from benchmill.report.listings import Failure
-from benchmill.report.measurements import FLAG_MEANINGS
-from benchmill.report.verdicts import tally_text
-from benchmill.results.rows import Row
+from benchmill.table.ratios import Ratio, speed_ratio
+from benchmill.table.speedups import missing_speedups
+from benchmill.table.words import FLAG_MEANINGS
 
 _MAX_MODELS = 4
 _MAX_PROBLEMS = 4

@@ -10,7 +10,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from benchmill.analysis.measurements import (
+from benchmill.report.evidence import Evidence
+from benchmill.report.noise import noise_advice
+from benchmill.results.csvfile import RESULTS_FILE
+from benchmill.results.rows import Row
+from benchmill.results.run import read_run
+from benchmill.results.status import Status
+from benchmill.spec.text import printable
+from benchmill.table.measurements import (
     Measurement,
     group,
     group_by,
@@ -20,17 +27,10 @@ from benchmill.analysis.measurements import (
     unit_of,
     value_text,
 )
-from benchmill.analysis.ratios import speedup_text
-from benchmill.analysis.sources import Source
-from benchmill.analysis.varied import varied_settings
-from benchmill.report.evidence import Evidence
-from benchmill.report.measurements import device_text, tally
-from benchmill.report.noise import noise_advice
-from benchmill.results.csvfile import RESULTS_FILE
-from benchmill.results.rows import Row
-from benchmill.results.run import read_run
-from benchmill.results.status import Status
-from benchmill.spec.text import printable
+from benchmill.table.ratios import speedup_text
+from benchmill.table.sources import Source
+from benchmill.table.varied import varied_settings
+from benchmill.table.words import device_text, tally
 
 _MAX_LINES = 30
 _MAX_FAILURES = 10

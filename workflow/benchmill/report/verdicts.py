@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from benchmill.analysis.measurements import pluralize
-from benchmill.analysis.verdicts import Verdict, host_list
+from benchmill.accept.verdicts import Verdict, host_list
 from benchmill.report.terminal import console
 from benchmill.results.csvfile import print_csv
 from benchmill.spec.text import printable
+from benchmill.table.measurements import pluralize
 
 _MAX_DETAILS = 5
 

@@ -12,7 +12,7 @@ from benchmill.config import load_mapping
 from benchmill.machine.fingerprint import Machine
 from benchmill.machine.gpus import Gpu
 from benchmill.machine.lock import machine_lock
-from benchmill.pipeline.plan import Plan
+from benchmill.plan.plan import Plan
 from benchmill.results.files import write_text
 from benchmill.results.outcome import LOG_FILE, Outcome
 from benchmill.results.run import Run

@@ -11,9 +11,9 @@ from pathlib import Path
 from benchmill.machine import slurm, slurm_limits
 from benchmill.machine.fingerprint import Machine
 from benchmill.machine.probe import UNSHARED_LOCK
-from benchmill.pipeline.slurm.site import Site
 from benchmill.pipeline.slurm.waiting import Waiting
-from benchmill.pipeline.state import State
+from benchmill.plan.site import Site
+from benchmill.plan.state import State
 from benchmill.results.files import write_text
 from benchmill.spec.hashing import digest, slug
 

@@ -5,9 +5,9 @@ import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from benchmill.pipeline.bounds import measuring_seconds
-from benchmill.pipeline.plan import Plan
-from benchmill.pipeline.slurm.survey import Survey
+from benchmill.plan.bounds import measuring_seconds
+from benchmill.plan.cluster import Survey
+from benchmill.plan.plan import Plan
 from benchmill.runner.members import with_baselines
 from benchmill.spec.hashing import digest, slug
 from benchmill.spec.jobs import EngineJob, ExportJob, Job, MeasureJob, QuantizeJob, needs, units

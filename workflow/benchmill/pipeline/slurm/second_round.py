@@ -9,23 +9,18 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmill.analysis.measurements import list_text
 from benchmill.pipeline import lifecycle
-from benchmill.pipeline.aggregate import manifest_of, rows_of
-from benchmill.pipeline.plan import Plan
 from benchmill.pipeline.resources import workflow_folder
-from benchmill.pipeline.slurm.fleet import group_size
 from benchmill.pipeline.slurm.requests import Resources, allocation_request, allocations
-from benchmill.pipeline.slurm.suspects import (
-    PATTERNS_OF_ONE_ROUND,
-    choose_partners,
-    read_partners,
-    save_partners,
-)
+from benchmill.pipeline.slurm.suspects import PATTERNS_OF_ONE_ROUND, choose_partners
 from benchmill.pipeline.slurm.watch import Submission, Watcher
+from benchmill.plan.aggregate import manifest_of, rows_of
+from benchmill.plan.node_groups import group_size, read_partners, save_partners
+from benchmill.plan.plan import Plan
 from benchmill.results.files import write_text
 from benchmill.runner.lifetime import PARENT
 from benchmill.spec.jobs import JOB_FILE
+from benchmill.table.measurements import list_text
 
 
 def with_second_round(plan: Plan) -> Plan:

@@ -1,46 +1,26 @@
-"""What a run knows about its cluster: the partition, and the machines in it that will measure."""
+"""Find out what a Slurm cluster has, from its partition and from probe jobs."""
 
 import sys
 from collections.abc import Sequence
 from itertools import chain
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import ValidationError
 
 from benchmill.config import ConfigError
 from benchmill.config.document import nearest
 from benchmill.machine import slurm
 from benchmill.machine.fingerprint import Machine
-from benchmill.machine.gpus import Gpu, Gpus
-from benchmill.pipeline.bounds import format_duration
-from benchmill.pipeline.devices import device_of, gpus_needed
-from benchmill.pipeline.slurm.fleet import group_size, rounds_of
+from benchmill.machine.gpus import Gpus
 from benchmill.pipeline.slurm.probes import Prober
-from benchmill.pipeline.slurm.site import Site, gpu_kinds
-from benchmill.pipeline.state import State
+from benchmill.plan.bounds import format_duration
+from benchmill.plan.cluster import Survey, placeholder_machine
+from benchmill.plan.devices import device_of, gpus_needed
+from benchmill.plan.node_groups import group_size, rounds_of
+from benchmill.plan.site import Site, gpu_kinds
+from benchmill.plan.state import State
 from benchmill.results.files import write_text
 from benchmill.spec.jobs import node_count
 from benchmill.spec.target import Suite
-
-
-class Survey(BaseModel):
-    site: Site
-    partition: slurm.Partition
-    fleet: bool
-    nodes: list[str]
-    """The fleet, or else the nodes that are like the one that was probed."""
-    chosen: list[str] = Field(default_factory=list)
-    """The nodes of the fleet that this run measures."""
-    machines: dict[str, Machine] = Field(default_factory=dict)
-    lost: dict[str, str] = Field(default_factory=dict)
-    """Why a node of the fleet has no machine."""
-
-    @property
-    def machine(self) -> Machine:
-        """The machine that the plan is made for: the one with the most GPUs."""
-        machines = list(self.machines.values()) or [
-            _placeholder_machine(self.partition.nodes[self.nodes[0]], self.site)
-        ]
-        return max(machines, key=lambda machine: len(machine.gpus.usable))
 
 
 def survey(suite: Suite, site: Site, state: State, python: Sequence[str] | None) -> Survey:
@@ -144,7 +124,7 @@ def _survey_pool(cluster: Survey, suite: Suite, saved: Survey, prober: Prober | 
     elif before and saved.machine.node in partition.nodes:
         machine = saved.machine
     else:
-        machine = _placeholder_machine(partition.nodes[choice[0]], site)
+        machine = placeholder_machine(partition.nodes[choice[0]], site)
     node = partition.nodes[machine.node]
     cluster.nodes = [other.name for other in capable if other.like(node)] or choice
     cluster.machines = {node.name: _scale_to_node(machine, node, site)}
@@ -198,7 +178,7 @@ def _survey_fleet(cluster: Survey, suite: Suite, saved: Survey, prober: Prober |
         answers |= prober.run(cluster.partition, {node.name: [node.name] for node in up}, gpus)
     else:
         answers |= {
-            n.name: cluster.machines.get(n.name) or _placeholder_machine(n, site) for n in up
+            n.name: cluster.machines.get(n.name) or placeholder_machine(n, site) for n in up
         }
     for name, answer in answers.items():
         cluster.machines.pop(name, None)
@@ -235,18 +215,6 @@ def _scale_to_node(machine: Machine, node: slurm.Node, site: Site) -> Machine:
         gpus = gpus.model_copy(update={"usable": usable})
     return machine.model_copy(
         update={"cpus": node.cpus, "memory_mib": node.memory_mib, "gpus": gpus}
-    )
-
-
-def _placeholder_machine(node: slurm.Node, site: Site) -> Machine:
-    name = site.gpu_model or next(iter(node.gpus), "") or "unknown GPU"
-    gpus = tuple(
-        Gpu(index=index, name=name, uuid="", capability=(8, 0), memory_mib=0, pci_address="")
-        for index in range(node.gpu_count(site.gpu_model))
-    )
-    sizes = node.model_dump(include={"cpus", "memory_mib"})
-    return Machine(
-        node=node.name, system="", cpu="", int8_saturates=False, gpus=Gpus(usable=gpus), **sizes
     )
 
 

@@ -3,29 +3,12 @@
 from collections.abc import Collection, Sequence
 from itertools import cycle, islice
 
-from pydantic import TypeAdapter, ValidationError
-
-from benchmill.pipeline.slurm.fleet import Group
-from benchmill.pipeline.state import State
-from benchmill.results.files import write_text
+from benchmill.plan.node_groups import Group
 from benchmill.results.rows import Row
 from benchmill.results.status import Status
 
 # In the other patterns, every node has met several partners already, or all of them.
 PATTERNS_OF_ONE_ROUND = ("groups", "spread")
-Partners = dict[str, dict[str, Group]]
-"""The group of each suspect, by target and node."""
-
-
-def read_partners(state: State) -> Partners:
-    try:
-        return TypeAdapter(Partners).validate_json(state.second_round.read_bytes())
-    except (FileNotFoundError, ValidationError):
-        return {}
-
-
-def save_partners(state: State, partners: Partners) -> None:
-    write_text(state.second_round, TypeAdapter(Partners).dump_json(partners).decode())
 
 
 def choose_partners(
@@ -35,8 +18,8 @@ def choose_partners(
 
     The sound nodes take turns, so that the groups can run at once. `retried` have had theirs.
     """
-    from benchmill.analysis.fleet import inspect  # A dry run need not import SciPy.
-    from benchmill.analysis.measurements import group
+    from benchmill.accept.fleet import inspect  # A dry run need not import SciPy.
+    from benchmill.table.measurements import group
 
     rows = [row for row in rows if row.status not in (Status.NOT_RUN, Status.SKIPPED)]
     tried = {frozenset(row.node.split(";")) for row in rows}

@@ -5,9 +5,9 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 
-from benchmill.analysis.measurements import group_by, list_text
 from benchmill.machine import slurm
-from benchmill.pipeline.bounds import format_duration
+from benchmill.plan.bounds import format_duration
+from benchmill.table.measurements import group_by, list_text
 
 DEFAULT_MAX_WAIT = 600.0
 # The names are those of Slurm's job_state_reason.c. No other job's end can clear these.

@@ -10,8 +10,8 @@ from pathlib import Path
 from benchmill.config import ConfigError
 from benchmill.machine import slurm
 from benchmill.pipeline.slurm.requests import Request
-from benchmill.pipeline.slurm.site import Site
 from benchmill.pipeline.slurm.waiting import Waiting
+from benchmill.plan.site import Site
 from benchmill.results.outcome import RESULT_FILE, Outcome, read_outcome
 from benchmill.results.status import Status
 

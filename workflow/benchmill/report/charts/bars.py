@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
-from benchmill.analysis.ceilings import peak_of, peak_share
-from benchmill.analysis.measurements import (
+from benchmill.report.charts import drawing
+from benchmill.report.charts.drawing import Chart, Machines, Trace, short
+from benchmill.table.ceilings import peak_of, peak_share
+from benchmill.table.measurements import (
     Measurement,
     group_by,
     is_rate,
@@ -11,8 +13,6 @@ from benchmill.analysis.measurements import (
     relative_width,
     unit_of,
 )
-from benchmill.report.charts import drawing
-from benchmill.report.charts.drawing import Chart, Machines, Trace, short
 
 _NARROW_LABEL = 36
 

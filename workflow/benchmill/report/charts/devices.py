@@ -4,14 +4,14 @@ import math
 from collections.abc import Iterator, Sequence
 from statistics import median
 
-from benchmill.analysis.findings import Finding
-from benchmill.analysis.measurements import Measurement, amount_text, group_by, unit_of
-from benchmill.analysis.measurements import number_text as number
-from benchmill.analysis.pairing import natural
+from benchmill.accept.findings import Finding
 from benchmill.report.charts import drawing
 from benchmill.report.charts.drawing import Chart, Section, Trace, text
 from benchmill.report.evidence import Evidence
 from benchmill.results.samples import Reading
+from benchmill.table.measurements import Measurement, amount_text, group_by, unit_of
+from benchmill.table.measurements import number_text as number
+from benchmill.table.pairing import natural
 
 # The ends of the scale, in percent from the median.
 _REACH = 12

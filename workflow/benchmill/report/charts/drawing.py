@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from html import escape
 from typing import Any
 
-from benchmill.analysis.measurements import (
+from benchmill.spec.cases import parse_case
+from benchmill.table.measurements import (
     Measurement,
     group_by,
     number_text,
@@ -15,8 +16,7 @@ from benchmill.analysis.measurements import (
     unit_of,
     value_text,
 )
-from benchmill.report.measurements import OPERATION_KEYS, operation_of
-from benchmill.spec.cases import parse_case
+from benchmill.table.words import OPERATION_KEYS, operation_of
 
 Trace = dict[str, Any]
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from benchmill.analysis.generation import generated, load_of, users_text
-from benchmill.analysis.measurements import Measurement, group_by, relative_width
-from benchmill.analysis.workloads import workload_of
 from benchmill.report.charts import drawing
 from benchmill.report.charts.bars import bars
 from benchmill.report.charts.drawing import Chart, Machines, Section
+from benchmill.table.generation_choices import generated, load_of, users_text
+from benchmill.table.measurements import Measurement, group_by, relative_width
+from benchmill.table.workloads import workload_of
 
 _LOAD_KEYS = ("batch_size", "concurrency", "request_rate")
 _HOVERED = ("token_throughput", "ttft_mean", "tpot_mean", "goodput", "bandwidth_share")

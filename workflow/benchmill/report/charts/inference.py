@@ -3,14 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from benchmill.analysis.measurements import Measurement, group_by
-from benchmill.analysis.ratios import Ratio
-from benchmill.analysis.recommend import Advice
-from benchmill.analysis.workloads import workload_keys, workload_of
 from benchmill.report.charts import drawing
 from benchmill.report.charts.bars import bars
 from benchmill.report.charts.drawing import GREY, SHAPES, Chart, Machines, Section, Trace, short
 from benchmill.report.evidence import Evidence
+from benchmill.table.choices import Advice
+from benchmill.table.measurements import Measurement, group_by
+from benchmill.table.ratios import Ratio
+from benchmill.table.workloads import workload_keys, workload_of
 
 _SCENARIOS = {
     "online": ("latency_mean", "latency of one sample"),

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from benchmill.analysis.measurements import Measurement, group_by
-from benchmill.analysis.workloads import workload_keys, workload_of
 from benchmill.report.charts import drawing
 from benchmill.report.charts.drawing import Chart, Machines, Section, short
 from benchmill.report.evidence import Evidence
+from benchmill.table.measurements import Measurement, group_by
+from benchmill.table.workloads import workload_keys, workload_of
 
 # Each runtime has its own names for operators. The first kind that matches is taken.
 _KINDS = {

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from benchmill.analysis.measurements import Measurement, group_by, number_text
 from benchmill.report.charts import drawing
 from benchmill.report.charts.drawing import Chart, Machines, Section, Trace, short
 from benchmill.results.peaks import vendor_peak
 from benchmill.spec.cases import parse_case
+from benchmill.table.measurements import Measurement, group_by, number_text
 
 
 def sections(measurements: Sequence[Measurement], machines: Machines) -> Iterator[Section]:

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from benchmill.analysis.ceilings import peak_of
-from benchmill.analysis.measurements import Measurement, group_by, number_text, unit_of
 from benchmill.report.charts import drawing
 from benchmill.report.charts.bars import bars
 from benchmill.report.charts.drawing import Chart, Machines, Section, Trace
 from benchmill.spec.cases import case_name, parse_case
+from benchmill.table.ceilings import peak_of
+from benchmill.table.measurements import Measurement, group_by, number_text, unit_of
 
 _SUBTITLES = {
     "busbw": ": bus bandwidth",

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from benchmill.analysis.measurements import Measurement, group_by
-from benchmill.analysis.ratios import speed_ratio
 from benchmill.report.charts import drawing
 from benchmill.report.charts.bars import bars
 from benchmill.report.charts.drawing import Chart, Machines, Section
 from benchmill.spec.cases import parse_case
+from benchmill.table.measurements import Measurement, group_by
+from benchmill.table.ratios import speed_ratio
 
 _SPREAD_KEYS = ("ranks", "nodes", "gpu_affinity")
 _CURVES = {"loss": ("loss", "val_loss"), "accuracy, %": ("top1", "top5")}

@@ -1,0 +1,1 @@
+"""Accept a cluster: `fleet`, its pass marks, and SuperBench's rules."""

@@ -1,0 +1,152 @@
+"""The faults that `fleet` reports for a node or a GPU."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import TYPE_CHECKING
+
+from benchmill.results.rows import Row
+from benchmill.spec.cases import parse_case
+from benchmill.table.measurements import group_by, list_text, pluralize
+
+if TYPE_CHECKING:  # It imports SciPy.
+    from benchmill.table.uncertainty import StandardError
+
+
+class Kind(StrEnum):
+    FAILING = "failing"
+    MISSING = "missing-gpu"
+    UNHEALTHY = "unhealthy"
+    WRONG_RESULT = "wrong-result"
+    ECC = "ecc-errors"
+    ODD = "odd-inventory"
+    SLOW = "slow"
+    BELOW_BASELINE = "below-baseline"
+    BELOW_FLOOR = "below-floor"
+    THROTTLED = "throttled"
+    TRANSPORT = "slow-transport"
+    UNMEASURED = "not-measured"
+    UNCOMPARED = "not-compared"
+
+
+@dataclass(frozen=True)
+class Finding:
+    node: str
+    device: str
+    device_id: str
+    device_name: str
+    kind: Kind
+    detail: str
+    target: str = ""
+    case: str = ""
+    metric: str = ""
+    value: float | None = None
+    expected: float | None = None
+    shortfall: float | None = None
+    """The share of the expected speed that is missing."""
+    count: int = 1
+    """How many metrics or targets show the fault. The other fields describe the worst one."""
+    shortfall_low: float | None = None
+    """With `shortfall_high`, its 95% interval."""
+    shortfall_high: float | None = None
+    serial: str = ""
+    pci_address: str = ""
+
+    @property
+    def place(self) -> str:
+        nodes = self.node.split(";")
+        if len(nodes) > 3:
+            return f"the group of {list_text(nodes)}"
+        if len(nodes) > 1:
+            return f"the link between {', '.join(nodes[:-1])} and {nodes[-1]}"
+        if ";" in self.device or self.device == "cpu":
+            return self.node
+        labels = {"": self.device_id, "serial ": self.serial, "PCI ": self.pci_address}
+        known = ", ".join(label + value for label, value in labels.items() if value)
+        uuid = f"({known})" if known else ""
+        return " ".join(filter(None, [self.node, self.device, uuid])) or "every node"
+
+    @property
+    def sentence(self) -> str:
+        return f"{self.place} {self.detail}"
+
+
+def finding_at(row: Row, kind: Kind, detail: str, **numbers: float | None) -> Finding:
+    return Finding(
+        *(row.node, row.device, row.device_id, row.device_name, kind, detail),
+        *(row.target, row.case, row.metric if numbers else ""),
+        value=numbers.get("value"),
+        expected=numbers.get("expected"),
+        shortfall=numbers.get("shortfall"),
+    )
+
+
+def shortfall_finding(
+    row: Row,
+    kind: Kind,
+    short: float,
+    error: "StandardError | None",
+    expected: float,
+    relation: str,
+    facts: str,
+) -> Finding:
+    """Make a finding such as "is 10.0% slower than its peers (95% interval ...) in ...".
+
+    `error` is that of the ratio of the row's speed to the expected one.
+    """
+    low = high = None
+    interval = "no interval"
+    if error:
+        factor = math.exp(min(error.critical_distance(0.025), 50))
+        low, high = 1 - (1 - short) * factor, 1 - (1 - short) / factor
+        interval = f"95% interval {low:.1%} to {high:.1%}"
+    detail = f"is {short:.1%} {relation} ({interval}) {facts}"
+    finding = finding_at(row, kind, detail, value=row.value, expected=expected, shortfall=short)
+    return replace(finding, shortfall_low=low, shortfall_high=high)
+
+
+def worst_of_each(findings: Iterable[Finding], noun: str) -> Iterator[Finding]:
+    """Keep the worst finding of each device, and count the others in it."""
+    for alike in group_by(findings, lambda f: (f.node, f.device, f.device_id)).values():
+        worst = max(alike, key=lambda finding: finding.shortfall or 0)
+        more = f" (and {pluralize(len(alike) - 1, f'more {noun}')})" if len(alike) > 1 else ""
+        yield replace(worst, detail=worst.detail + more, count=len(alike))
+
+
+def without_bystanders(findings: Iterable[Finding]) -> Iterator[Finding]:
+    """Drop the findings of GPUs that look slow only because their peer in a copy is slow."""
+    peers = {finding: parse_case(finding.case).get("peer") for finding in findings}
+    links = {(f.node, f.target, f.device, peer) for f, peer in peers.items() if peer}
+    count = Counter(link[:3] for link in links)
+    for f, peer in peers.items():
+        if not (
+            peer and count[f.node, f.target, f"cuda:{peer}"] > count[f.node, f.target, f.device]
+        ):
+            yield f
+
+
+def attribute_to_nodes(findings: Iterable[Finding], rows: Iterable[Row]) -> Iterator[Finding]:
+    """Attribute a multi-node fault to the node that has it with every partner, if there is one.
+
+    `rows` show which groups of nodes ran each target.
+    """
+    findings = list(findings)
+    yield from (finding for finding in findings if ";" not in finding.node)
+    shared = group_by((finding for finding in findings if ";" in finding.node), lambda f: f.target)
+    tried = (
+        group_by((row for row in rows if ";" in row.node), lambda row: row.target) if shared else {}
+    )
+    for target, of_target in shared.items():
+        bad = {frozenset(finding.node.split(";")) for finding in of_target}
+        good = {frozenset(row.node.split(";")) for row in tried.get(target, [])} - bad
+        suspects = frozenset().union(*bad) - frozenset().union(*good)
+        faulty = {node for node in suspects if sum(node in nodes for nodes in bad) > 1}
+        for finding in of_target:
+            nodes = [node for node in finding.node.split(";") if node in faulty]
+            for node in nodes:
+                detail = f"{finding.detail}, with every partner"
+                yield replace(finding, node=node, device="", device_id="", detail=detail)
+            if not nodes:
+                yield finding

@@ -1,0 +1,247 @@
+"""Find the faults that need no statistics: failures, missing GPUs, errors and throttling."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from benchmill.accept.findings import Finding, Kind, attribute_to_nodes, finding_at, worst_of_each
+from benchmill.machine.xid import describe_faults
+from benchmill.results.rows import Row
+from benchmill.spec.metrics import Metric
+from benchmill.spec.registry import task_named
+from benchmill.table.measurements import Measurement, group_by, pluralize
+from benchmill.table.pairing import natural
+
+Inventory = dict[tuple[str, str], dict[str, dict[str, str]]]
+"""Each device's UUID, by target and GPU model and then by node."""
+# A GPU corrects the odd flipped bit by design. So many in one run point to a weak cell.
+_MAX_CORRECTED = 100
+
+
+def failures(measurements: Sequence[Measurement]) -> Iterator[Finding]:
+    findings: list[Finding] = []
+    others = (m for m in measurements if not is_check(m))
+    for group in group_by(others, lambda m: m.row.target).values():
+        if all(m.ok for m in group):
+            continue
+        failing = {(m.row.node, m.row.device): m for m in reversed(group) if m.row.fails}
+        nodes = {node for node, _ in failing}
+        if len(nodes) > 2 and not any(m.ok for m in group):
+            # The target or the software is at fault, so the machines are not listed one by one.
+            everywhere = _failure(next(iter(failing.values())))
+            yield replace(everywhere, node="", device="", device_id="", count=len(failing))
+            continue
+        for peers in group_by(group, lambda m: (m.row.case, m.row.device_name)).values():
+            if sum(m.ok for m in peers) > len(peers) / 2:  # Then even an `oom` is a fault.
+                failing = {(m.row.node, m.row.device): m for m in peers if not m.ok} | failing
+        findings += map(_failure, failing.values())
+    # A node that is down takes its partners' shared targets with it.
+    down = {finding.node for finding in findings if not finding.device and ";" not in finding.node}
+    findings = [f for f in findings if ";" not in f.node or down.isdisjoint(f.node.split(";"))]
+    yield from worst_of_each(attribute_to_nodes(findings, (m.row for m in measurements)), "target")
+
+
+def _failure(m: Measurement) -> Finding:
+    row = m.row
+    what = f"{row.target} {row.case}".strip()
+    detail = f"failed {what}, as {row.status}: {row.reason}".removesuffix(": ")
+    return finding_at(row, Kind.FAILING, detail)
+
+
+def missing_gpus(
+    measurements: Sequence[Measurement], baseline: Sequence[Measurement]
+) -> Iterator[Finding]:
+    """Find nodes that ran a target on fewer GPUs than similar nodes, or than in the baseline."""
+    before, findings = _inventory(baseline), {}
+    for (target, name), nodes in _inventory(measurements).items():
+        earlier = before.get((target, name), {})
+        fullest = max([*nodes.values(), *earlier.values()], key=len)
+        for node, gpus in nodes.items():
+            expected = earlier.get(node, fullest)
+            if len(gpus) >= len(expected):
+                continue
+            # CUDA numbers what is left from 0, so only a UUID can say which one is gone.
+            absent = sorted(expected.keys() - gpus.keys(), key=natural)
+            gone = {d: uuid for d, uuid in earlier.get(node, {}).items() if uuid}
+            gone = {d: uuid for d, uuid in gone.items() if uuid not in gpus.values()}
+            against = "the baseline has" if earlier else "other nodes have"
+            findings[node] = Finding(
+                node,
+                ";".join(gone or absent),
+                ";".join(gone.values()),
+                name,
+                Kind.MISSING,
+                f"is missing: the node shows {pluralize(len(gpus), 'GPU')}, and {against} "
+                f"{len(expected)}"
+                if len(gone or absent) == 1
+                else f"shows {pluralize(len(gpus), 'GPU')}, and {against} {len(expected)}",
+                target,
+                value=len(gpus),
+                expected=len(expected),
+            )
+    yield from ({finding.node: finding for finding in _gaps(measurements)} | findings).values()
+    # If most nodes are absent, this is another fleet, or a rerun of a few nodes.
+    if len(gone_nodes := _nodes(baseline) - _nodes(measurements)) < len(_nodes(baseline)) / 2:
+        for node in sorted(gone_nodes, key=natural):
+            yield Finding(node, "", "", "", Kind.MISSING, "is in the baseline, and has no rows")
+
+
+def _gaps(measurements: Sequence[Measurement]) -> Iterator[Finding]:
+    """Find gaps in a node's GPU numbers, which needs no other node to compare with."""
+    single = (m.row for m in measurements if ";" not in m.row.node)
+    places: set[tuple[str, str]] = set()
+    for rows in group_by(single, lambda row: (row.node, row.target)).values():
+        own = {(row.node, row.device) for row in rows}
+        if len(own) > 1 or ";" in rows[0].device:  # One GPU may have been any that was free.
+            places |= own
+    for node, group in group_by(places, lambda place: place[0]).items():
+        seen = {
+            int(number) for _, gpus in group for number in re.findall(r"cuda:([0-9]{1,3})", gpus)
+        }
+        if len(seen) > 2 and (absent := set(range(min(seen), max(seen))) - seen):
+            gpus = ";".join(f"cuda:{number}" for number in sorted(absent))
+            detail = f"has no rows for {gpus}" if len(absent) > 1 else "has no rows"
+            yield Finding(
+                node, gpus, "", "", Kind.MISSING, f"{detail}, though cuda:{max(seen)} has"
+            )
+
+
+def _nodes(measurements: Sequence[Measurement]) -> set[str]:
+    return {node for nodes in {m.row.node for m in measurements} for node in nodes.split(";")}
+
+
+def _inventory(measurements: Sequence[Measurement]) -> Inventory:
+    inventory: Inventory = {}
+    # A target that failed as a whole may not have got as far as listing its GPUs.
+    ran = {(m.row.target, m.row.node) for m in measurements if m.ok and ";" not in m.row.node}
+    for row in (m.row for m in measurements):
+        if row.device.startswith("cuda:") and (row.target, row.node) in ran:
+            gpus = inventory.setdefault((row.target, row.device_name), {}).setdefault(row.node, {})
+            uuids = row.device_id.split(";")
+            for index, device in enumerate(row.device.split(";")):
+                gpus[device] = uuids[index] if index < len(uuids) else ""
+    return inventory
+
+
+def faults(
+    measurements: Sequence[Measurement], warnings: list[str] | None = None
+) -> Iterator[Finding]:
+    """Find the devices that failed a check of their health, had errors, or were throttled."""
+    yield from _failed_checks(measurements)
+    yield from _risen_counters(measurements)
+    yield from _xids(measurements)
+    yield from _ecc_errors(measurements, [] if warnings is None else warnings)
+    yield from _throttled(measurements)
+
+
+def is_check(m: Measurement) -> bool:
+    return m.row.case.startswith("check=")
+
+
+def _failed_checks(measurements: Sequence[Measurement]) -> Iterator[Finding]:
+    """Name each fault once, though it may be seen both before and after the run."""
+    failed = [m.row for m in measurements if is_check(m) and m.row.fails]
+    for rows in group_by(failed, lambda row: (row.node, row.device, row.case)).values():
+        reasons = dict.fromkeys(part for row in rows for part in row.reason.split("; "))
+        detail = f"fails the {rows[0].case.removeprefix('check=')} check: {'; '.join(reasons)}"
+        yield replace(finding_at(rows[0], Kind.UNHEALTHY, detail), count=len(rows))
+
+
+def declared_rows(
+    measurements: Sequence[Measurement], wanted: Callable[[Metric], bool]
+) -> list[Row]:
+    """Return the rows of the metrics that their task declares in some way, the oldest first."""
+    names = {
+        task: [name for name, metric in task_named(task).metrics.items() if wanted(metric)]
+        for task in {m.row.task for m in measurements}
+    }
+    rows = (m.metrics.get(name) for m in measurements for name in names[m.row.task])
+    return sorted(filter(None, rows), key=lambda row: row.measured_at)
+
+
+def _risen_counters(measurements: Sequence[Measurement]) -> Iterator[Finding]:
+    counters = declared_rows(measurements, lambda metric: metric.max_rise is not None)
+    for first, *later in group_by(
+        counters, lambda r: (r.node, r.device_id, r.case, r.metric)
+    ).values():
+        limit = task_named(first.task).metrics[first.metric].max_rise or 0
+        if later and (rise := (later[-1].value or 0) - (first.value or 0)) > limit:
+            what = " ".join(filter(None, [first.case.partition("=")[2], first.metric]))
+            detail = f"had errors during the run: {what} rose by {rise:,.0f}"
+            yield finding_at(later[-1], Kind.UNHEALTHY, detail, value=rise, expected=limit)
+
+
+def _xids(measurements: Sequence[Measurement]) -> Iterator[Finding]:
+    """Name the GPU that had an Xid of the hardware's, even if it was one of several ranks."""
+    findings = []
+    for row in (m.metrics["xids"] for m in measurements if "xids" in m.metrics):
+        each = zip(
+            *(cell.split(";") for cell in (row.device, row.device_id, row.text)), strict=False
+        )
+        for index, (device, uuid, numbers) in enumerate(each):
+            if text := describe_faults(map(int, re.findall(r"[0-9]{1,4}", numbers))):
+                nodes = row.node.split(";")  # Each has the same number of ranks, in this order.
+                node = nodes[index * len(nodes) // len(row.device.split(";"))]
+                finding = finding_at(row, Kind.UNHEALTHY, f"had {text} in {row.target}")
+                findings.append(replace(finding, node=node, device=device, device_id=uuid))
+    yield from worst_of_each(findings, "target")
+
+
+def _ecc_errors(measurements: Sequence[Measurement], warnings: list[str]) -> Iterator[Finding]:
+    errors = [m for m in measurements if "ecc_errors" in m.metrics and m.positive("ecc_errors")]
+    for group in _by_place(errors):
+        total = int(sum(m.positive("ecc_errors") for m in group))
+        uncorrected = int(sum(m.positive("ecc_uncorrected") for m in group))
+        told_apart = all("ecc_uncorrected" in m.metrics for m in group)
+        kinds = f" ({uncorrected:,} uncorrected)" if told_apart else ""
+        detail = f"had {pluralize(total, 'new ECC error')}{kinds}, first in {group[0].row.target}"
+        finding = finding_at(
+            group[0].metrics["ecc_errors"], Kind.ECC, detail, value=total, expected=0
+        )
+        if told_apart and not uncorrected and total <= _MAX_CORRECTED:
+            warnings.append(finding.sentence)
+        else:
+            yield replace(finding, count=len(group))
+
+
+def _throttled(measurements: Sequence[Measurement]) -> Iterator[Finding]:
+    for group in _by_place([m for m in measurements if "throttled" in m.row.flags]):
+        hottest = max(group, key=lambda m: m.positive("temperature"))
+        targets, heat = len({m.row.target for m in group}), hottest.positive("temperature")
+        detail = f"throttled itself in {pluralize(targets, 'target')}"
+        texts = (
+            m.metrics["throttle_reasons"].text for m in group if "throttle_reasons" in m.metrics
+        )
+        if reasons := sorted({part for text in texts for part in re.split(";| and ", text)} - {""}):
+            detail += f" ({', '.join(reasons)})"
+        if heat:
+            row, detail = hottest.metrics["temperature"], f"{detail}, at up to {heat:.0f} °C"
+            yield replace(finding_at(row, Kind.THROTTLED, detail, value=heat), count=targets)
+        else:
+            yield replace(finding_at(hottest.row, Kind.THROTTLED, detail), count=targets)
+
+
+def identified(findings: Iterable[Finding], measurements: Iterable[Measurement]) -> list[Finding]:
+    """Give each finding the serial numbers and PCI addresses of its GPUs, where rows have them."""
+    known: dict[str, dict[str, str]] = {"serial": {}, "pci_address": {}}
+    for m in measurements:
+        for name, values in known.items():
+            if row := m.metrics.get(name):
+                values |= zip(row.device_id.split(";"), row.text.split(";"), strict=False)
+
+    def of(finding: Finding, name: str) -> str:
+        values = [known[name].get(uuid, "") for uuid in finding.device_id.split(";") if uuid]
+        return ";".join(values) if any(values) else ""
+
+    return [replace(f, serial=of(f, "serial"), pci_address=of(f, "pci_address")) for f in findings]
+
+
+def _by_place(measurements: Sequence[Measurement]) -> Iterator[list[Measurement]]:
+    """Group by device, and drop a multi-GPU row if one of its GPUs shows the fault alone."""
+    alone = {m.row.device_id for m in measurements if ";" not in m.row.device_id}
+    for group in group_by(
+        measurements, lambda m: (m.row.node, m.row.device, m.row.device_id)
+    ).values():
+        uuids = group[0].row.device_id.split(";")
+        if len(uuids) == 1 or alone.isdisjoint(uuids):
+            yield group

@@ -1,0 +1,1 @@
+"""Choose how to deploy a model, and ship it: `recommend`, `tune`, `export` and `profile`."""

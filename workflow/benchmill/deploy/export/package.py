@@ -1,0 +1,166 @@
+"""Find a measured target, and have its package written and checked. Needs no torch."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmill.config import ConfigError
+from benchmill.deploy.export.folder import require_empty, staged
+from benchmill.deploy.export.manifest import MANIFEST_FILE, Figure, Manifest
+from benchmill.deploy.export.runtimes import MODULES
+from benchmill.machine.lock import machine_lock
+from benchmill.plan.restore import restored_job
+from benchmill.results.files import write_text
+from benchmill.results.outcome import Outcome
+from benchmill.results.samples import read_samples
+from benchmill.results.status import Status, TargetError
+from benchmill.runner import failures
+from benchmill.runner.environment import worker_environment
+from benchmill.runner.lifetime import PARENT
+from benchmill.spec.jobs import MeasureJob
+from benchmill.spec.secrets import masked
+from benchmill.spec.values import portable
+from benchmill.table.choices import speedup_over_plain
+from benchmill.table.measurements import Measurement, list_text, median_devices
+from benchmill.table.ratios import Ratio
+from benchmill.table.sources import Source
+from benchmill.table.words import FLAG_MEANINGS
+
+
+def find_exportable(source: Source, part: str) -> Measurement:
+    """Return the one target with `part` in its name, on its median device."""
+    names = list(dict.fromkeys(m.row.target for m in source.measurements))
+    matches = [part] if part in names else [name for name in names if part in name]
+    if len(matches) != 1:
+        problem = f"{len(matches)} targets have" if matches else "no target has"
+        raise ConfigError(f"{problem} {part!r} in the name: {list_text(matches or names, 8)}")
+    own = [m for m in source.measurements if m.row.target == matches[0]]
+    invalid = [m for m in own if m.row.status == Status.INVALID]
+    chosen = (invalid or median_devices(own) or own)[0]
+    if reason := why_not_exportable(chosen):
+        raise ConfigError(reason)
+    return chosen
+
+
+def why_not_exportable(m: Measurement) -> str | None:
+    """Say what in its row keeps a target from being exported."""
+    row = m.row
+    if m.display.section != "inference" or row.runtime not in MODULES:
+        return f"{row.target} is not inference on one of {', '.join(MODULES)}"
+    if row.status != Status.OK:
+        return f"{row.target} is {row.status}, so it is not exported: {row.reason}"
+    if m.smoke:
+        return f"{row.target} is from a smoke run, whose model is cut down"
+    if m.settings.get("weights") == "random":
+        return (
+            f"{row.target} has random weights, so it is not exported; give its model `weights`, or "
+            "measure a pretrained one, such as timm:NAME or hf:ID"
+        )
+    if "random-calibration" in m.flags:
+        return (
+            f"{row.target} was calibrated on made-up inputs, so it is not exported; measure it on "
+            "real ones, with `--data`"
+        )
+    return None
+
+
+def require_exportable(source: Source, m: Measurement, build: bool = False) -> MeasureJob:
+    """Return the target's job, or raise a `ConfigError` that says why it cannot be exported."""
+    if reason := why_not_exportable(m):
+        raise ConfigError(reason)
+    files = source.run.targets.get(m.row.target) if source.run else None
+    if not (files and source.folder):
+        raise ConfigError(f"{source.file} has no artifacts; give the folder of the run itself")
+    return restored_job(source.folder / files.nodes.get(m.row.node, files).folder, build)
+
+
+def export(
+    source: Source,
+    measurement: Measurement,
+    output: Path,
+    tuning: dict[str, Any] | None = None,
+    extra_files: Mapping[str, str] = {},
+    speedup: tuple[str, Ratio] | None = None,
+) -> Manifest:
+    """Write the package, or nothing. Raises `TargetError` if it fails its check."""
+    require_empty(output)
+    job = require_exportable(source, measurement, build=True)
+    speedup = speedup or speedup_over_plain(measurement, source.measurements)
+    job, draft = _describe(measurement, job, speedup)
+    draft.tuning = tuning
+    files = {**extra_files, MANIFEST_FILE: draft.model_dump_json()}
+    # A GPU in the exclusive compute mode has room for one process, so packing ends first.
+    processes = [("pack", "check")] if job.device == "cpu" else [("pack",), ("check",)]
+    try:
+        with staged(output) as package, machine_lock(f"exports {draft.target}", True, _say_waiting):
+            for name, text in files.items():
+                write_text(package / name, text)
+            for steps in processes:
+                _run_worker(job.model_copy(update={"folder": package.parent}), package, steps)
+    except OSError as error:
+        reason = failures.from_exception(error).reason
+        raise TargetError(f"{draft.target} was not exported: {reason}") from None
+    return Manifest.model_validate_json((output / MANIFEST_FILE).read_bytes())
+
+
+def _say_waiting(holder: str) -> None:
+    print(f"waiting for {holder}", file=sys.stderr)
+
+
+def _describe(
+    m: Measurement, job: MeasureJob, speedup: tuple[str, Ratio] | None
+) -> tuple[MeasureJob, Manifest]:
+    """Return the job with each `auto` as it came out, and the start of its manifest."""
+    try:
+        samples = read_samples(job.folder)
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"the samples of {m.row.target} cannot be read: {error}") from None
+    (record, *_) = (each for each in samples.devices if each.device == m.row.device)
+    job = job.model_copy(update={"target": job.target.applying(record.findings.applied)})
+    evidence, settings = record.findings.evidence, job.target.settings
+    chosen = settings.model_dump(mode="json", include={*settings.deployment_keys, "boundary"})
+    streams = chosen["streams"]
+    threads = streams * evidence["threads"] if evidence.get("threads") else settings.threads or 1
+    # Those streams shared their weights and were fed in place. The package times its own.
+    left_out = {"speedup", *(("throughput", "flops") if streams > 1 else ())}
+    figures = {
+        name: Figure.model_validate(row.model_dump())
+        for name, row in m.metrics.items()
+        if m.value(name) is not None and name not in left_out
+    }
+    if speedup:
+        low, high = speedup[1].interval or (None, None)
+        figures["speedup"] = Figure(value=speedup[1].value, unit="", ci_low=low, ci_high=high)
+    return job, Manifest(
+        model=m.row.model,
+        target=m.row.target,
+        runtime=m.row.runtime,
+        settings=chosen | portable(settings) | {"threads": threads, "specialised": False},
+        versions=samples.software,
+        device={"kind": job.device, "name": m.row.device_name, "driver": samples.driver},
+        measured_at=samples.measured_at,
+        figures=figures,
+        baseline=speedup[0] if speedup else None,
+        flags={flag: FLAG_MEANINGS.get(flag, "") for flag in m.flags},
+        check={"limit": evidence["error_limit"]},
+    )
+
+
+def _run_worker(job: MeasureJob, package: Path, steps: Sequence[str]) -> None:
+    """The job and the reason of a failure go through pipes, which work on a full disk too."""
+    done = subprocess.run(
+        [sys.executable, "-P", "-m", "benchmill.deploy.export.worker", package, *steps],
+        input=job.model_dump_json().encode(),
+        env=worker_environment(job) | {PARENT: str(os.getpid())},
+        capture_output=True,
+    )
+    if done.returncode:
+        outcome = failures.from_exit_code(done.returncode, 0)
+        said = (done.stdout or done.stderr).decode(errors="replace").strip().rpartition("\n")[2]
+        if done.returncode > 0 and said:
+            outcome = Outcome(status=Status.FAILED, reason=masked(said))
+        reason = failures.on_full_disk(outcome, package).reason
+        raise TargetError(f"{job.target.name} was not exported: {reason}")

@@ -1,0 +1,36 @@
+"""Ship the graph that OpenVINO compiled, with the options that it was compiled with."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from benchmill.deploy.export.graph import copy_graph, interface_of
+from benchmill.deploy.export.runtimes import Packed
+from benchmill.runtimes.open_vino import compile_options
+from benchmill.runtimes.session import Request
+
+
+def pack(request: Request, folder: Path) -> Packed:
+    artifact = copy_graph(Path(str(request.job.graph)), folder)
+    options = compile_options(request.settings.precision, request.threads)
+    settings = {"compile_options": options, "specialised": True}
+    return Packed(artifact, _open, *interface_of(request), ["openvino"], settings)
+
+
+def _open(artifact: Path, manifest: dict[str, Any], specialised: bool) -> Callable[..., Any]:
+    import sys
+
+    # Older releases of this package ignore the opt-out. Without it, OpenVINO uses a stub.
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+    import openvino as ov
+
+    core = ov.Core()
+    model = core.read_model(artifact)
+    if specialised:
+        shapes = [ov.PartialShape(item["measured_shape"]) for item in manifest["inputs"]]
+        model.reshape(dict(enumerate(shapes)))
+    settings = manifest["settings"]
+    options = settings["compile_options"] | {"INFERENCE_NUM_THREADS": settings["threads"]}
+    compiled = core.compile_model(model, "CPU", options)
+    call = compiled.create_infer_request()
+    return lambda feed: call.infer(list(feed.values())).to_tuple()

@@ -1,0 +1,39 @@
+"""What is printed about a finished package."""
+
+from pathlib import Path
+
+from benchmill.deploy.export.manifest import Manifest
+from benchmill.report.terminal import console
+from benchmill.table.measurements import number_text
+
+
+def show_package(manifest: Manifest, folder: Path) -> None:
+    error, figures = number_text(manifest.check["output_error"]), manifest.figures
+    latency = number_text(figures["package_latency"].value)
+    speed = f"a call takes {latency} ms, from the caller's arrays to the answer"
+    if encoding := figures.get("package_encode_time"):
+        speed += f", and `encode` {number_text(encoding.value)} ms more"
+    lines = [
+        *(f"input {x.name}: {x.dtype} {x.shape}" for x in manifest.inputs),
+        *(f"output {x.name}: {x.dtype} {x.shape}" for x in manifest.outputs),
+        *_about_encode(manifest),
+        *(f"flag {flag}: {meaning}" for flag, meaning in manifest.flags.items()),
+        f"predict.py ran in a fresh process without benchmill, at an output error of {error}",
+        speed,
+    ]
+    if (streams := manifest.settings["streams"]) > 1:
+        rate = number_text(figures["package_throughput"].value)
+        lines.append(f"`load_streams` keeps {streams} calls in flight, at {rate} samples/s")
+    out = console()
+    out.print(f"Package: {folder}, of {manifest.target}", style="bold", soft_wrap=True)
+    for line in lines:
+        out.print(f"  {line}", soft_wrap=True)
+
+
+def _about_encode(manifest: Manifest) -> list[str]:
+    if manifest.no_encode:
+        return [f"it takes arrays only, with no `encode`: {manifest.no_encode}"]
+    how = manifest.preprocess or {}
+    made = {*how.get("fields", ()), *how["constants"], how.get("image_input")}
+    left = [x.name for x in manifest.inputs if x.name not in made]
+    return [f"`encode` leaves out {name}, which has no fixed value" for name in left]

@@ -1,0 +1,133 @@
+"""Write and check a package: `python -m benchmill.deploy.export.worker DIR STEP... < job.json`.
+
+If it fails, the last line of its output says why.
+"""
+
+import hashlib
+import importlib
+import inspect
+import os
+import re
+import sys
+from collections.abc import Collection
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
+
+from benchmill.data import encoding
+from benchmill.deploy.export import predict
+from benchmill.deploy.export.check import Batches, check_package
+from benchmill.deploy.export.manifest import MANIFEST_FILE, Manifest
+from benchmill.deploy.export.preprocess import arguments_of, pack_preprocessing
+from benchmill.deploy.export.requirements import requirements
+from benchmill.deploy.export.runtimes import MODULES, Packed
+from benchmill.deploy.export.session import PackageSession
+from benchmill.machine.cuda_probe import list_gpus
+from benchmill.machine.device import Cpu, Device, open_device
+from benchmill.models.built_in import real_data
+from benchmill.models.labelled import open_dataset
+from benchmill.results.files import write_text
+from benchmill.results.status import TargetError
+from benchmill.runner import failures
+from benchmill.runner.lifetime import die_with_starter
+from benchmill.runtimes.session import Request, Session
+from benchmill.spec.jobs import MeasureJob, read_job
+from benchmill.tasks.inference import run as inference
+
+
+def write_package(
+    job: MeasureJob, folder: Path, steps: Collection[str] = ("pack", "check")
+) -> Manifest:
+    """Complete the manifest that the folder holds, and put all other files beside it."""
+    manifest = Manifest.model_validate_json((folder / MANIFEST_FILE).read_bytes())
+    device = _device_for(job, manifest) if "pack" in steps else Cpu()
+    job.scratch.mkdir(exist_ok=True)
+    inference.preload(job)
+    inference.prepare(job)
+    with ExitStack() as processes:
+        sessions = []
+
+        def open_package(request: Request) -> Session:
+            sessions.append(processes.enter_context(PackageSession(request, folder)))
+            return sessions[-1]
+
+        workload = inference.Inference(job, Cpu(), manifest.settings["threads"], open_package)
+        raw = _raw_batches(job, workload)
+        if "pack" in steps:
+            _pack(manifest, replace(workload.request, device=device), workload, raw, folder)
+        if "check" not in steps:
+            return manifest
+        check_package(manifest, workload, sessions[-1], [] if manifest.no_encode else raw)
+    if data := job.data_file:
+        rows = sorted(row for row, _ in open_dataset(job.model, data).held_out)
+        manifest.scored = {"file": data.path.name, "samples": rows}
+    for file in sorted(folder.iterdir()):
+        if file.name != MANIFEST_FILE:
+            with file.open("rb") as content:
+                manifest.checksums[file.name] = hashlib.file_digest(content, "sha256").hexdigest()
+    write_text(folder / MANIFEST_FILE, manifest.model_dump_json(indent=1) + "\n")
+    return manifest
+
+
+def _raw_batches(job: MeasureJob, workload: inference.Inference) -> list[dict[str, Any]]:
+    reference = workload.reference
+    if not (real := real_data(job)):
+        return []
+    batches = ([real.held_out[row] for row in reference.rows(n)] for n in range(reference.batches))
+    return [arguments_of(raw) for raw in map(real.raw, batches) if raw]
+
+
+def _pack(
+    manifest: Manifest, request: Request, workload: inference.Inference, raw: Batches, folder: Path
+) -> None:
+    runtime = importlib.import_module(
+        f"benchmill.deploy.export.runtimes.{MODULES[manifest.runtime]}"
+    )
+    packed: Packed = runtime.pack(request, folder)
+    manifest.artifact, manifest.inputs = packed.artifact, packed.inputs
+    manifest.outputs, manifest.settings = packed.outputs, manifest.settings | packed.settings
+    of_texts = any("texts" in arguments for arguments in raw)
+    pack_preprocessing(manifest, request, of_texts, workload.reference.inputs(1), folder)
+    needed = {"tokenizer": "tokenizers", "image_input": "pillow"}
+    libraries = [name for key, name in needed.items() if key in (manifest.preprocess or {})]
+    lines = requirements(["numpy", *packed.packages, *libraries], manifest)
+    write_text(folder / "requirements.txt", "".join(f"{line}\n" for line in lines))
+    write_text(folder / "predict.py", predict_source(packed))
+    write_text(folder / MANIFEST_FILE, manifest.model_dump_json())
+
+
+def predict_source(packed: Packed) -> str:
+    """Return predict.py with a runtime's loader and our preprocessing, and no user's text."""
+    loader = inspect.getsource(packed.loader).replace(packed.loader.__name__, "open_runtime", 1)
+    functions = (x for x in vars(encoding).values() if inspect.isfunction(x))
+    own = [inspect.getsource(x) for x in functions if x.__module__ == encoding.__name__]
+    source = re.sub(r"from benchmill.*\n\n", "", inspect.getsource(predict))
+    source = source.replace("Iterator, Sequence", "Iterator, Mapping, Sequence", 1)
+    return source.replace(inspect.getsource(predict.open_runtime), "\n\n".join([*own, loader]))
+
+
+def _device_for(job: MeasureJob, manifest: Manifest) -> Device:
+    if job.device == "cpu":
+        return Cpu()
+    name, gpus = manifest.device["name"], list_gpus().usable
+    if not gpus or gpus[0].name != name:
+        raise TargetError(
+            f"it is checked on the first GPU, which must be a {name}; export it on such a machine, "
+            "or choose the GPU with CUDA_VISIBLE_DEVICES"
+        )
+    return open_device(gpus[0])
+
+
+def main(folder: str, *steps: str) -> int:
+    die_with_starter()
+    try:
+        write_package(cast(MeasureJob, read_job(Path("/dev/stdin"))), Path(folder), steps)
+    except (Exception, SystemExit) as error:
+        print(f"\n{failures.from_exception(error).reason}", flush=True)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    os._exit(main(*sys.argv[1:]))  # Unloading torch takes a second.

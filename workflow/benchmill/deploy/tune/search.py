@@ -1,0 +1,147 @@
+"""Decide what to try next: a hill climb from each runtime and precision, one key at a time."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from benchmill.deploy.tune.candidates import Candidate, fastest_first
+from benchmill.deploy.tune.space import MAX_GAIN, QUANTIZED_LIMITS, Build, Space, build_of, value_of
+from benchmill.spec.target import Target
+from benchmill.table.choices import Bounds
+from benchmill.table.measurements import Measurement, group_by
+
+# A screening may be wrong by this factor, and a step must gain this much to be followed further.
+_NOISE, _MIN_GAIN = 1.1, 1.02
+_MAX_REPAIRS = 3
+_FINALISTS = 3
+
+FindLayers = Callable[[Candidate], Sequence[str]]
+"""It names the layers at which a candidate's error enters."""
+
+
+class Search:
+    def __init__(self, space: Space, bounds: Bounds, find_layers: FindLayers) -> None:
+        self._space, self._bounds, self._find_layers = space, bounds, find_layers
+        self.starts = space.starts(small=bounds.latency is not None or bounds.memory is not None)
+        self.screened: dict[str, Candidate] = {}
+        self._sensitive_layers: dict[object, Sequence[str]] = {}
+
+    @property
+    def best(self) -> Candidate | None:
+        return next(iter(self._promising()), None)
+
+    @property
+    def reference(self) -> Candidate | None:
+        """The candidate that is measured again in the next round, to put all on one scale."""
+        return self.best or _fastest(self.screened.values())
+
+    @property
+    def fp32(self) -> Measurement | None:
+        """A valid measurement whose `top1` the others are held against."""
+        exact = (c for c in self.screened.values() if c.option and c.family[1] == "fp32")
+        return next((candidate.measurement for candidate in exact), None)
+
+    def record(self, candidates: Sequence[Candidate]) -> None:
+        """Add a round's candidates. Speeds come from its paired ratios, and not from its clock."""
+        if valid := [(candidate, candidate.option) for candidate in candidates if candidate.option]:
+            known = [pair for pair in valid if pair[0].target.name in self.screened]
+            first, option = (known or valid)[0]
+            earlier = self.screened.get(first.target.name) or self.reference
+            scale = 1.0
+            if earlier and earlier.option:  # Unpaired, only if the reference failed this time.
+                scale = earlier.speed * (1 if known else option.over(earlier.option).value)
+            for candidate, own in valid:
+                candidate.speed = scale * own.over(option).value
+        for candidate in candidates:
+            self.screened.setdefault(candidate.target.name, candidate)
+
+    def proposals(self) -> Iterator[list[Target]]:
+        """Yield the sets of targets that could make the next round, the most urgent first.
+
+        What needs no build comes first, so that there is an answer before any build can overrun.
+        """
+        untried = group_by(self._new(self.starts), build_of)
+        engines = (c for c in self._promising() if build_of(c.target) >= Build.ENGINE)
+        # A wider engine is seldom the faster one, so it waits unless no other engine is of use.
+        last = untried.pop(Build.WIDE_ENGINE, []) if any(engines) else []
+        baseline = None if self.screened else self._space.baseline(self.starts[0])
+        for build in sorted(untried):
+            yield self._new([*untried[build], baseline])
+        inside = (c for c in self.screened.values() if self._space.holds(c.target))
+        families = list(group_by(inside, lambda candidate: candidate.family).values())
+        stuck = [family for family in families if not any(c.promising for c in family)]
+        bests = fastest_first(_best_of(family) for family in families if family not in stuck)
+        repairs = [target for family in stuck for target in self._repairs(family)]
+        yield self._new([*repairs, *(step for best in bests for step in self._steps(best))])
+        yield last
+
+    def finalists(self) -> list[Candidate]:
+        """Return the fastest few, and what to fall back on if a longer look rules them out."""
+        ranked = self._promising()
+        near = [c for c in ranked if c.speed * _NOISE >= ranked[0].speed][:_FINALISTS]
+        safe = [candidate for candidate in ranked if candidate.fits][:1]
+        if self._bounds.error is not None or self._bounds.top1_loss is not None:
+            safe += [c for c in ranked if c.family[1] not in QUANTIZED_LIMITS][:1]
+        return list(dict.fromkeys([*near[:1], *safe, *near[1:]]))
+
+    def _promising(self) -> list[Candidate]:
+        promising = (candidate for candidate in self.screened.values() if candidate.promising)
+        return fastest_first(c for c in promising if self._space.holds(c.target))
+
+    def _new(self, targets: Iterable[Target | None]) -> list[Target]:
+        return list({t.name: t for t in targets if t and t.name not in self.screened}.values())
+
+    def _could_win(self, candidate: Candidate, keys: Iterable[str]) -> bool:
+        room = _NOISE * math.prod(MAX_GAIN.get(key, _NOISE) for key in set(keys))
+        return (best := self.best) is None or candidate.speed * room >= best.speed
+
+    def _steps(self, start: Candidate) -> list[Target]:
+        steps = [(key, t) for key, t in self._space.neighbours(start.target) if self._new([t])]
+        return [t for _, t in steps] if self._could_win(start, (key for key, _ in steps)) else []
+
+    def _repairs(self, family: Sequence[Candidate]) -> Iterator[Target | None]:
+        """Yield what could bring a runtime and precision within the bounds."""
+        fastest = _fastest(family)
+        keys = [key for key, _ in self._space.neighbours(family[0].target)]
+        if fastest and not self._could_win(fastest, keys):
+            return
+        for candidate in family:
+            if candidate.too_large:
+                yield self._space.smaller(candidate.target)
+            if candidate.needs_data:  # Dynamic quantization needs no calibration.
+                yield self._space.changed(candidate.target, quantization="dynamic")
+        if slow := _fastest(candidate for candidate in family if candidate.too_large):
+            # A lower latency may be one step away.
+            yield from (t for k, t in self._space.neighbours(slow.target) if k != "batch_size")
+        wrong = [c for c in family if c.inaccurate and c.family[1] in QUANTIZED_LIMITS]
+        if wrong:
+            yield from self._space.recipes(wrong[0].target)
+            first = _float_layers(wrong[0])
+            chain = [wrong[0], *(c for c in wrong[1:] if _float_layers(c) != first)]
+            if len(chain) <= _MAX_REPAIRS:
+                yield self._with_more_in_float(chain[-1])
+
+    def _with_more_in_float(self, candidate: Candidate) -> Target | None:
+        kept = _float_layers(candidate)
+        if self._space.changed(candidate.target, float_layers=(*kept, "*")) is None:
+            return None  # The config has chosen the layers itself.
+        # Runtimes that are given the same graph share its profile.
+        graph = candidate.family[0] == "pytorch", kept
+        if graph not in self._sensitive_layers:
+            self._sensitive_layers[graph] = self._find_layers(candidate)
+        layers = tuple(dict.fromkeys([*kept, *self._sensitive_layers[graph]]))
+        return self._space.changed(candidate.target, float_layers=layers)
+
+
+def _float_layers(candidate: Candidate) -> tuple[str, ...]:
+    return value_of(candidate.target, "float_layers")
+
+
+def _fastest(candidates: Iterable[Candidate]) -> Candidate | None:
+    return next(iter(fastest_first(candidates)), None)
+
+
+def _best_of(family: Sequence[Candidate]) -> Candidate:
+    """Return the first promising one that is about as fast as any, so noise leads nowhere."""
+    promising = [candidate for candidate in family if candidate.promising]
+    fastest = max(candidate.speed for candidate in promising)
+    return next(candidate for candidate in promising if candidate.speed * _MIN_GAIN >= fastest)

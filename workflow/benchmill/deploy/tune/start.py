@@ -1,0 +1,54 @@
+"""Turn the command's arguments into a search, and refuse what cannot be searched."""
+
+import time
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+from benchmill.config import ConfigError
+from benchmill.config.document import Node
+from benchmill.config.quick import require_data_used, with_data, with_defaults
+from benchmill.deploy.quick import load_argument, read_any_facts, require_loadable
+from benchmill.deploy.tune.rounds import RoundRunner
+from benchmill.deploy.tune.space import Goal, Space, goal_of, inference_targets, value_of
+from benchmill.deploy.tune.tuner import Tuner
+from benchmill.machine.fingerprint import this_machine
+from benchmill.pipeline.pauses import active_time
+from benchmill.plan.commits import with_commits
+from benchmill.table.choices import Bounds
+
+
+def start(
+    text: str,
+    overrides: Mapping[str, Node],
+    data: Path | None,
+    goal: Goal | None,
+    bounds: Bounds,
+    flags: Sequence[str],
+    deadline: float,
+) -> tuple[Tuner, Goal]:
+    if flags and not flags[0].startswith("-"):
+        raise ConfigError(f"`tune` takes one model or config, and {flags[0]} is a second")
+    if goal == "throughput":
+        overrides = with_defaults(overrides, {"scenario": "offline"})
+    suite, model, _ = load_argument(text, with_data(overrides, data), matrix=False)
+    targets = inference_targets(suite)
+    # With `fresh`, a later round keeps what an earlier one has built.
+    suite = suite.model_copy(update={"targets": tuple(targets), "fresh_since": time.time()})
+    require_data_used(suite, data)
+    spec, say = targets[0].instance.spec, partial(print, flush=True)
+    if bounds.top1_loss is not None:
+        if spec.random_weights:
+            raise ConfigError(f"--max-top1-loss needs trained weights, and {spec.name} has none")
+        if not (value_of(targets[0], "data_dir") or value_of(targets[0], "data_file")):
+            raise ConfigError("--max-top1-loss needs labelled samples; give them with --data")
+
+    suite = with_commits(suite)
+    facts = read_any_facts(require_loadable(suite, model, seconds=deadline - active_time()))
+    assert facts
+    if spec.random_weights:
+        say(f"{spec.name} has random weights, so the search will end with no package.")
+    machine = this_machine(look_for_gpus=targets[0].placement.device != "cpu")
+    goal = goal or goal_of(suite)
+    space, rounds = Space(suite, goal, machine, facts), RoundRunner(suite, machine, flags)
+    return Tuner(space, rounds, bounds, say), goal

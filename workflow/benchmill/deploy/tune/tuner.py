@@ -1,0 +1,233 @@
+"""Spend a budget: screen candidates in rounds, and then measure the finalists afresh."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from benchmill.config import ConfigError
+from benchmill.deploy.profile import job_of, profile_job
+from benchmill.deploy.tune.candidates import (
+    Candidate,
+    baseline_among,
+    fastest_first,
+    read_candidates,
+)
+from benchmill.deploy.tune.rounds import RoundRunner
+from benchmill.deploy.tune.search import Search
+from benchmill.deploy.tune.space import QUANTIZED_LIMITS, Space, value_of
+from benchmill.pipeline.pauses import active_time
+from benchmill.plan.bounds import format_duration
+from benchmill.results.csvfile import ResultsError
+from benchmill.results.status import TargetError
+from benchmill.spec.target import Target
+from benchmill.table.choices import Advice, Bounds, advise, data_note
+from benchmill.table.measurements import pluralize
+from benchmill.table.ratios import Ratio, paired_ratio
+
+_SCREENING = {"repeats": 2, "budget": 2.0, "steps": None, "warmup_steps": None}
+_FINAL_REPEATS = (7, 5, 3)
+_MAX_IN_ROUND = 8
+_EXPORT_SECONDS, _PROFILE_SECONDS = 15.0, 15.0
+# The most of the budget that is kept back for the final round and the package.
+_MAX_RESERVE = 0.45
+
+
+@dataclass
+class TuneResult:
+    screened: list[Candidate]
+    finalists: list[Candidate]
+    """Those that the final round measured to the end, with the baseline."""
+    winner: Candidate | None
+    advice: Advice
+    notes: list[str]
+
+    @property
+    def confirmed(self) -> bool:
+        return self.winner in self.finalists
+
+    @property
+    def speedup(self) -> tuple[str, Ratio] | None:
+        """The name of the fastest plain fp32 of the winner's stage, and the winner's gain on it."""
+        winner = self.winner
+        baseline = baseline_among(self.finalists if self.confirmed else self.screened)
+        if not (winner and winner.option and baseline and baseline.option) or baseline is winner:
+            return None
+        if self.confirmed or paired_ratio(winner.measurement, baseline.measurement):
+            return baseline.name, winner.option.over(baseline.option)
+        # Their rounds are joined only by a chain of references.
+        return baseline.name, Ratio(winner.speed / baseline.speed, None)
+
+
+class Tuner:
+    def __init__(
+        self, space: Space, rounds: RoundRunner, bounds: Bounds, say: Callable[[str], None]
+    ) -> None:
+        self._space, self._rounds, self._bounds, self._say = space, rounds, bounds, say
+        self._search = Search(space, bounds, self._find_layers)
+        self._notes: list[str] = []
+        self._search_ends = 0.0
+        """No screening is planned to last beyond this."""
+        self._measuring_ends = 0.0
+        """A round that is measuring is stopped only at this time."""
+        if not self._search.starts:
+            raise ConfigError("no runtime and precision of the config can run on this device")
+
+    def tune(self, deadline: float) -> TuneResult:
+        """`deadline` is on the clock `active_time`. Time is left before it to write the package."""
+        most = _MAX_RESERVE * (deadline - active_time())
+        for number in count(1):
+            self._search_ends = deadline - min(self._reserve(), most)
+            self._measuring_ends = deadline - min(_EXPORT_SECONDS * self._rounds.pace, most / 3)
+            if not self._screen(str(number)):
+                break
+        return self._choose(self._final())
+
+    def _screen(self, label: str) -> bool:
+        """Run one round of the search, and return whether to go on."""
+        untried: set[str] = set()
+        for wanted in self._search.proposals():
+            untried |= {target.name for target in wanted}
+            if chosen := self._affordable(label, wanted):
+                planned_end = self._search_ends if self._search.best else self._measuring_ends
+                if not (unfinished := self._measure(label, chosen, planned_end)):
+                    return True
+                # The builds overran. Those that did end are measured, at the final round's cost.
+                built = self._rounds.built(self._for_screening(unfinished))
+                if built and active_time() < self._measuring_ends:
+                    ready = [target for target in unfinished if target.name in built]
+                    self._measure(f"{label}-built", ready, math.inf)
+                break
+        if untried := untried - self._search.screened.keys():
+            self._notes.append(f"the budget left {pluralize(len(untried), 'candidate')} untried")
+        return False
+
+    def _affordable(self, label: str, wanted: Sequence[Target]) -> list[Target]:
+        """Return those that fit in the time: at least one, until there is an answer."""
+        left, chosen = self._search_ends - active_time(), list[Target]()
+        for target in wanted:
+            members = self._for_screening(self._with_reference([*chosen, target]))
+            if len(members) <= _MAX_IN_ROUND and self._rounds.seconds(label, members) < left:
+                chosen.append(target)
+        if self._search.best is None and not any(map(self._space.holds, chosen)):
+            return list(wanted[:1]) if active_time() < self._measuring_ends else []
+        return chosen
+
+    def _measure(self, label: str, chosen: Sequence[Target], planned_end: float) -> list[Target]:
+        """Screen these targets, and return those for which the time ran out."""
+        search, left = self._search, max(self._search_ends - active_time(), 0)
+        line = f"Round {label}: {pluralize(len(chosen), 'candidate')}"
+        self._say(f"{line}, {format_duration(left)} to search{self._progress()}")
+        members = self._with_reference(chosen)
+        prepared = self._for_screening(members)
+        if source := self._rounds.run(label, prepared, self._measuring_ends, planned_end):
+            search.record(read_candidates(members, source, self._bounds, search.fp32))
+        if self._bounds.top1_loss is not None and search.fp32 and search.fp32.value("top1") is None:
+            raise ConfigError("--max-top1-loss needs labels, and the data has none")
+        return [target for target in chosen if target.name not in search.screened]
+
+    def _progress(self) -> str:
+        best, baseline = self._search.best, baseline_among(self._search.screened.values())
+        if best is None:
+            return ""
+        gain = f", at {best.speed / baseline.speed:.2f} times fp32" if baseline else ""
+        return f"; the best so far is {best.name}{gain}"
+
+    def _final(self) -> list[Candidate]:
+        """Measure the finalists interleaved with fp32, as thoroughly as the time allows."""
+        finalists = [candidate.target for candidate in self._search.finalists()]
+        if not finalists or (left := self._measuring_ends - active_time()) <= 0:
+            return []
+        plans = [
+            self._final_targets(finalists[:size], repeats)
+            for size in range(len(finalists), 0, -1)
+            for repeats in _FINAL_REPEATS
+        ]
+        targets = next((x for x in plans if self._rounds.seconds("final", x) < left), plans[-1])
+        self._say(f"Final round: {pluralize(len(targets), 'target')}, measured afresh")
+        if (source := self._rounds.run("final", targets, self._measuring_ends)) is None:
+            return []
+        candidates = read_candidates(targets, source, self._bounds)
+        first = next((candidate.option for candidate in candidates if candidate.option), None)
+        for each in candidates:
+            each.speed = each.option.over(first).value if each.option and first else 0.0
+        return candidates
+
+    def _final_targets(self, finalists: Sequence[Target], repeats: int) -> list[Target]:
+        """Add plain fp32: the fastest that was screened, and one that runs like the favourite."""
+        screened, alike = self._search.screened, self._space.baseline(finalists[0])
+        baselines = [alike] if alike.name not in screened else []
+        if fastest := baseline_among(screened.values()):
+            baselines.insert(0, fastest.target)
+        effort = {"repeats": repeats}
+        prepared = (self._prepared(t, "second", effort) for t in (*baselines, *finalists))
+        return list({target.name: target for target in prepared}.values())
+
+    def _choose(self, finalists: list[Candidate]) -> TuneResult:
+        """Choose by the final round. A finalist that it had no time for counts as screened."""
+        screened = list(self._search.screened.values())
+        remeasured = {candidate.target.name for candidate in finalists}
+        unconfirmed = [c for c in self._search.finalists() if c.target.name not in remeasured]
+        favourite_is_missing = unconfirmed[:1] == self._search.finalists()[:1]
+        if favourite_is_missing:
+            judged = [c for c in screened if c.target.name not in remeasured]
+        elif any(c.fits for c in self._eligible(finalists)):
+            judged = finalists
+        else:
+            judged = unconfirmed if any(c.fits for c in unconfirmed) else finalists
+        by_option = {c.option: c for c in self._eligible(judged) if c.option}
+        advice = advise(Advice("", "", "", "", list(by_option)), self._bounds)
+        winner = by_option[advice.best] if advice.best else None
+        if unchecked := [c.option for c in fastest_first(screened) if c.option and c.needs_data]:
+            self._notes.append(f"{data_note(unchecked)}. Give real ones with --data")
+        if winner and winner not in finalists:
+            self._notes.append(
+                "the budget ended before a final round could measure it, so these metrics are "
+                "from the screening that chose it, and were not confirmed"
+            )
+        return TuneResult(screened, finalists, winner, advice, self._notes)
+
+    def _eligible(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+        """Leave out a baseline that the user's keys rule out, and what needs real inputs."""
+        ranked = fastest_first(candidates)
+        return [c for c in ranked if self._space.holds(c.target) and not c.needs_data]
+
+    def _reserve(self) -> float:
+        """Return the seconds that the final round and the package should take."""
+        likely = [candidate.target for candidate in self._search.finalists()]
+        targets = likely or [self._space.baseline(self._search.starts[0])]
+        final = self._rounds.seconds("final", self._final_targets(targets, _FINAL_REPEATS[1]))
+        return final * (1.2 if likely else 3) + _EXPORT_SECONDS * self._rounds.pace
+
+    def _with_reference(self, targets: Sequence[Target]) -> list[Target]:
+        reference = self._search.reference
+        return [reference.target, *targets] if reference else list(targets)
+
+    def _for_screening(self, targets: Sequence[Target]) -> list[Target]:
+        return [self._prepared(target, "first", _SCREENING) for target in targets]
+
+    def _prepared(self, target: Target, half: str, effort: dict[str, Any]) -> Target:
+        """Give a target its effort, and its half of the user's or the built-in samples."""
+        # An error that the user allows must not make it `invalid`; a smaller one is only a bound.
+        limit = QUANTIZED_LIMITS.get(value_of(target, "precision"), math.inf)
+        if (self._bounds.error or 0) > limit:
+            effort = effort | {"max_error": self._bounds.error}
+        settings = target.settings.model_copy(update={"scored_half": half})
+        update = {"effort": target.effort.model_copy(update=effort), "settings": settings}
+        return target.model_copy(update=update)
+
+    def _find_layers(self, candidate: Candidate) -> list[str]:
+        if (left := self._search_ends - active_time()) < _PROFILE_SECONDS * self._rounds.pace:
+            return []
+        self._say(f"Looking for the layers at which the error of {candidate.name} enters")
+        try:
+            job = job_of(candidate.source, candidate.target.name)
+            if self._bounds.error:  # It names as many layers as it takes to come within the limit.
+                effort = job.target.effort.model_copy(update={"max_error": self._bounds.error})
+                target = job.target.model_copy(update={"effort": effort})
+                job = job.model_copy(update={"target": target})
+            return profile_job(job, left).blamed
+        except (ResultsError, TargetError) as error:
+            self._notes.append(f"{candidate.name} could not be profiled: {error}")
+            return []

@@ -1,0 +1,1 @@
+"""Turn targets into jobs, and estimate what they cost."""

@@ -1,0 +1,52 @@
+"""Find the files that were cut short or outdated after they were made, to make them again."""
+
+import json
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmill.machine import reads
+from benchmill.plan.plan import Plan
+from benchmill.results.outcome import RESULT_FILE, have_sizes, is_whole
+from benchmill.spec.jobs import FACTS_FILE, FetchJob, MeasureJob
+
+
+def damaged(plan: Plan) -> Iterator[tuple[Path, list[Path]]]:
+    """Yield each damaged folder or file, with the files to remove for it."""
+    for job in plan.jobs.values():
+        made = not isinstance(job, FetchJob) and (job.folder / job.products[0]).exists()
+        if made and not is_whole(job.folder, job.products):
+            yield job.folder, [job.folder / name for name in job.products]
+    stored = (job.stored for job in plan.jobs.values() if isinstance(job, MeasureJob))
+    for folder in {model.folder for model in stored if model}:
+        for path in (*folder.glob("*.pt"), *folder.glob(FACTS_FILE)):
+            if not _opens(path):
+                yield path, [path, folder / FACTS_FILE]
+
+
+def remove_outdated(plan: Plan) -> None:
+    """Remove results whose model has changed, which the keys miss if the cache's record is lost."""
+    for job in plan.measures:
+        if job.stored and reads.changed(reads.load_record(job.folder / reads.READS_FILE)):
+            for name in (RESULT_FILE, reads.READS_FILE):
+                (job.folder / name).unlink(missing_ok=True)
+
+
+def gathered_is_whole(plan: Plan) -> bool:
+    """Check results.csv and run.json against the sizes that the stamp file holds."""
+    try:
+        return have_sizes(plan.folder, json.loads(plan.gathered.read_bytes()))
+    except ValueError:
+        return False
+
+
+def _opens(path: Path) -> bool:
+    if path.suffix == ".pt":
+        return zipfile.is_zipfile(path)  # A zip file's index is at its end.
+    try:
+        json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return True
+    except ValueError:
+        return False
+    return True

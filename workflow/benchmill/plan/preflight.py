@@ -1,0 +1,101 @@
+"""Refuse a run whose runtimes are absent or cannot start, before anything is exported or built."""
+
+import platform
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from benchmill.config import ConfigError
+from benchmill.machine import cuda_install
+from benchmill.machine.fingerprint import Machine
+from benchmill.plan.plan import Plan
+from benchmill.plan.trials import TRIALS, run_trial
+from benchmill.runtimes.registry import RUNTIMES
+from benchmill.spec.jobs import MeasureJob
+from benchmill.tasks.reported import missing_program
+
+PACKAGES = {"pytorch": "torch"} | {name: name for name in ("onnxruntime", "tensorrt", "openvino")}
+
+
+def require_runtimes(plan: Plan, python: Sequence[str]) -> None:
+    """Check each runtime that a target still has to be measured on. `python` runs the jobs."""
+    needed = sorted(
+        {
+            need
+            for job in plan.selected
+            if not job.skip and plan.is_due(job)
+            for need in _runtimes_of(job)
+        }
+    )
+    # In a fleet, a fault that only some nodes have is a finding, and gets rows of its own.
+    machines = list(plan.survey.machines.values()) if plan.survey else [plan.machine]
+
+    def check(runtime: str, device: str) -> str | None:
+        # Importing torch takes seconds, and a login node does not have the compute nodes' GPUs.
+        tried = not plan.survey and (device == "cuda" or runtime != "pytorch")
+        faults = [find_fault(machine, python, runtime, device, tried) for machine in machines]
+        if not (faults and all(faults)):
+            return None
+        return f"this config needs {RUNTIMES[runtime].title}, but {faults[0]}"
+
+    # A GPU in the exclusive compute mode refuses a second process.
+    exclusive = any(gpu.exclusive for gpu in plan.machine.gpus.usable)
+    with ThreadPoolExecutor(1 if exclusive else None) as pool:
+        faults = dict.fromkeys(filter(None, pool.map(lambda need: check(*need), needed)))
+    if not plan.survey:  # A compute node has programs of its own, and its rows name a missing one.
+        for job in (job for job in plan.selected if job.target.settings.programs()):
+            advice = missing_program(job.target.settings, job.target.placement.env.get("PATH"))
+            faults |= {advice: None} if advice and not job.skip and plan.is_due(job) else {}
+    if faults:
+        raise ConfigError("\n".join([*faults, "Or leave those targets out, with `only`."]))
+
+
+def _runtimes_of(job: MeasureJob) -> set[tuple[str, str]]:
+    """Return each runtime that a job loads, with the device that it uses it on."""
+    columns = job.target.settings.columns()
+    if {"PYTHONPATH", "LD_LIBRARY_PATH"} & job.target.placement.env.keys():
+        return set()  # The target may bring a runtime of its own.
+    if job.target.placement.ray_address:  # Its GPUs are on the Ray cluster.
+        return {("pytorch", "cpu")}
+    needed = {("pytorch", job.device), (columns.get("runtime", "pytorch"), job.device)}
+    quantized = job.graph and columns.get("precision") in ("int8", "fp8")
+    if quantized or (job.target.model and job.target.model.family == "onnx"):
+        needed.add(("onnxruntime", "cpu"))  # It calibrates, and computes the reference outputs.
+    return {need for need in needed if need[0] in TRIALS}
+
+
+def find_fault(
+    machine: Machine, python: Sequence[str], runtime: str, device: str, tried: bool = True
+) -> str | None:
+    """Return why a runtime cannot be used, and how to mend it. `tried` runs a convolution too."""
+    package, gpus = PACKAGES[runtime], machine.gpus
+    builds = gpus.cuda_builds if device == "cuda" else {}
+    built_for, torch_cuda = builds.get(package), gpus.cuda_builds.get("torch")
+    cuda = 12 if torch_cuda == 12 else 13
+    # A CUDA 13 torch that runs on an old driver has NVIDIA's compatibility package.
+    old_driver = cuda == 12 and cuda_install.driver_is_old(gpus.driver)
+    if package not in machine.versions([package]):
+        return f"it is not installed. To install it, run:\n  {_install(python[-1], package, cuda)}"
+    cause = None
+    if built_for == 13 and old_driver:
+        cause = f"it needs driver {cuda_install.CUDA_13_DRIVER} or newer, and this is {gpus.driver}"
+    elif package == "onnxruntime" and torch_cuda and built_for not in (None, torch_cuda):
+        cause = "it must be built for the same CUDA as torch" if built_for else "it is a CPU build"
+    elif tried:
+        cause = run_trial(python, runtime, device)
+    if cause is None:
+        return None
+    if mix := cuda_install.describe_mix(builds):
+        command = cuda_install.reinstall_command(python[-1], cuda)
+        return f"{mix}: {cause}. To install the whole CUDA {cuda} set, run:\n  {command}"
+    command = _install(python[-1], package, cuda)
+    return f"it cannot start on {device}: {cause}. To reinstall it, run:\n  {command}"
+
+
+def _install(python: str, package: str, cuda: int) -> str:
+    names = {
+        "torch": ["torch", "torchvision"],
+        "onnxruntime": ["onnxruntime-gpu" if platform.machine() == "x86_64" else "onnxruntime"],
+        "tensorrt": [f"tensorrt-cu{cuda}"],
+        "openvino": ["openvino", "openvino-telemetry"],
+    }
+    return cuda_install.install_command(python, cuda, *names[package])

@@ -1,0 +1,1 @@
+"""Find what got slower: `compare`, `ab` and `trend`."""

@@ -1,0 +1,204 @@
+"""Measure the matching targets of two configs in turns, each side in its own interpreter."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+from benchmill.config import ConfigError
+from benchmill.machine.fingerprint import Machine, code_digest
+from benchmill.plan.aggregate import aggregate, manifest_of, rows_of
+from benchmill.plan.commits import with_commits
+from benchmill.plan.devices import require_devices, require_one_node
+from benchmill.plan.plan import Plan
+from benchmill.plan.preflight import require_runtimes
+from benchmill.plan.restore import run_build
+from benchmill.regress import verdicts as ab
+from benchmill.regress.checkouts import Checkout
+from benchmill.regress.compare import Change, Comparison, Verdict, software_changes
+from benchmill.results.rows import status_row
+from benchmill.results.samples import SAMPLES_FILE, read_samples
+from benchmill.results.status import Status
+from benchmill.runner.turns import Member, take_turns
+from benchmill.spec.hashing import digest
+from benchmill.spec.jobs import FetchJob, MeasureJob
+from benchmill.spec.target import Suite, Target
+from benchmill.spec.values import portable
+from benchmill.table.measurements import Measurement, group
+from benchmill.table.sources import Source
+from benchmill.timing.stopping import MIN_REPEATS
+
+_SHARED_CODE = ("results", "runner", "spec", "timing")
+_PRINT_CODE = f"from benchmill.machine.fingerprint import code_digest as d; print(d{_SHARED_CODE})"
+
+
+class Side:
+    """One config under one interpreter. It has a cache of its own, so that nothing is reused."""
+
+    def __init__(
+        self, name: str, suite: Suite, python: str, folder: Path, checkout: Checkout | None
+    ) -> None:
+        self.name, self.python, self.checkout = name, python, checkout
+        targets = tuple(suite.selected)
+        look = any(target.placement.device != "cpu" for target in targets)
+        machine = _machine(f"--{name}-python", python, look)
+        update = {"results": folder / name, "name": "run", "targets": targets, "interleave": False}
+        suite = with_commits(suite.model_copy(update=update))
+        self.plan = Plan(suite, machine)
+        require_one_node(targets)
+        require_devices([job.target for job in self.plan.selected], machine.gpus)
+        require_runtimes(self.plan, [python])  # It passes over a target that has a PYTHONPATH.
+        if checkout:
+            targets = tuple(map(checkout.importing_own, suite.targets))
+            self.plan = Plan(suite.model_copy(update={"targets": targets}), machine)
+        self.jobs = {_identity(job.target): job for job in self.plan.selected}
+        self._manifest = manifest_of(self.plan)
+        self._tried: set[Path] = set()
+
+    def build_for(self, job: MeasureJob, say: Callable[[str], None]) -> None:
+        """A build that fails is reported by the targets that need it."""
+        builds = [self.plan.jobs[build.folder] for build in job.builds]
+        model = job.stored
+        if self.checkout and model and model.instance.spec.family == "factory" and not builds:
+            # Only a build shows what the model reads, and that is checked before it is measured.
+            builds = [FetchJob(folder=model.folder, model=model, timeout=job.timeout)]
+        for build in builds:
+            if build.folder not in self._tried:
+                self._tried.add(build.folder)
+                say(f"{self.name}: {build.kind} {build.folder.name}")
+                run_build(build, self.python)
+        self.require_own_files(job)
+
+    def require_own_files(self, job: MeasureJob) -> None:
+        if self.checkout:
+            self.checkout.require_own_files(job)
+
+    def measurements(self, job: MeasureJob) -> list[Measurement]:
+        (entry,) = (entry for entry in self._manifest.entries if entry.folder == job.folder)
+        rows, _ = rows_of(entry) or ([entry.fallback], None)
+        return group(rows)
+
+    def source(self) -> Source:
+        return Source(self.name, self.plan.results_file, [], self._manifest.run)
+
+    def close(self) -> None:
+        """Keep the rows and the samples, and free the cache."""
+        if self.plan.folder.exists():
+            self._manifest.entries = [
+                entry for entry in self._manifest.entries if entry.folder and entry.folder.exists()
+            ]
+            aggregate(self._manifest)
+        cache = self.plan.suite.results / "cache"
+        for path in cache.glob("*/*/*"):
+            if path.name not in ("log", "status.json"):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def require_common_targets(base: Suite, new: Suite) -> None:
+    if set(map(_identity, base.selected)).isdisjoint(map(_identity, new.selected)):
+        raise ConfigError(
+            f"the configs have no target in common: one has {base.selected[0].name}, and the other "
+            f"{new.selected[0].name}. The benchmarks' names, models' names and settings must match"
+        )
+    if base.selected[0].smoke != new.selected[0].smoke:
+        raise ConfigError("only one of the configs is a smoke run, so they cannot be compared")
+    if base.fleet or new.fleet:
+        raise ConfigError("`ab` measures on this machine alone; add --set fleet=null")
+
+
+def run_ab(base: Side, new: Side, margin: float, say: Callable[[str], None]) -> Comparison:
+    shared = [key for key in new.jobs if key in base.jobs]
+    tests = sum(not new.jobs[key].skip for key in shared)
+    changes = [_unmatched(job, Verdict.VANISHED) for k, job in base.jobs.items() if k not in shared]
+    changes += [_unmatched(job, Verdict.APPEARED) for k, job in new.jobs.items() if k not in shared]
+    with closing(base), closing(new):
+        for number, key in enumerate(shared, 1):
+            members = [Member(side.jobs[key], side.python) for side in (base, new)]
+            for side in (base, new):
+                if not side.jobs[key].skip:
+                    side.build_for(side.jobs[key], say)
+            say(f"[{number}/{len(shared)}] {new.jobs[key].target.name}")
+            take_turns(members, partial(_rule, members, margin, tests), quiet=True)
+            for side in (base, new):  # Training or a GPU's path may have imported more.
+                side.require_own_files(side.jobs[key])
+            old, fresh = (side.measurements(side.jobs[key]) for side in (base, new))
+            for m in old:  # Its name can differ, with its model's definition.
+                m.row.target = new.jobs[key].target.name
+            changes += ab.changes_of(old, fresh, _judgements(members, margin, tests))
+    smoke = new.plan.suite.targets[0].smoke
+    warnings = ["both are smoke runs, whose timings mean nothing"] if smoke else []
+    return Comparison(changes, warnings, list(software_changes(base.source(), new.source())))
+
+
+def _rule(
+    both: Sequence[Member], margin: float, tests: int, waiting: Sequence[Member]
+) -> dict[Member, str]:
+    """The new side's `repeats` and `budget` hold for the two together."""
+    new = both[1]
+    effort, rounds = new.job.target.effort, new.rounds
+    spent = sum(member.seconds for member in both)
+    reason = ""
+    if len(waiting) < len(both) or (rounds and not new.pairs):
+        reason = "no-case"
+    elif effort.repeats != "auto":
+        reason = "repeats" if rounds >= effort.repeats else ""
+    elif rounds >= MIN_REPEATS and spent * (rounds + 1) / rounds > effort.budget:
+        reason = "budget"
+    elif rounds >= ab.MIN_ROUNDS:
+        settled = all(each.settled for each in _judgements(both, margin, tests).values())
+        reason = "settled" if settled else ""
+    return dict.fromkeys(waiting, reason) if reason else {}
+
+
+def _judgements(both: Sequence[Member], margin: float, targets: int) -> dict[str, ab.Judgement]:
+    """A target's cases, devices and metrics share its part of the chance of a false verdict."""
+    new, settings = both[1], both[1].job.target.settings
+    paired = {key: rounds for key, rounds in new.pairs.items() if rounds[0].baseline}
+    further = settings.judged_metrics(settings.columns().get("scenario", ""))[1:]
+    tests = targets * len(paired) * (1 + len(further))
+    judgements = {key: ab.judge(rounds, margin, tests) for key, rounds in paired.items()}
+    if further and paired and all((member.job.folder / SAMPLES_FILE).exists() for member in both):
+        old, fresh = (read_samples(member.job.folder) for member in both)
+        judgements |= ab.judge_series(old, fresh, further, margin, tests)
+    return judgements
+
+
+def _identity(target: Target) -> str:
+    """Unlike a target's name, this leaves out how its model is defined, which may be the change."""
+    settings = target.settings
+    return digest([target.benchmark, settings.task, portable(settings), target.variant])
+
+
+def _unmatched(job: MeasureJob, verdict: Verdict) -> Change:
+    row = status_row(job.target, Status.NOT_RUN, "")
+    fails = verdict == Verdict.VANISHED and not job.skip
+    return Change(row, verdict, fails, ["it is in only one config, and was not measured"])
+
+
+def _machine(option: str, python: str, look_for_gpus: bool) -> Machine:
+    """Describe this machine as an interpreter sees it, once it is known to have our benchmill."""
+
+    def run(*arguments: str) -> str:
+        try:
+            done = subprocess.run([python, "-P", *arguments], capture_output=True, text=True)
+        except OSError as error:
+            raise ConfigError(f"{option}: {python} cannot be run: {error.strerror}") from None
+        if done.returncode:
+            cause = done.stderr.strip().rpartition("\n")[2]
+            raise ConfigError(f"{option}: {python} has no working benchmill: {cause}")
+        return done.stdout
+
+    if python != sys.executable and run("-c", _PRINT_CODE).split()[-1:] != [
+        code_digest(*_SHARED_CODE)
+    ]:
+        raise ConfigError(
+            f"{option}: the benchmill of {python} does not match this one; install the same "
+            "version in both environments"
+        )
+    with tempfile.NamedTemporaryFile() as file:
+        run("-m", "benchmill.machine.probe", file.name, "look" if look_for_gpus else "none")
+        return Machine.model_validate_json(Path(file.name).read_bytes())

@@ -1,0 +1,176 @@
+"""Judge two sides that were measured in turns. docs/regressions.md gives the rule."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from benchmill.regress.compare import (
+    Change,
+    Verdict,
+    change_between,
+    further_changes,
+    noise_free_changes,
+)
+from benchmill.results.samples import Blocks, Paired, Samples
+from benchmill.summary import paired
+from benchmill.table.measurements import Measurement, is_rate
+from benchmill.table.pairing import pair
+
+_ALPHA = 0.05
+# The fewest rounds after which a verdict may end the measuring.
+MIN_ROUNDS = 5
+# So many long stalls on the new side alone are too few for a verdict, but are worth more rounds.
+_SUSPECT_STALLS, _SUSPECT_FACTOR = 2, 4
+
+
+@dataclass
+class Judgement:
+    verdict: Verdict
+    slowdown: float
+    """The logarithm of the new time over the old one."""
+    half_width: float
+    p_value: float
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def settled(self) -> bool:
+        return self.verdict == Verdict.SLOWER or not (
+            self.verdict == Verdict.INCONCLUSIVE or self.notes
+        )
+
+
+def judge(rounds: Sequence[Paired], margin: float, tests: int) -> Judgement:
+    """Judge the typical call, and then the tail. `tests` is the number of verdicts in the run."""
+    typical = _judge([-x for x in paired.log_speedups(rounds)], math.log1p(margin), tests)
+    if typical.verdict == Verdict.SLOWER:
+        return typical
+    mean = _judge([-x for x in paired.mean_log_speedups(rounds)], math.log1p(margin), tests)
+    stalls = paired.stalls(rounds)
+    counts = (
+        f"a call took over {stalls.factor} times as long as usual in {stalls.own} of the new "
+        f"side's turns, and in {stalls.baseline} of the base's"
+    )
+    if stalls.p_value * tests < paired.STALL_ALPHA:
+        mean.verdict, mean.p_value = Verdict.SLOWER, stalls.p_value * tests
+        mean.notes = [f"it stalls: {counts}"]
+        return mean
+    if mean.verdict == Verdict.SLOWER:
+        mean.notes = ["the mean is slower, although the typical call is not"]
+        return mean
+    if stalls.own >= _SUSPECT_STALLS and not stalls.baseline and stalls.factor >= _SUSPECT_FACTOR:
+        typical.notes.append(f"it may stall: {counts}")
+    return typical
+
+
+def judge_series(
+    base: Samples, new: Samples, metrics: Sequence[str], margin: float, tests: int
+) -> dict[str, Judgement]:
+    """Judge metrics such as `ttft_mean` by the ratio of their series' means in each round."""
+    judgements = {}
+    for old, fresh in zip(base.devices, new.devices, strict=False):
+        rounds = [
+            (a.whole.series, b.whole.series)
+            for a, b in zip(old.repeats, fresh.repeats, strict=False)
+        ]
+        for metric in metrics:
+            name = metric.removesuffix("_mean")
+            ratios = [b[name].mean / a[name].mean for a, b in rounds if name in a and name in b]
+            if ratios:
+                slowdowns = list(map(math.log, ratios))
+                judgements[Blocks.key(fresh.device, metric)] = _judge(
+                    slowdowns, math.log1p(margin), tests
+                )
+    return judgements
+
+
+def _judge(slowdowns: Sequence[float], margin: float, tests: int) -> Judgement:
+    mean, half_width = fmean(slowdowns), paired.sequential_half_width(slowdowns, _ALPHA)
+    beyond = abs(mean) > margin and math.isfinite(half_width)
+    p_value = paired.sequential_p_value(slowdowns, math.copysign(margin, mean)) if beyond else 1.0
+    verdict = Verdict.SAME if abs(mean) + half_width <= margin else Verdict.INCONCLUSIVE
+    if p_value * tests < _ALPHA:
+        verdict = Verdict.SLOWER if mean > 0 else Verdict.FASTER
+    return Judgement(verdict, mean, half_width, min(p_value * tests, 1.0))
+
+
+@dataclass
+class PairedChange(Change):
+    """Its ratio comes from the rounds, and so can differ a little from that of its two values."""
+
+    judgement: Judgement | None = None
+
+    @property
+    def slowdown(self) -> float:
+        return self.judgement.slowdown if self.judgement else 0.0
+
+    @property
+    def ratio(self) -> float | None:
+        assert self.new
+        return math.exp(
+            -self.slowdown if is_rate(self.new.task, self.new.metric) else self.slowdown
+        )
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        if not (self.judgement and self.ratio and self.judgement.half_width < 50):
+            return None
+        factor = math.exp(self.judgement.half_width)
+        return self.ratio / factor, self.ratio * factor
+
+
+def changes_of(
+    base: Sequence[Measurement], new: Sequence[Measurement], judgements: Mapping[str, Judgement]
+) -> Iterator[Change]:
+    """Describe one target. `judgements` are by `Blocks.key`."""
+    failed = [(side, m) for side, ms in (("base", base), ("new", new)) for m in ms if m.row.fails]
+    for side, m in failed:
+        yield Change(m.row, Verdict.BROKEN, True, [f"{side} is {m.row.status}: {m.row.reason}"])
+    if any(not m.row.case for _, m in failed):
+        return
+    broken = {(m.row.device, m.row.case) for _, m in failed}
+    for old, fresh in pair(base, new):
+        change = change_between(old, fresh, same_devices=True)
+        if change is None or (change.row.device, change.row.case) in broken:
+            continue
+        found = judgements.get(Blocks.key(change.row.device, change.row.case))
+        if old and fresh and change.new and found:
+            yield PairedChange(
+                change.row,
+                found.verdict,
+                found.verdict == Verdict.SLOWER,
+                [*found.notes, *noise_free_changes(old, fresh), *_flags(old, fresh)],
+                change.base,
+                change.new,
+                p_value=found.p_value,
+                judgement=found,
+            )
+        elif change.new:
+            yield Change(change.row, Verdict.INCONCLUSIVE, notes=["no round paired the two sides"])
+        else:
+            yield change
+        for more in further_changes(old, fresh) if old and fresh else ():
+            if found := judgements.get(Blocks.key(more.row.device, more.label)):
+                verdict, slower = found.verdict, found.verdict == Verdict.SLOWER
+                yield PairedChange(
+                    more.row,
+                    verdict,
+                    slower,
+                    [],
+                    more.base,
+                    more.new,
+                    p_value=found.p_value,
+                    label=more.label,
+                    judgement=found,
+                )
+
+
+def _flags(old: Measurement, new: Measurement) -> list[str]:
+    """Noise that both sides meet is in the interval already, and `stalls` is in the verdict."""
+    quiet = {"noisy", "shared-device", "stalls"}
+    return [
+        f"{side} was {flag}"
+        for side, m in (("base", old), ("new", new))
+        for flag in m.flags
+        if flag not in quiet
+    ]

@@ -1,0 +1,31 @@
+"""Split a row's settings into the work that was done and the way in which it was run."""
+
+from benchmill.table.measurements import Measurement
+
+# These lead the description of a workload.
+_FIRST_KEYS = ("image_size", "seq_len", "boundary")
+_SAMPLE_KEYS = ("data_dir", "calibration_samples", "scored_half", "seed")
+
+
+def workload_keys(m: Measurement) -> list[str]:
+    """Return the keys that change the work, or what is timed of it, and not only how it is run."""
+    keys = dict.fromkeys(key for key in (*_FIRST_KEYS, *m.chosen) if key in m.chosen)
+    return [key for key in keys if key in m.task.model_fields and key not in m.task.deployment_keys]
+
+
+def workload_of(m: Measurement) -> str:
+    """Describe the work. Rows of a model are ranked or paired only where this is equal."""
+    return ", ".join(f"{key}={m.settings[key]}" for key in workload_keys(m))
+
+
+def samples_of(m: Measurement) -> str:
+    """Return a key that is equal for rows of one model that were scored on the same samples."""
+    return str([workload_of(m), *map(m.chosen.get, _SAMPLE_KEYS)])
+
+
+def name_of(m: Measurement) -> str:
+    """Describe how a target is run, such as "onnxruntime int8, batch 1, threads=2"."""
+    row, hidden = m.row, {*workload_keys(m), *_SAMPLE_KEYS}
+    extra = [f"{key}={value}" for key, value in m.chosen.items() if key not in hidden]
+    words = [f"{row.runtime} {row.precision}", f"batch {row.batch_size or 1}", *extra]
+    return ", ".join(words + ["server"] * (row.scenario == "server"))
