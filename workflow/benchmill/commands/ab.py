@@ -47,7 +47,7 @@ def ab(
     """
     from benchmill.regress.ab import Side, require_common_targets, run_ab
     from benchmill.regress.checkouts import checkouts_of
-    from benchmill.report.answers import comparison_table, show_comparison
+    from benchmill.report.comparison import comparison_table, show_comparison
     from benchmill.report.pages import markdown_of
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)

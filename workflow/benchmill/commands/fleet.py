@@ -44,7 +44,7 @@ def fleet(
     """Find slow, failing or missing nodes and GPUs, and pass or fail each node. Exits 1 for any."""
     from benchmill.accept.expected import Expected
     from benchmill.accept.fleet import MIN_PEERS, inspect
-    from benchmill.report.answers import show_inspection
+    from benchmill.report.inspection import show_inspection
     from benchmill.report.verdicts import write_verdicts
 
     with exit_on_bad_input(), exit_on_bad_results():

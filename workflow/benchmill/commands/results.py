@@ -153,7 +153,7 @@ def compare(
 ) -> None:
     """Compare two runs. Exits 1 if a target got slower, now fails or is missing."""
     from benchmill.regress import compare as analysis
-    from benchmill.report.answers import show_comparison
+    from benchmill.report.comparison import show_comparison
 
     with exit_on_bad_results():
         comparison = analysis.compare(load_source(base), load_source(new), margin)

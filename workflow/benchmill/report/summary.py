@@ -9,8 +9,8 @@ from typing import Literal
 from benchmill.accept.findings import Finding, Kind
 from benchmill.accept.fleet import Inspection
 from benchmill.accept.verdicts import host_list
-from benchmill.report.answers import sensitivity_text
 from benchmill.report.charts.drawing import Machines
+from benchmill.report.inspection import sensitivity_text
 from benchmill.report.listings import Failure
 from benchmill.report.verdicts import tally_text
 from benchmill.results.rows import Row

@@ -1,13 +1,15 @@
 """What a run prints: a line for each finished target, and the summary that ends it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count, product
 from pathlib import Path
-from textwrap import shorten
+from string import ascii_lowercase
+from textwrap import TextWrapper, shorten
 from typing import IO, Any
 
-from rich import box
+from rich.cells import cell_len
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from benchmill.report.evidence import Evidence
@@ -30,8 +32,12 @@ from benchmill.table.measurements import (
 from benchmill.table.ratios import speedup_text
 from benchmill.table.sources import Source
 from benchmill.table.varied import varied_settings
-from benchmill.table.words import device_text, tally
+from benchmill.table.words import FLAG_MEANINGS, device_text, tally
 
+WIDTH = 100
+ELLIPSIS = "..."
+_NOTES = "notes"
+_NARROWEST = 8
 _MAX_LINES = 30
 _MAX_FAILURES = 10
 _MAX_REASON_LENGTH = 450
@@ -54,16 +60,96 @@ def console(file: IO[str] | None = None) -> Console:
     return plain
 
 
-def print_table(out: Console, lines: Sequence[Mapping[str, str]], right: Collection[str]) -> None:
-    """Print a table without its empty columns. Those named in `right` are aligned right."""
-    titles = [title for title in (lines[0] if lines else ()) if any(line[title] for line in lines)]
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for title in titles:
-        table.add_column(title, justify="right" if title in right else "left", overflow="fold")
-    for line in lines:
-        table.add_row(*(line[title] for title in titles))
-    if titles:
-        out.print(table)
+@dataclass(frozen=True)
+class Line:
+    """One row of a table."""
+
+    cells: Mapping[str, str]
+    best: bool = False
+    notes: Sequence[str] = ()
+    """Its footnotes: the names of flags, or any text. Rows with the same one share a letter."""
+    style: str = ""
+
+
+def width_of(out: Console) -> int:
+    return min(out.width, WIDTH) if out.is_terminal else WIDTH
+
+
+def say(out: Console, text: str, style: str = "", indent: int = 0) -> None:
+    """Print a paragraph within the width. A path or a name is never broken, so it can be copied."""
+    wrapper = TextWrapper(
+        width_of(out), " " * indent, " " * (indent + 2),
+        break_long_words=False, break_on_hyphens=False,
+    )  # fmt: skip
+    out.print(wrapper.fill(printable(text)), style=style, soft_wrap=True)
+
+
+def print_table(
+    out: Console,
+    lines: Sequence[Line | Mapping[str, str]],
+    right: Collection[str] = (),
+    title: str = "",
+) -> None:
+    """Print a table within the width, one line a row, without its empty columns.
+
+    The columns named in `right` hold numbers, which are never cut. Where the rest does not fit,
+    its longest cells lose their middle.
+    """
+    rows = [line if isinstance(line, Line) else Line(line) for line in lines]
+    notes = dict.fromkeys(note for row in rows for note in row.notes)
+    letters = dict(zip(notes, _footnote_letters(), strict=False))
+    cells = [
+        {name: " ".join(printable(text).split()) for name, text in row.cells.items()}
+        | {_NOTES: ",".join(letters[note] for note in row.notes)}
+        for row in rows
+    ]
+    names = [*dict.fromkeys(name for row in rows for name in row.cells), _NOTES]
+    columns = {name: [printable(name), *(own.get(name, "") for own in cells)] for name in names}
+    columns = {name: texts for name, texts in columns.items() if any(texts[1:])}
+    if not columns:
+        return
+    widths = {name: max(map(cell_len, texts)) for name, texts in columns.items()}
+    room = width_of(out) - 2 * len(columns)
+    while sum(widths.values()) > room:
+        widest = max(widths, key=lambda name: widths[name] * (name not in (*right, _NOTES)))
+        if widest in right or widths[widest] <= _NARROWEST:
+            break
+        widths[widest] -= 1
+    if title:
+        say(out, title, "bold")
+    for index, row in enumerate([Line({}, style="underline"), *rows]):
+        parts = []
+        for name, texts in columns.items():
+            text = elided(texts[index], widths[name])
+            padding = " " * (widths[name] - cell_len(text))
+            parts.append(padding + text if name in right else text + padding)
+        text = f"{'*' if row.best else ' '} {'  '.join(parts)}".rstrip()
+        out.print(text, style="bold green" if row.best else row.style, soft_wrap=True)
+    for note, letter in letters.items():
+        meaning = f": {FLAG_MEANINGS[note]}" if note in FLAG_MEANINGS else ""
+        say(out, f"{letter}) {note}{meaning}", "dim", indent=2)
+    out.print()
+
+
+def elided(text: str, width: int) -> str:
+    """Replace the middle of a long text by "...", which `export` and `profile` read as any text."""
+    kept = width - len(ELLIPSIS)
+    short = text
+    while cell_len(short) > width:
+        short = text[: kept // 2] + ELLIPSIS + text[len(text) - (kept + 1) // 2 :]
+        kept -= 1
+    return short
+
+
+def varying(settings: Sequence[Mapping[str, object]]) -> list[str]:
+    """Return the keys whose values differ between the rows that have them."""
+    keys = dict.fromkeys(key for own in settings for key in own)
+    return [key for key in keys if len({str(own[key]) for own in settings if key in own}) > 1]
+
+
+def _footnote_letters() -> Iterator[str]:
+    for length in count(1):
+        yield from map("".join, product(ascii_lowercase, repeat=length))
 
 
 def show(folder: Path, rows: Sequence[Row]) -> None:

@@ -1,0 +1,37 @@
+"""What `fleet` prints, for people or as CSV."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from benchmill.accept.findings import Finding
+from benchmill.accept.fleet import Inspection
+from benchmill.report.comparison import six_digits
+from benchmill.report.terminal import console
+from benchmill.report.verdicts import show_verdicts
+from benchmill.results.csvfile import print_csv
+from benchmill.table.measurements import Measurement, pluralize
+from benchmill.table.words import devices_text
+
+
+def show_inspection(inspection: Inspection, measurements: Sequence[Measurement], csv: bool) -> None:
+    findings = inspection.findings
+    if csv:
+        columns = [field.name for field in dataclasses.fields(Finding)]
+        rounded = ("expected", "shortfall", "shortfall_low", "shortfall_high")
+        records = (vars(f) | {key: six_digits(vars(f)[key]) for key in rounded} for f in findings)
+        print_csv(columns, records)
+        return
+    out = console()
+    for finding in findings:
+        out.print(f"{finding.kind}: {finding.sentence}", style="red", soft_wrap=True)
+    count = pluralize(len(findings), "finding") if findings else "No finding"
+    out.print(f"{count} in {devices_text(measurements)}.", soft_wrap=True)
+    if inspection.sensitivity is not None:
+        out.print(sensitivity_text(inspection.sensitivity), soft_wrap=True)
+    show_verdicts(inspection.verdicts, with_details=False)
+
+
+def sensitivity_text(share: float) -> str:
+    percent = math.ceil(round(share * 100, 6))
+    return f"In a typical metric, a device would be named at {percent}% below its peers."
