@@ -27,7 +27,8 @@ OUR_PROCESSES = "BENCHMILL_ROOT_PROCESS"
 
 def driver_of(job: MeasureJob) -> Any:
     """Return the module that times a job. It has `run_round`, and may have `inspect`."""
-    return importlib.import_module(f"benchmill.runner.drivers.{job.target.settings.driver}")
+    name = job.target.settings.driver
+    return importlib.import_module(name if "." in name else f"benchmill.runner.drivers.{name}")
 
 
 def prepare(job: MeasureJob) -> None:
