@@ -70,23 +70,43 @@ class TorchSession:
             self._metrics["compile_time"] = torch_modes.compile_time(request.job, call, device)
         self._uncaptured = call
         self.run = device.capture(call) if settings.cuda_graph else call
+        # Compiled code and a replay skip the dispatcher, and torchao's tensors refuse the mode.
+        self._in_inference_mode = self._eager is not None and not settings.cuda_graph
+        if self._in_inference_mode:
+            self.run, self.mode = self._run_in_inference_mode, torch.inference_mode
+
+    def _run_in_inference_mode(self) -> Any:
+        """Entering the mode costs more than it saves in a call, so a timed loop holds `mode`."""
+        try:
+            if torch.is_inference_mode_enabled():
+                return self._uncaptured()
+            with torch.inference_mode():
+                return self._uncaptured()
+        except RuntimeError:  # The model may take gradients, or read a tensor's version.
+            self._in_inference_mode = False
+            self.run = torch.inference_mode(False)(torch.no_grad()(self._uncaptured))
+        return self.run()
+
+    def _call_uncaptured(self) -> Any:
+        return self._uncaptured() if self._request.settings.cuda_graph else self.run()
 
     def profile(self, calls: int) -> list[LayerTime]:
         on_gpu = self._request.device.place.type != "cpu"
-        return time_layers(self._uncaptured, self._eager, calls, on_gpu)
+        return time_layers(self._call_uncaptured, self._eager, calls, on_gpu)
 
     def inspect(self) -> Findings:
         request = self._request
         findings = torch_modes.switches(request.settings.precision, request.device)
         findings |= Findings(metrics=self._metrics)
         findings.evidence["input_types"] = [str(x.dtype) for x in self.inputs]
+        findings.evidence["inference_mode"] = self._in_inference_mode
         if self._layouts:
             findings.evidence["conv_layouts"] = self._layouts
         if not (self._quantized or request.facts.attention_layers):
             return findings
         cpu = torch.profiler.ProfilerActivity.CPU  # It sees the launches of GPU kernels too.
         with torch.profiler.profile(activities=[cpu], record_shapes=self._quantized) as profile:
-            self._uncaptured()
+            self._call_uncaptured()
         events = profile.events() or []
         if request.facts.attention_layers:
             fused = [event for event in events if _FUSED_ATTENTION.fullmatch(event.name)]

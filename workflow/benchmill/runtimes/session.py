@@ -65,6 +65,7 @@ class Session(Protocol):
 
     Each stream has a session, which is opened and run on the stream's own thread. They are opened
     in turn, the later ones by the first's `another(request)` if it has that, to share its weights.
+    If it has `mode`, a timed loop enters `mode()` once around all of its calls.
     """
 
     inputs: Tensors

@@ -5,6 +5,7 @@ import math
 import os
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import count, product, takewhile
@@ -110,6 +111,7 @@ class Inference:
         request = Request(job, options, device, threads, *first, self._facts, shapes_vary)
         open_session = open_session or RUNTIMES[settings.runtime].backend().open_session
         self.request, self._session, self._applied = open_at_best(request, open_session)
+        self.mode = getattr(self._session, "mode", nullcontext)
         self._feeders: list[Feeder] = []
         self._threads = StreamThreads(streams)
         add = partial(self._add_stream, batches, getattr(self._session, "another", open_session))
