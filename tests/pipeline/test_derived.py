@@ -1,4 +1,5 @@
 import json
+import math
 
 import pytest
 
@@ -44,6 +45,6 @@ def test_scaling_and_rays_ratio():
         }
     )
     assert derived["eight", "scaling_efficiency"].ci_high == pytest.approx(
-        0.8 * (1 + 0.03 * 2**0.5)
+        0.8 * math.exp(0.03 * 2**0.5)
     )
-    assert {row.target for row in rows if row.flags == "slow-launcher"} == {"ray-eight"}
+    assert {row.target: row.flags for row in rows if row.flags} == {"ray-eight": "slow-launcher"}

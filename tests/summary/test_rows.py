@@ -107,7 +107,7 @@ def test_one_repeat_in_which_no_rate_held_counts_as_zero(tmp_path):
     server = {"model": "nets:mlp", "scenario": "server", "max_latency": 5}
     bad = timed(series={}, rate=0, reason="no rate holds")
     rows = rows_of(tmp_path, [bad, *[timed(rate=100)] * 3], **server)
-    assert {(row.status, row.flags) for row in rows} == {("ok", "noisy")}
+    assert {(row.status, row.flags) for row in rows} == {("ok", "")}
     assert (figures(rows)["throughput"], figures(rows)["latency_mean"]) == (75, 1)
     (row,) = rows_of(tmp_path, [bad] * 3, **server)
     assert (row.status, row.reason) == ("failed", "no rate holds")

@@ -53,6 +53,4 @@ def _parts(
 
 def workload_key(job: MeasureJob) -> str:
     """Return a key that is equal for targets that do the same work in the same place."""
-    settings = job.target.settings
-    keys = settings.model_dump(mode="json", exclude=set(settings.deployment_keys))
-    return digest([keys, job.device, job.nodes])
+    return digest([job.target.settings.workload_key, job.device, job.nodes])

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from benchmill.results.files import write_text
 from benchmill.results.rows import Row
-from benchmill.results.status import Status
+from benchmill.results.status import Cause, Status
 
 STATUS_FILE = "status.json"
 RESULT_FILE = "result.csv"
@@ -19,6 +19,7 @@ FAILED_STATUS_FILE, FAILED_LOG_FILE = "failed-attempt.json", "failed-attempt.log
 class Outcome(BaseModel):
     status: Status
     reason: str = ""
+    cause: Cause | None = None
     started: float | None = None
     """In seconds since the epoch. It is None while the job waits for another run."""
     ended: float | None = None

@@ -1,12 +1,15 @@
 """One row of results.csv."""
 
 import json
+from collections.abc import Iterable
 from datetime import UTC, datetime
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel
 
+from benchmill.results.cells import baseline_in, current_flags, items_of, list_cell
 from benchmill.results.status import Status
+from benchmill.spec.cases import CaseKind, kind_of, parse_case
 from benchmill.spec.metrics import METRICS
 from benchmill.spec.target import Target
 
@@ -14,6 +17,8 @@ FORMAT = 1
 
 
 class Row(BaseModel):
+    """Its fields are the columns, as they are stored. Its properties give the facts in them."""
+
     benchmark: str
     target: str
     task: str
@@ -30,7 +35,7 @@ class Row(BaseModel):
     device_id: str = ""
     status: Status
     reason: str = ""
-    flags: str = ""
+    flags: Annotated[str, AfterValidator(current_flags)] = ""
     case: str = ""
     metric: str = ""
     unit: str = ""
@@ -49,6 +54,41 @@ class Row(BaseModel):
     def text(self) -> str:
         """The value of a metric that is a text, such as a version. It is kept in `reason`."""
         return self.reason if self.metric and self.value is None else ""
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        return items_of(self.node)
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return items_of(self.device)
+
+    @property
+    def device_ids(self) -> tuple[str, ...]:
+        return items_of(self.device_id)
+
+    @property
+    def flag_names(self) -> tuple[str, ...]:
+        return items_of(self.flags)
+
+    @property
+    def kind(self) -> CaseKind:
+        return kind_of(self.case)
+
+    @property
+    def point(self) -> dict[str, str]:
+        """The keys and values of its case."""
+        return parse_case(self.case)
+
+    @property
+    def baseline(self) -> str:
+        """The target that a `speedup` is against."""
+        return baseline_in(self.reason) if self.metric == "speedup" else ""
+
+    def flagged(self, flags: Iterable[str]) -> "Row":
+        """Return the row with these flags as well."""
+        cell = list_cell(sorted({*self.flag_names, *flags}))
+        return self if cell == self.flags else self.model_copy(update={"flags": cell})
 
 
 COLUMNS = list(Row.model_fields)

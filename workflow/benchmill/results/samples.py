@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 
 from benchmill.results.files import write_text
 from benchmill.results.migrate import samples_from_format_1
-from benchmill.results.status import Status
+from benchmill.results.status import Cause, Status
 
 SAMPLES_FILE = "samples.json"
 MONITOR_FILE = "monitor.jsonl"
@@ -255,6 +255,7 @@ class DeviceSamples(BaseModel):
     """Like the device's columns, a list with `;` for several ranks."""
     status: Status = Status.OK
     reason: str = ""
+    cause: Cause | None = None
     findings: Findings = Field(default_factory=Findings)
     repeats: list[Repeat] = Field(default_factory=list)
     stop_reason: str = ""

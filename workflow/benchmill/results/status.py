@@ -18,6 +18,13 @@ class Status(StrEnum):
         return self not in (Status.OK, Status.SKIPPED)
 
 
+class Cause(StrEnum):
+    """Why a job failed, where the code that reads its outcome acts on that."""
+
+    HANG = "hang"
+    DISK_FULL = "disk-full"
+
+
 class TargetError(Exception):
     """Ends a target. The message is the `reason` that a person reads."""
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol
 
 from pydantic import Field
 
+from benchmill.spec.hashing import digest
 from benchmill.spec.metrics import Metric, standard
 from benchmill.spec.model import Dataset, FileData, ImageData, ModelInstance, ModelSpec
 from benchmill.spec.quantization import Quantization
@@ -110,6 +111,9 @@ class Task(Frozen):
     """The keys that are an error where they affect no target, each with its advice."""
     on_host: ClassVar[bool] = False
     """It measures the host, whatever `device` says."""
+    deployable: ClassVar[bool] = False
+    """Its targets are ways to serve a model's forward pass: `recommend`, `tune` and `export` choose
+    among them, and their speed-ups are against plain fp32."""
     supported: ClassVar[bool] = True
     has_profile: ClassVar[bool] = False
     """Its run module has `profile(job, gpu, threads)`, which `benchmill profile` calls."""
@@ -149,6 +153,16 @@ class Task(Frozen):
         """Return the settings that have columns of their own in results.csv."""
         names = ("model", "runtime", "precision", "scenario", "batch_size")
         return {name: value for name in names if (value := self.__dict__.get(name))}
+
+    @classmethod
+    def workload(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Keep the settings that define the work. Only targets with equal ones are compared."""
+        keys = cls.model_fields.keys() - set(cls.deployment_keys)
+        return {key: value for key, value in values.items() if key in keys}
+
+    @property
+    def workload_key(self) -> str:
+        return digest(self.workload(self.model_dump(mode="json")))
 
     # Planning a run.
 

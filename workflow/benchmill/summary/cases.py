@@ -27,11 +27,11 @@ class Summary:
 
 
 def summarise_cases(
-    repeats: Sequence[Repeat], metrics: Mapping[str, Metric], tolerance: float
+    repeats: Sequence[Repeat], metrics: Mapping[str, Metric], tolerance: float = 0
 ) -> dict[str, Summary]:
     """`metrics` are those that the task declares. The case with no name is the whole target."""
     cases = {
-        name: _summarise([repeat.cases[name] for repeat in repeats], metrics, tolerance)
+        name: _summarise([repeat.cases[name] for repeat in repeats], metrics)
         for name in repeats[0].cases
     }
     # A case with no calls of its own, such as an epoch, is as doubtful as the calls behind it.
@@ -42,9 +42,7 @@ def summarise_cases(
     return cases
 
 
-def _summarise(
-    rounds: Sequence[CaseSamples], metrics: Mapping[str, Metric], tolerance: float
-) -> Summary:
+def _summarise(rounds: Sequence[CaseSamples], metrics: Mapping[str, Metric]) -> Summary:
     if ended := [case for case in rounds if case.status != Status.OK]:
         return _failure(ended, len(rounds))
     if all(case.rate == 0 for case in rounds):
@@ -84,9 +82,6 @@ def _summarise(
     spans = [max(case.series["calls"].total, 1) for case in timed]
     if fmean([case.disturbance for case in timed], spans) > 1:
         summary.flags.add("shared-device")
-    headline = pooled(*zip(*(case.headline for case in rounds), strict=True))
-    if headline.half_width is not None and not headline.within(tolerance):
-        summary.flags.add("noisy")
     if sum(not case.steady for case in rounds) > len(rounds) / 2:
         summary.flags.add("unsteady")
     return summary

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from benchmill.results.cells import baseline_cell, items_of, list_cell
 from benchmill.results.rows import Row, plan_columns
 from benchmill.results.samples import Blocks, DeviceSamples, Findings, Paired, Reading, Samples
 from benchmill.results.status import Status
@@ -39,7 +40,7 @@ def summarise(target: Target, samples: Samples, readings: Sequence[Reading]) -> 
                 **shared | where | {"precision": precision},
                 status=case.status,
                 reason=case.reason,
-                flags=";".join(sorted(flags)),
+                flags=list_cell(sorted(flags)),
                 case=name,
             )
             if case.status != Status.OK:
@@ -53,7 +54,7 @@ def summarise(target: Target, samples: Samples, readings: Sequence[Reading]) -> 
             rows += [
                 row.model_copy(update={"metric": metric, "reason": text})
                 for metric, text in texts.items()
-                if text.strip(";")
+                if any(items_of(text))
             ]
     return rows
 
@@ -71,7 +72,7 @@ def _cases(target: Target, record: DeviceSamples, watched: Findings) -> dict[str
     """Summarise the cases, and add what was found out once about the whole target."""
     if record.status != Status.OK:
         return {"": _with_errors(Summary(record.status, record.reason), watched)}
-    cases = summarise_cases(record.repeats, target.settings.metrics, target.effort.tolerance)
+    cases = summarise_cases(record.repeats, target.settings.metrics)
     whole = cases.setdefault("", Summary())
     if whole.status != Status.OK:
         return {"": _with_errors(whole, watched)}
@@ -115,7 +116,7 @@ def _speedup(pairs: Sequence[Paired]) -> dict[str, object]:
         columns |= {"ci_low": log.value - log.half_width, "ci_high": log.value + log.half_width}
     return {name: _rounded(math.exp(value)) for name, value in columns.items()} | {
         "metric": "speedup",
-        "reason": f"against {pairs[0].against}",
+        "reason": baseline_cell(pairs[0].against),
         "repeats": len(pairs),
     }
 
@@ -124,14 +125,14 @@ def _watched(record: DeviceSamples, readings: Sequence[Reading], group_size: int
     """Combine the ranks' devices: any one's flags, the hottest, the errors of all, and a list of
     their texts."""
     seen = [*readings, *(reading for repeat in record.repeats for reading in repeat.readings)]
-    uuids = record.device_id.split(";")  # A CPU's is empty, like that of the host's readings.
+    uuids = items_of(record.device_id) or [""]  # A CPU has none, like the host's readings.
     each = [judge([r for r in seen if r.device_id == uuid], group_size) for uuid in uuids]
     findings = Findings(flags=[flag for one in each for flag in one.flags])
     for name in dict.fromkeys(name for one in each for name in one.metrics):
         values = [one.metrics[name] for one in each if name in one.metrics]
         findings.metrics[name] = sum(values) if name.startswith("ecc") else max(values)
     for name in dict.fromkeys(name for one in each for name in one.texts):
-        findings.texts[name] = ";".join(one.texts.get(name, "") for one in each)
+        findings.texts[name] = list_cell(one.texts.get(name, "") for one in each)
     return findings
 
 

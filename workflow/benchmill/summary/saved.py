@@ -26,7 +26,7 @@ def rows_from_samples(job: MeasureJob, folder: Path, node: str) -> list[Row]:
         reason = f"its samples could not be summarised: {type(error).__name__}: {error}"
         return [status_row(job.target, Status.FAILED, reason, node=node)]
     if job.node_count > 1:  # Ranks that failed did not report their nodes.
-        return [row if ";" in row.node else row.model_copy(update={"node": node}) for row in rows]
+        return [row if row.nodes[1:] else row.model_copy(update={"node": node}) for row in rows]
     return rows
 
 

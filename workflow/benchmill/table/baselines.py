@@ -6,6 +6,7 @@ file, it is fp32 on any runtime.
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from benchmill.results.cells import baseline_cell
 from benchmill.results.rows import Row
 from benchmill.table.measurements import Measurement, group, group_by, median_devices
 from benchmill.table.ratios import baseline_of, group_of, paired_ratio
@@ -67,5 +68,6 @@ def _against(
         ratio = paired_ratio(m, on_device[m.row.device])
         assert ratio
         low, high = (ratio.interval if m.row.target != name else None) or (None, None)
-        update = {"value": ratio.value, "ci_low": low, "ci_high": high, "reason": f"against {name}"}
+        reason = baseline_cell(name)
+        update = {"value": ratio.value, "ci_low": low, "ci_high": high, "reason": reason}
         yield m.metrics["speedup"], m.metrics["speedup"].model_copy(update=update)

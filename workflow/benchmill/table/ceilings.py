@@ -5,20 +5,12 @@ from collections.abc import Iterator, Sequence
 
 from benchmill.results.peaks import vendor_peak
 from benchmill.results.rows import UNITS, Row
-from benchmill.spec.cases import parse_case
 from benchmill.spec.registry import task_named
-from benchmill.table.measurements import Measurement, group
+from benchmill.table.measurements import Measurement, RowKey, group, key_of
 
 # Cards boost above the clock that their peaks are given for.
 _BOOST = 1.1
 _STILL_RISING = 1.1
-
-Key = tuple[str, str, str, str]
-"""A measurement: target, node, device and case."""
-
-
-def key_of(row: Row) -> Key:
-    return row.target, row.node, row.device, row.case
 
 
 def shares(rows: Sequence[Row]) -> Iterator[Row]:
@@ -31,7 +23,7 @@ def shares(rows: Sequence[Row]) -> Iterator[Row]:
             yield _share("peak_share", row, peak)
 
 
-def doubts(rows: Sequence[Row]) -> Iterator[tuple[Key, str]]:
+def doubts(rows: Sequence[Row]) -> Iterator[tuple[RowKey, str]]:
     """Flags for measurements. `rows` includes their shares."""
     sweeps: dict[str, list[tuple[int, Row]]] = {}
     for row in rows:
@@ -41,7 +33,7 @@ def doubts(rows: Sequence[Row]) -> Iterator[tuple[Key, str]]:
         if row.metric == "ceiling_share" and (row.value or 0) > 1:
             yield key_of(row), "implausible"
         metric, size = display.plateau or (None, "")
-        if row.metric == metric and size in (case := parse_case(row.case)):
+        if row.metric == metric and size in (case := row.point):
             point = int(case.pop(size)), row
             params = {k: v for k, v in json.loads(row.params).items() if k != "size"}
             what = [row.benchmark, row.task, row.precision, row.ranks, params, case]
@@ -51,7 +43,7 @@ def doubts(rows: Sequence[Row]) -> Iterator[tuple[Key, str]]:
         *others, (size_at_end, last) = sorted(points, key=lambda point: point[0])
         before = [row.value or 0.0 for size, row in others if size < size_at_end]
         least = last.value if last.ci_low is None else last.ci_low
-        if before and "smoke" not in last.flags and (least or 0) > _STILL_RISING * max(before):
+        if before and "smoke" not in last.flag_names and (least or 0) > _STILL_RISING * max(before):
             yield key_of(last), "still-rising"
 
 
@@ -79,7 +71,7 @@ def _peak(row: Row) -> float | None:
         return None
     if row.metric == "flops":
         return peak.tflops.get("fp32" if row.precision == "complex64" else row.precision)
-    return None if "cache-resident" in row.flags else peak.bandwidth
+    return None if "cache-resident" in row.flag_names else peak.bandwidth
 
 
 def peak_of(m: Measurement) -> float | None:
@@ -97,7 +89,7 @@ def peak_share(m: Measurement) -> float | None:
 
 def _share(metric: str, row: Row, of_one_device: float) -> Row:
     # Ranks on a CPU share their node's; on GPUs, each has its own.
-    devices = len((row.node if row.device == "cpu" else row.device).split(";"))
+    devices = len(row.nodes if row.device == "cpu" else row.devices) or 1
     values = {name: getattr(row, name) for name in ("value", "ci_low", "ci_high")}
     scaled = {name: v and v / (of_one_device * devices) for name, v in values.items()}
     return row.model_copy(update={"metric": metric, "unit": UNITS[metric], **scaled})

@@ -1,13 +1,15 @@
 """Metrics and flags that set one target against another, or against a ceiling."""
 
-import json
-import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from benchmill.results.cells import list_cell
 from benchmill.results.rows import UNITS, Row
 from benchmill.table import ceilings
 from benchmill.table.baselines import rebased
-from benchmill.table.measurements import Measurement, chosen_settings, group
+from benchmill.table.measurements import Measurement, group, group_by, key_of, relative_width
+from benchmill.table.noise import NOISY, noisy
+from benchmill.table.ratios import Ratio, speed_ratio
 from benchmill.table.speedups import NO_SPEEDUP, missing_speedups
 
 # The pass mark of Ray's own release test.
@@ -16,38 +18,36 @@ _LAUNCH = {"launcher": "torchrun", "nodes": 1, "gpu_affinity": "none"}
 
 
 def with_derived(rows: Sequence[Row]) -> list[Row]:
-    rows = rebased(rows)
+    rows = rebased(list(map(_without_noisy, rows)))
     measurements = group(rows)
-    trained = [
-        m for m in measurements if m.display.section == "training" and m.ok and not m.row.case
-    ]
-    alike: dict[str, list[Measurement]] = {}
-    for measurement in trained:
-        alike.setdefault(_workload(measurement.row), []).append(measurement)
+    ranked = (m for m in measurements if m.speed and "step_time" in m.metrics and not m.row.case)
+    alike = group_by(ranked, lambda m: (m.row.device_name, m.key_without("ranks", *_LAUNCH)))
     extra = [row for peers in alike.values() for m in peers for row in _compare(m, peers)]
+    ray_ratios = {row.target: row for row in extra if row.metric == "ray_ratio"}
     slow = {r.target for r in extra if r.metric == "ray_ratio" and (r.value or 0) > _SLOW_LAUNCHER}
     extra += ceilings.shares(rows)
     order = {target: index for index, target in enumerate(dict.fromkeys(r.target for r in rows))}
     merged = sorted([*rows, *extra], key=lambda row: order[row.target])
-    flags = {ceilings.key_of(row): ["slow-launcher"] for row in merged if row.target in slow}
+    flags = defaultdict(list, {key_of(r): ["slow-launcher"] for r in merged if r.target in slow})
     for key, flag in ceilings.doubts(merged):
-        flags.setdefault(key, []).append(flag)
+        flags[key].append(flag)
     for found in missing_speedups(measurements):
-        flags.setdefault(ceilings.key_of(found.narrow.row), []).append(NO_SPEEDUP)
-    return [_flagged(row, flags.get(ceilings.key_of(row), [])) for row in merged]
+        flags[key_of(found.narrow.row)].append(NO_SPEEDUP)
+    unsure = (r for r in ray_ratios.values() if (r.ci_low or 0) < _SLOW_LAUNCHER < (r.ci_high or 0))
+    for row in (*unsure, *(m.row for m in noisy(measurements))):
+        flags[key_of(row)] += [NOISY] * ("smoke" not in row.flag_names)
+    return [row.flagged(flags[key]) if (key := key_of(row)) in flags else row for row in merged]
 
 
-def _workload(row: Row) -> str:
-    """What must be equal for two targets to be compared."""
-    chosen = chosen_settings(row.task, row.params)
-    params = {key: value for key, value in chosen.items() if key not in _LAUNCH}
-    what = [row.model, row.precision, row.batch_size, row.device_name, params]
-    return json.dumps(what, sort_keys=True)
+def _without_noisy(row: Row) -> Row:
+    """An earlier release flagged every wide interval of a result that is now reused."""
+    if NOISY not in row.flag_names:
+        return row
+    return row.model_copy(update={"flags": list_cell(x for x in row.flag_names if x != NOISY)})
 
 
-def _launch(measurement: Measurement) -> dict[str, object]:
-    params = json.loads(measurement.row.params)
-    return {key: params.get(key, default) for key, default in _LAUNCH.items()}
+def _launch(m: Measurement) -> dict[str, object]:
+    return {key: m.settings.get(key, default) for key, default in _LAUNCH.items()}
 
 
 def _compare(own: Measurement, peers: Sequence[Measurement]) -> Iterator[Row]:
@@ -55,7 +55,7 @@ def _compare(own: Measurement, peers: Sequence[Measurement]) -> Iterator[Row]:
 
     def distance(other: Measurement) -> tuple[bool, bool]:
         """In a fleet, a node is set against itself."""
-        apart = other.row.node != own.row.node and other.row.node not in own.row.node.split(";")
+        apart = other.row.node not in (own.row.node, *own.row.nodes)
         return apart, other.row.benchmark != own.row.benchmark
 
     def find(ranks: int, launcher: object) -> Measurement | None:
@@ -66,32 +66,17 @@ def _compare(own: Measurement, peers: Sequence[Measurement]) -> Iterator[Row]:
         return min(found, key=distance, default=None)
 
     if count > 1 and (single := find(1, launch["launcher"])):
-        throughputs = own.metrics["throughput"], single.metrics["throughput"]
-        yield _ratio("scaling_efficiency", *throughputs, factor=1 / count)
+        gain = speed_ratio(own, single)
+        per_rank = gain._replace(value=gain.value / count)
+        yield _ratio_row("scaling_efficiency", own.metrics["throughput"], per_rank)
     if launch["launcher"] == "ray" and (plain := find(count, "torchrun")):
         time = "run_time" if "run_time" in own.metrics else "step_time"
-        yield _ratio("ray_ratio", own.metrics[time], plain.metrics[time])
+        widths = (relative_width(m.metrics[time]) for m in (own, plain))
+        ratio = Ratio.unpaired(own.positive(time) / plain.positive(time), *widths)
+        yield _ratio_row("ray_ratio", own.metrics[time], ratio)
 
 
-def _ratio(metric: str, above: Row, below: Row, factor: float = 1.0) -> Row:
-    """The two are independent, so their relative half-widths add in quadrature."""
-    value = factor * (above.value or 0.0) / (below.value or math.nan)
-    widths = [r.ci_high / r.value - 1 for r in (above, below) if r.ci_high and r.value]
-    width = value * math.hypot(*widths) if len(widths) == 2 else None
-    return above.model_copy(
-        update={
-            "metric": metric,
-            "unit": UNITS[metric],
-            "value": value,
-            "ci_low": None if width is None else max(value - width, 0.0),
-            "ci_high": None if width is None else value + width,
-        }
-    )
-
-
-def _flagged(row: Row, flags: list[str]) -> Row:
-    if not flags:
-        return row
-    return row.model_copy(
-        update={"flags": ";".join(sorted({*row.flags.split(";"), *flags} - {""}))}
-    )
+def _ratio_row(metric: str, like: Row, ratio: Ratio) -> Row:
+    low, high = ratio.interval or (None, None)
+    numbers = {"value": ratio.value, "ci_low": low, "ci_high": high}
+    return like.model_copy(update={"metric": metric, "unit": UNITS[metric], **numbers})

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from benchmill.results.rows import Row
 from benchmill.results.status import Status
+from benchmill.spec.cases import CaseKind
 from benchmill.spec.metrics import METRICS
 from benchmill.spec.registry import task_named
 from benchmill.spec.task import Display, Task
@@ -17,11 +18,14 @@ from benchmill.spec.variants import DEFINITION_KEYS
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
+RowKey = tuple[str, str, str, str]
+"""The measurement that a row is of: its target, node, device and case."""
 
 RATES = ("throughput", "busbw", "bandwidth", "flops", "algbw")
 _TIMES = ("latency", "latency_mean", "step_time", "latency_p50")
 _HEADLINES = (*RATES, *_TIMES)
 _ONLINE_HEADLINES = ("latency_mean", *_HEADLINES)
+_SETTING_COLUMNS = ("task", "model", "runtime", "precision", "scenario", "batch_size", "ranks")
 _SHARED_KEYS = {*DEFINITION_KEYS, "env", "numa"}
 
 
@@ -51,10 +55,8 @@ class Measurement:
 
     @property
     def flags(self) -> list[str]:
-        flags = self.row.flags.split(";") if self.row.flags else []
-        if paired := self.metrics.get("speedup"):
-            flags += [flag for flag in paired.flags.split(";") if flag and flag not in flags]
-        return flags
+        paired = self.metrics.get("speedup", self.row)
+        return list(dict.fromkeys((*self.row.flag_names, *paired.flag_names)))
 
     @property
     def smoke(self) -> bool:
@@ -68,6 +70,25 @@ class Measurement:
     def chosen(self) -> Mapping[str, Any]:
         """The settings that a label must give, since a reader would not assume them."""
         return chosen_settings(self.row.task, self.row.params)
+
+    @property
+    def place(self) -> tuple[str, str, str]:
+        """Its run, its nodes and its model of device."""
+        return self.source, self.row.node, self.row.device_name
+
+    @property
+    def workload_key(self) -> Hashable:
+        """A key that is equal for measurements of the same work, however it was run."""
+        return json.dumps(self.task.workload(self._values), sort_keys=True)
+
+    def key_without(self, *ignored: str) -> Hashable:
+        """Return a key that is equal for measurements whose settings differ only in these."""
+        kept = {key: value for key, value in self._values.items() if key not in ignored}
+        return json.dumps(kept, sort_keys=True)
+
+    @property
+    def _values(self) -> dict[str, Any]:
+        return {name: getattr(self.row, name) for name in _SETTING_COLUMNS} | dict(self.chosen)
 
     @property
     def params(self) -> str:
@@ -88,6 +109,13 @@ class Measurement:
             if name in self.metrics and self.positive(name):
                 return self.metrics[name]
         return None
+
+    @property
+    def rate(self) -> Row | None:
+        """The metric that ranks the ways to run a workload. A call's time would ignore its size."""
+        row = self.headline
+        timed = row and row.metric == "latency_mean" and self.positive("throughput")
+        return self.metrics["throughput"] if timed else row
 
     @property
     def judged(self) -> list[Row]:
@@ -112,7 +140,7 @@ class Measurement:
 
     def _speed_metrics(self) -> tuple[str, ...]:
         # An epoch is a part of its target's own metric, and no measurement apart.
-        if not self.ok or self.row.case.startswith("epoch="):
+        if not self.ok or self.row.kind == CaseKind.EPOCH:
             return ()
         judged = self.task.judged_metrics(self.row.scenario)
         return judged or _headlines(self.row.task, self.row.scenario == "online")
@@ -154,11 +182,14 @@ def is_setting(task: str, key: str) -> bool:
     return key in task_named(task).model_fields or key not in _SHARED_KEYS
 
 
+def key_of(row: Row) -> RowKey:
+    return row.target, row.node, row.device, row.case
+
+
 def group(rows: Iterable[Row], source: str = "") -> list[Measurement]:
-    found: dict[tuple[str, ...], Measurement] = {}
+    found: dict[RowKey, Measurement] = {}
     for row in rows:
-        key = row.target, row.node, row.device, row.case
-        if (measurement := found.get(key)) is None:
+        if (measurement := found.get(key := key_of(row))) is None:
             measurement = found[key] = Measurement(row, source=source)
         elif row.status != Status.OK and not measurement.row.fails:
             measurement.row = row

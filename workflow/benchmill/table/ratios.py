@@ -4,13 +4,17 @@ import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from benchmill.table.measurements import Measurement, relative_width
+from benchmill.table.measurements import Measurement, relative_width, speed_of
 
-# A ratio from one process or one round has no interval to tell its two sides apart.
-_TIE_WITHOUT_INTERVAL = 0.05
+MARGIN = 0.05
+"""Speeds within this share of each other are as good as equal."""
+# The exponential of more than this would soon overflow.
+_MAX_HALF_WIDTH = 50
 
 
 class Ratio(NamedTuple):
+    """One speed over another, so above 1 is faster."""
+
     value: float
     half_width: float | None
     """Half of the interval of its logarithm."""
@@ -23,36 +27,75 @@ class Ratio(NamedTuple):
         return cls(value, math.hypot(*known) if len(known) == len(widths) else None)
 
     @property
+    def inverse(self) -> "Ratio":
+        return self._replace(value=1 / self.value)
+
+    @property
     def interval(self) -> tuple[float, float] | None:
         if self.half_width is None:
             return None
-        factor = math.exp(min(self.half_width, 50))
+        factor = math.exp(min(self.half_width, _MAX_HALF_WIDTH))
         return self.value / factor, self.value * factor
 
     @property
+    def distinct(self) -> bool:
+        """Tell whether the interval leaves out 1. Without one, the margin must be passed."""
+        return abs(math.log(self.value)) > (MARGIN if self.half_width is None else self.half_width)
+
+    @property
+    def equal(self) -> bool:
+        """Tell whether it is a tie: the interval holds 1, and lies within the margin."""
+        if self.distinct or self.half_width is None:
+            return False
+        return abs(math.log(self.value)) + self.half_width <= math.log1p(MARGIN)
+
+    @property
+    def undecided(self) -> bool:
+        """Tell whether there were too few repeats to show either a difference or a tie."""
+        return not (self.distinct or self.equal)
+
+    @property
     def tied(self) -> bool:
-        """Tell whether the interval holds 1."""
-        reach = _TIE_WITHOUT_INTERVAL if self.half_width is None else self.half_width
-        return abs(math.log(self.value)) <= reach
+        return not self.distinct
 
     @property
     def cell(self) -> str:
         """Return text for a table, such as "1.01 (0.98 to 1.04, a tie)"."""
-        return f"{self._number(self.value)} ({self._ends}{', a tie' * self.tied})"
+        return f"{self._number(self.value)} ({self._ends}{self._remark})"
 
-    def words(self, relation: str) -> str:
+    @property
+    def change(self) -> str:
+        """Return text such as "2.3 times slower" or "4.1% faster"."""
+        factor, word = (self.value, "faster") if self.value >= 1 else (1 / self.value, "slower")
+        if factor >= 1.5:
+            return f"{factor:,.{factor < 100:d}f} times {word}"
+        return f"{factor - 1:.{factor < 1.1:d}%} {word}"
+
+    @property
+    def change_interval(self) -> str:
+        """Return text such as "2.1 to 2.5 times slower" or "3.0% faster to 18% slower"."""
+        if not self.interval:
+            return ""
+        slowest, fastest = (Ratio(end, None).change for end in self.interval)
+        first, last = (slowest, fastest) if self.interval[0] >= 1 else (fastest, slowest)
+        number, _, words = first.partition(" ")
+        return f"{number if words == last.partition(' ')[2] else first} to {last}"
+
+    def words(self, relation: str, remark: bool = True) -> str:
         """Return text such as "2.00 times as fast (95% interval 1.90 to 2.10, paired)"."""
-        kind = "paired" if self.paired else "unpaired"
+        kind = ("paired" if self.paired else "unpaired") + self._remark * remark
         ends = f"95% interval {self._ends}" if self.interval else self._ends
-        return (
-            f"{self._number(self.value)} times {relation} ({ends}, {kind}{', a tie' * self.tied})"
-        )
+        return f"{self._number(self.value)} times {relation} ({ends}, {kind})"
 
     def against(self, name: str) -> str:
         """Say how the first side stands to the second, in words that can follow "is"."""
-        if self.tied:
-            return f"tied with {name}, at {self.words('its speed').replace(', a tie', '')}"
+        if self.equal:
+            return f"tied with {name}, at {self.words('its speed', remark=False)}"
         return self.words(f"as fast as {name}")
+
+    @property
+    def _remark(self) -> str:
+        return ", a tie" if self.equal else ", too few repeats to tell" if self.undecided else ""
 
     @property
     def _ends(self) -> str:
@@ -66,9 +109,7 @@ class Ratio(NamedTuple):
 
 def baseline_of(m: Measurement) -> str:
     """Return the name of the target that it took turns with, or "" if it took none."""
-    row = m.metrics.get("speedup")
-    paired = row and m.positive("speedup") and row.reason.startswith("against ")
-    return row.reason.removeprefix("against ") if row and paired else ""
+    return m.metrics["speedup"].baseline if m.positive("speedup") else ""
 
 
 def group_of(m: Measurement) -> Hashable:
@@ -104,6 +145,11 @@ def paired_ratio(first: Measurement, second: Measurement) -> Ratio | None:
 
 
 def speed_ratio(first: Measurement, second: Measurement) -> Ratio:
-    """Return the ratio of the speeds of two measurements of the same work, paired if it can be."""
-    widths = (relative_width(m.headline) if m.headline else None for m in (first, second))
-    return paired_ratio(first, second) or Ratio.unpaired(first.speed / second.speed, *widths)
+    """Return the ratio of two speeds on one workload: per sample, and paired if it can be."""
+    if paired := paired_ratio(first, second):
+        return paired
+    rows = first.rate, second.rate
+    if not (rows[0] and rows[1] and rows[0].metric == rows[1].metric):
+        rows = first.headline, second.headline
+    assert rows[0] and rows[1]
+    return Ratio.unpaired(speed_of(rows[0]) / speed_of(rows[1]), *map(relative_width, rows))

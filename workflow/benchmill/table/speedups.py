@@ -1,21 +1,18 @@
 """Find the targets that gain nothing from a narrower precision."""
 
-import json
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from benchmill.table.measurements import Measurement, group_by
-from benchmill.table.ratios import speed_ratio
+from benchmill.table.ratios import MARGIN, speed_ratio
 
 NO_SPEEDUP = "no-speedup"
 _BITS = {"fp32": 32, "tf32": 19, "fp16": 16, "bf16": 16, "int8": 8, "fp8": 8, "int4": 4}
 # These keys come and go with the precision. PyTorch's int8 and fp8 are always compiled.
 _OF_PRECISION = (
-    "compile", "loss_scale", "tf32_optional", "quantization", "calibrator", "float_layers",
-    "memory_format",
+    "precision", "compile", "loss_scale", "tf32_optional", "quantization", "calibrator",
+    "float_layers", "memory_format",
 )  # fmt: skip
-# A gain that lies within the noise does not count, unless it is larger than this.
-_MAX_TIE = 0.05
 
 
 class NoSpeedup(NamedTuple):
@@ -34,7 +31,9 @@ class NoSpeedup(NamedTuple):
 def missing_speedups(measurements: Iterable[Measurement]) -> Iterator[NoSpeedup]:
     """Set each model's precision against the fastest wider one, with all else equal."""
     models = (m for m in measurements if m.row.model and _bits(m) and m.speed and not m.smoke)
-    for alike in group_by(models, _all_but_precision).values():
+    for alike in group_by(
+        models, lambda m: (m.place, m.row.case, m.key_without(*_OF_PRECISION))
+    ).values():
         # With `gpus: any`, each target has one GPU, and a rerun may have had another.
         once = len({m.row.target for m in alike}) == len(alike)
         # A precision that the device only imitates is not expected to gain anything.
@@ -46,7 +45,8 @@ def missing_speedups(measurements: Iterable[Measurement]) -> Iterator[NoSpeedup]
             if not (ratios := {m: speed_ratio(narrow, m) for m in wider}):
                 continue
             wide, ratio = min(ratios.items(), key=lambda item: item[1].value)
-            if ratio.value <= 1 + min(ratio.half_width or 0.0, _MAX_TIE):
+            # A gain that lies within the noise does not count, unless it is past the margin.
+            if ratio.value <= 1 + min(ratio.half_width or 0.0, MARGIN):
                 yield NoSpeedup(narrow, wide)
 
 
@@ -61,10 +61,3 @@ def _layout(m: Measurement) -> object:
 def _compiled_alike(narrow: Measurement, wide: Measurement) -> bool:
     same = narrow.chosen.get("compile") == wide.chosen.get("compile")
     return same or narrow.row.precision in ("int8", "fp8")
-
-
-def _all_but_precision(m: Measurement) -> Hashable:
-    row = m.row
-    params = {key: value for key, value in m.chosen.items() if key not in _OF_PRECISION}
-    what = row.task, row.model, row.runtime, row.scenario, row.batch_size, row.ranks, row.case
-    return m.source, row.node, row.device_name, what, json.dumps(params, sort_keys=True)

@@ -9,8 +9,8 @@ _SAMPLE_KEYS = ("data_dir", "calibration_samples", "scored_half", "seed")
 
 def workload_keys(m: Measurement) -> list[str]:
     """Return the keys that change the work, or what is timed of it, and not only how it is run."""
-    keys = dict.fromkeys(key for key in (*_FIRST_KEYS, *m.chosen) if key in m.chosen)
-    return [key for key in keys if key in m.task.model_fields and key not in m.task.deployment_keys]
+    own = m.task.workload(m.chosen)
+    return list(dict.fromkeys(key for key in (*_FIRST_KEYS, *own) if key in own))
 
 
 def workload_of(m: Measurement) -> str:
