@@ -6,7 +6,7 @@ import pytest
 
 from benchmill.config import load_mapping
 from benchmill.results.rows import plan_columns
-from benchmill.results.run import Run, TargetFiles
+from benchmill.results.run import RunInfo, TargetFiles
 from tests.analysis.made import command, figure, records, saved
 
 TWINS = {
@@ -54,7 +54,7 @@ def numbered(tmp_path):
             (folder / name).mkdir(parents=True)
             (folder / name / "job.json").write_text(json.dumps({"target": target}))
         if job_files:
-            Run(name="old", config={}, software={}, machines=[], targets=files).save(folder)
+            RunInfo(name="old", config={}, software={}, machines=[], targets=files).save(folder)
         return saved(folder, rows)
 
     return write

@@ -159,6 +159,8 @@ def test_samples_of_format_1_give_the_rows_that_they_did(tmp_path):
     assert len(folders) == 6
     for folder in folders:
         old = [row.model_dump(exclude={"params"}) for row in read_rows(folder / "result.csv")]
+        for row in old:  # Whether noise matters now depends on the run's other targets.
+            row["flags"] = ";".join(flag for flag in row["flags"].split(";") if flag != "noisy")
         new = rows_from_samples(read_job(folder / "job.json"), folder, "")
         assert [row.model_dump(exclude={"params"}) for row in new] == list(map(pytest.approx, old))
 

@@ -18,7 +18,7 @@ from benchmill.results.outcome import (
     read_outcome,
 )
 from benchmill.results.rows import Row, status_row
-from benchmill.results.run import RUN_FILE, Run, TargetFiles
+from benchmill.results.run import RUN_FILE, RunInfo, TargetFiles
 from benchmill.results.status import Status, TargetError
 from benchmill.spec.jobs import Job, MeasureJob, needs
 from benchmill.spec.secrets import redacted
@@ -61,7 +61,7 @@ class Manifest(BaseModel):
     folder: Path
     stamp: Path
     fleet: bool
-    run: Run
+    run: RunInfo
     entries: list[Entry]
     summary: dict[str, Any] | None = None
     disk_was_full: bool = False
@@ -72,7 +72,7 @@ class Manifest(BaseModel):
 def manifest_of(plan: Plan) -> Manifest:
     selected = {job.folder for job in plan.selected}
     machines = plan.survey.machines.values() if plan.survey else [plan.machine]
-    run = Run(
+    run = RunInfo(
         name=plan.suite.name,
         config=redacted(plan.suite.config),
         software=plan.machine.versions(),

@@ -26,7 +26,7 @@ class TargetFiles(BaseModel):
         return cls(folder=os.path.relpath(folder, run), log=log and os.path.relpath(log, run))
 
 
-class Run(BaseModel):
+class RunInfo(BaseModel):
     format: int = FORMAT
     name: str
     config: dict[str, Any]
@@ -38,5 +38,8 @@ class Run(BaseModel):
         write_text(folder / RUN_FILE, self.model_dump_json(indent=1))
 
 
-def read_run(folder: Path) -> Run:
-    return Run.model_validate_json((folder / RUN_FILE).read_bytes())
+Run = RunInfo
+
+
+def read_run(folder: Path) -> RunInfo:
+    return RunInfo.model_validate_json((folder / RUN_FILE).read_bytes())

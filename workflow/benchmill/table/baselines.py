@@ -32,11 +32,11 @@ def can_replace(baseline: Measurement, m: Measurement) -> bool:
 
 
 def rebased(rows: Sequence[Row]) -> list[Row]:
-    """Set each inference `speedup` against the fastest plain fp32 of its group that does its job.
+    """Set each model's `speedup` against the fastest plain fp32 of its group that does its job.
 
     A group is timed against its first member, since the fastest is known only afterwards.
     """
-    paired = [m for m in group(rows) if m.display.section == "inference" and baseline_of(m)]
+    paired = [m for m in group(rows) if m.row.model and baseline_of(m)]
     groups = group_by(paired, group_of).values()
     changed = {id(old): new for members in groups for old, new in _rebased_speedups(members)}
     return [changed.get(id(row), row) for row in rows]

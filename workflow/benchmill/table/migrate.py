@@ -17,7 +17,7 @@ from pydantic import ValidationError
 from benchmill.models.catalog import BUILT_IN, FAMILIES
 from benchmill.models.decoders import DECODERS
 from benchmill.results.rows import PLAN_COLUMNS, Row
-from benchmill.results.run import Run
+from benchmill.results.run import RunInfo
 from benchmill.spec.endpoint import Endpoint
 from benchmill.spec.hashing import digest, slug
 from benchmill.spec.jobs import JOB_FILE
@@ -47,7 +47,7 @@ def former_defaults(task: str) -> Json:
     return table["all"] | table.get(task, plugin)
 
 
-def migrate(rows: Sequence[Row], run: Run | None, folder: Path) -> None:
+def migrate(rows: Sequence[Row], run: RunInfo | None, folder: Path) -> None:
     """Rewrite the rows' `params` in place. `folder` is where `run`'s paths start."""
     names = {name: former_name(name) for name in {row.target for row in rows}}
     targets = group_by((row for row in rows if names[row.target]), lambda row: row.target)
@@ -62,7 +62,7 @@ def migrate(rows: Sequence[Row], run: Run | None, folder: Path) -> None:
                     row.params = text
 
 
-def _saved_target(name: str, run: Run | None, folder: Path) -> Json:
+def _saved_target(name: str, run: RunInfo | None, folder: Path) -> Json:
     """Read a target from its job's file, if that is still there."""
     with suppress(OSError, ValueError, KeyError):
         if run:
@@ -79,7 +79,7 @@ def _variants(saved: Sequence[Json]) -> list[Json]:
     return [{} for _ in saved]
 
 
-def _model_of(row: Row, job: Json, run: Run | None) -> tuple[ModelSpec | None, Json]:
+def _model_of(row: Row, job: Json, run: RunInfo | None) -> tuple[ModelSpec | None, Json]:
     """Return a row's model, or one of its family, and what is certain of its definition."""
     name = row.model
     with suppress(KeyError, ValidationError):

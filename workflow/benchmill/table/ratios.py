@@ -59,9 +59,13 @@ class Ratio(NamedTuple):
         return not self.distinct
 
     @property
+    def text(self) -> str:
+        return self._number(self.value)
+
+    @property
     def cell(self) -> str:
         """Return text for a table, such as "1.01 (0.98 to 1.04, a tie)"."""
-        return f"{self._number(self.value)} ({self._ends}{self._remark})"
+        return f"{self.text} ({self._ends}{self._remark})"
 
     @property
     def change(self) -> str:
@@ -85,7 +89,7 @@ class Ratio(NamedTuple):
         """Return text such as "2.00 times as fast (95% interval 1.90 to 2.10, paired)"."""
         kind = ("paired" if self.paired else "unpaired") + self._remark * remark
         ends = f"95% interval {self._ends}" if self.interval else self._ends
-        return f"{self._number(self.value)} times {relation} ({ends}, {kind})"
+        return f"{self.text} times {relation} ({ends}, {kind})"
 
     def against(self, name: str) -> str:
         """Say how the first side stands to the second, in words that can follow "is"."""

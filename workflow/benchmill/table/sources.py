@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from benchmill.results.csvfile import RESULTS_FILE, ResultsError, collector_paused, read_rows
 from benchmill.results.rows import Row
-from benchmill.results.run import RUN_FILE, Run
+from benchmill.results.run import RUN_FILE, RunInfo
 from benchmill.table.measurements import Measurement, group
 from benchmill.table.migrate import migrate
 
@@ -19,7 +19,7 @@ class Source:
     name: str
     file: Path
     measurements: list[Measurement]
-    run: Run | None = None
+    run: RunInfo | None = None
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -51,7 +51,7 @@ def _load(path: Path) -> tuple[Source, list[Row]]:
     if named := re.fullmatch(r"results(-.+)?\.csv", file.name):
         details = file.with_name(f"run{named[1]}.json" if named[1] else RUN_FILE)
         try:
-            source.run = Run.model_validate_json(details.read_bytes())
+            source.run = RunInfo.model_validate_json(details.read_bytes())
         except FileNotFoundError:
             pass
         except (OSError, ValidationError):

@@ -11,8 +11,8 @@ from benchmill.table.measurements import Measurement, pluralize
 
 FLAG_MEANINGS = {
     "smoke": "a smoke run at tiny sizes; the numbers mean nothing",
-    "noisy": "the interval is wider than the tolerance; raise `repeats` if it is a number, "
-    "and otherwise set a larger `budget`, or quieten the machine",
+    "noisy": "noise could change which row is best, or whether its speed-up is real; raise "
+    "`budget`, or `repeats` if you set it",
     "unsteady": "the budget ended the warm-up before the time was steady; raise budget",
     "throttled": "the GPU slowed itself for heat or a hardware fault",
     "shared-device": "another process was using the GPU, or the CPUs",
@@ -21,13 +21,9 @@ FLAG_MEANINGS = {
     "smaller groups that share the baseline",
     "retried": "an earlier attempt in this run failed; see its failed-attempt.log",
     "emulated": "the device or provider only imitates this precision",
-    "partial-int8": "under 80% of the FLOPs ran in int8",
-    "unverified-int8": "how much ran in int8 could not be found out",
-    "partial-fp8": "under 80% of the FLOPs ran in fp8",
-    "unverified-fp8": "how much ran in fp8 could not be found out",
+    "unverified-precision": "how much ran in int8 or fp8 could not be found out",
     "random-calibration": "it was calibrated on random inputs, so its error on real ones is "
     "unknown; set `data_file` or `data_dir`",
-    "random-output": "the model gives different outputs for one input, so the check is loose",
     "truncated-text": "some texts of `data_file` were cut to the model's length",
     "no-speedup": "this precision is no faster than a wider one on the same runtime",
     "unfused-attention": "the runtime fused no attention layer, so it is slower than it could be",
@@ -35,7 +31,8 @@ FLAG_MEANINGS = {
     "cpu-fallback": "ONNX Runtime ran some layers of a GPU target on the CPU",
     "forward-pass": "this times one forward pass of a language model, which generates no text; "
     "use `task: generation` for that",
-    "partly-quantized": "under 80% of the weights' bytes were quantized; see `quantized_share`",
+    "partly-quantized": "under 80% of the FLOPs, or of a language model's weights, are in this "
+    "precision",
     "slow-client": "the client woke over 5 ms late, so part of each time may be its own; give it "
     "an idle core, or lower the load",
     "prefix-cache": "the server took part of the prompts from its cache, so TTFT is too short",
@@ -60,7 +57,7 @@ FLAG_MEANINGS = {
     "guessed-input": "an input's value was guessed and may change the work; set it with the "
     "model's `inputs`",
     "unknown-flops": "the model has an operator whose FLOPs cannot be counted",
-    "weak-check": "the model gave the same output for different inputs, so the check proves little",
+    "weak-check": "the model's output ignores its input, or is random, so the check proves little",
 }
 # A sweep of which no case fits has no metric, and is no failure either.
 _TOO_LARGE = "too large"
