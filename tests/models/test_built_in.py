@@ -16,11 +16,12 @@ from tokenizers.pre_tokenizers import Whitespace
 from tokenizers.processors import TemplateProcessing
 
 from benchmill.data import english, photographs
-from benchmill.models.built_in import real_data
-from benchmill.models.reference import BATCHES, calibration_batches
+from benchmill.models import store
+from benchmill.models.built_in import BuiltIn, real_data
+from benchmill.models.reference import BATCHES, Reference, calibration_batches, ensure_reference
 from benchmill.results.status import Invalid, TargetError
 from benchmill.runtimes.torch_int8 import static_pair
-from tests.support import NETS, workload
+from tests.support import NETS, job_for, workload
 
 INT8 = {"runtime": "onnxruntime", "precision": "int8"}
 LENGTH = 48
@@ -127,6 +128,47 @@ def test_padded_positions_are_no_answer_and_real_ones_are(tagger):
     assert spoilt(lambda mask: mask == 0, torch.nan).inspect().metrics["output_error"] < 1e-5
     with pytest.raises(Invalid, match="differs from the fp32 reference"):
         spoilt(lambda mask: (mask == 1) & (mask.sum() < LENGTH), 0).inspect()
+
+
+@pytest.mark.parametrize(("kind", "ignores_padding"), [("Bert", True), ("ConvBert", False)])
+def test_a_reference_runs_each_text_once_and_drops_padding_only_where_it_has_no_effect(
+    tagger, tmp_path, kind, ignores_padding
+):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = getattr(transformers, f"{kind}Config")(
+        vocab_size=604, num_hidden_layers=2, initializer_range=0.3, **sizes
+    )
+    model = getattr(transformers, f"{kind}ForSequenceClassification")(config).eval()
+    for part in (model, tagger[2]):
+        part.save_pretrained(tmp_path / "m")
+    stored = job_for(tmp_path, models={"m": {"hf": "m"}}, model="m", seq_len=128)[1].model
+    store.ensure(stored)
+    shapes = []
+
+    def note(module, inputs):
+        if hasattr(module, "input_names"):
+            shapes.append(inputs[0].shape)
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        for samples in (BuiltIn(limit=15), BuiltIn(limit=30)):
+            ensure_reference(stored, 5, samples)
+    # One text is also run with its padding and without, for each reference.
+    assert sum(batch for batch, _ in shapes) == 30 + 2 * 2
+    assert shapes.count((5, 128)) == (1 if ignores_padding else 30 / 5)
+    reference = Reference(stored, 5, samples)
+    for number in range(reference.batches):
+        expected = model(*reference.inputs(number)).logits
+        torch.testing.assert_close(reference.outputs(number)[0], expected)
+
+
+def test_a_librarys_model_that_draws_random_numbers_is_known_to_be_random(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.ViTMAEConfig(num_hidden_layers=1, image_size=64, **sizes)
+    config.save_pretrained(tmp_path / "m")
+    models = {"m": {"hf": "m", "weights": "random"}}
+    stored = job_for(tmp_path, models=models, model="m")[1].model
+    ensure_reference(stored, 1, None)
+    assert Reference(stored, 1, None).reruns
 
 
 def test_a_model_without_its_tokenizer_or_with_random_weights_has_synthetic_inputs(tmp_path):

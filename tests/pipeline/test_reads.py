@@ -308,3 +308,15 @@ def test_a_package_that_is_installed_again_counts(tmp_path, answer):
         assert answer() == gain
     record = reads.record_of(planned(tmp_path)[1].model.folder)
     assert str(site / "mylib.py") not in {read["name"] for read in json.loads(record.read_bytes())}
+
+
+@pytest.mark.parametrize(
+    "statement", ["import onnxruntime", "import importlib; importlib.import_module('onnxruntime')"]
+)
+def test_a_package_counts_though_it_was_imported_before_the_job(tmp_path, answer, statement):
+    write_net(tmp_path, f"{statement}\nreturn 2")
+    assert answer() == 2
+    record = reads.load_record(reads.record_of(planned(tmp_path)[1].model.folder))
+    installed = [read.name for read in record if read.name.endswith("/RECORD")]
+    assert len(installed) == 1
+    assert "onnxruntime" in installed[0]

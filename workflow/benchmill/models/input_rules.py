@@ -37,6 +37,17 @@ def sets_values(spec: InputSpec) -> bool:
     return spec.value is not None or spec.range is not None
 
 
+def mask_field(name: str) -> str | None:
+    """PyTorch's padding masks are true where a token is hidden. Others are true where it shows."""
+    if "mask" not in name.lower():
+        return None
+    return "padding_mask" if "pad" in name.lower() else "attention_mask"
+
+
+def names_length(name: str) -> bool:
+    return bool(_LENGTH.search(name.lower()))
+
+
 def guesses(layout: Layout, given: Mapping[str, InputSpec]) -> dict[str, Number]:
     """Return the value of each input that had to be guessed."""
     return {
@@ -77,9 +88,8 @@ def misfit(spec: InputSpec, dtype: str, shape: Sequence[int], rows: int | None) 
 
 def _usual_rule(item: Input, layout: Layout) -> Rule:
     name = item.name.lower()
-    if "mask" in name:
-        # PyTorch's padding masks are true where a token is hidden. Others are true where it shows.
-        return _guess(item, 0) if "pad" in name else Rule(InputSpec(value=1))
+    if mask := mask_field(name):
+        return _guess(item, 0) if mask == "padding_mask" else Rule(InputSpec(value=1))
     if item.is_float:
         return _guess(item, 1) if _is_setting(item, layout) else Rule("normal")
     if "position" in name and item.axes:
@@ -92,7 +102,7 @@ def _usual_rule(item: Input, layout: Layout) -> Rule:
         return _guess(item, 0)
     if _RATE.fullmatch(name):
         return _guess(item, _SAMPLE_RATE)
-    is_length = _LENGTH.search(name) and len(item.axes) <= 2
+    is_length = names_length(name) and len(item.axes) <= 2
     return _guess(item, _full_length(item, layout) if is_length else 1)
 
 

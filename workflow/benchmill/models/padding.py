@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from benchmill.models.facts import Facts
+from benchmill.models.input_rules import mask_field
 from benchmill.models.tensors import Tensors
 
 Masks = Sequence[torch.Tensor | None]
@@ -26,6 +27,17 @@ def answer_masks(facts: Facts, inputs: Tensors, outputs: Tensors) -> Masks:
     return masks
 
 
+def unpadded_texts(names: Sequence[str], inputs: Tensors) -> list[Tensors]:
+    """Return each text as a batch of one with no padding, or nothing if the batch has little."""
+    real = _real_tokens(dict(zip(names, inputs, strict=True)))
+    if real is None or real.sum() > real.numel() / 2:
+        return []
+    return [
+        tuple((x[row, kept] if x.shape == real.shape else x[row])[None] for x in inputs)
+        for row, kept in enumerate(real)
+    ]
+
+
 def masked(outputs: Tensors, masks: Masks) -> Tensors:
     """Return the outputs with zeros at their padding."""
     chosen = dict(enumerate(masks))
@@ -36,10 +48,9 @@ def masked(outputs: Tensors, masks: Masks) -> Tensors:
 
 
 def _real_tokens(inputs: dict[str, torch.Tensor]) -> torch.Tensor | None:
-    masks = {name: x for name, x in inputs.items() if "mask" in name.lower() and x.ndim == 2}
+    masks = {name: x for name, x in inputs.items() if mask_field(name) and x.ndim == 2}
     ids = [x.shape for name, x in inputs.items() if name not in masks and not x.is_floating_point()]
     for name, mask in masks.items():
         if mask.shape in ids and ((mask == 0) | (mask == 1)).all():
-            # PyTorch's padding masks are true where a token is hidden.
-            return mask == ("pad" not in name.lower())
+            return mask == (mask_field(name) == "attention_mask")
     return None

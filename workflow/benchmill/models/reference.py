@@ -1,16 +1,22 @@
 """The inputs that a target is checked and timed on, and what fp32 on the CPU makes of them."""
 
 import math
+import pickle
+import random
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from filelock import FileLock
 
 from benchmill.machine.sources import require_same_content
 from benchmill.models import store
 from benchmill.models.built_in import BuiltIn, Samples, open_samples
-from benchmill.models.catalog import FAMILIES, built_in
+from benchmill.models.catalog import FAMILIES
+from benchmill.models.padding import unpadded_texts
 from benchmill.models.tensors import Tensors, flatten
 from benchmill.results.files import atomic
 from benchmill.results.status import TargetError
@@ -36,12 +42,11 @@ _FLOPS_PER_PARAMETER = 256
 class Reference:
     def __init__(self, stored: StoredModel, batch: int, data: Samples | None) -> None:
         self._batch, self._tiled = batch, _tiled(stored)
-        # Mapped, so that the batches which a process does not use stay out of its memory.
-        saved = torch.load(_path(stored, batch, data), weights_only=True, mmap=True)
+        saved = _load(_path(stored, batch, data))
         self._pairs: list[tuple[Tensors, Tensors]] = saved["pairs"]
         self.samples: int = saved["samples"]
         """How many different samples its batches hold."""
-        self._timed: int = saved.get("timed", 0)
+        self._timed: int = saved["timed"]
         self.batches = _batch_count(self.samples, batch, self._timed)
         self.computed_at = _DISTINCT_SAMPLES if self._tiled else batch
         """The batch size of `distinct_outputs` and `reruns`."""
@@ -72,32 +77,73 @@ class Reference:
         return tuple(map(torch.stack, zip(*samples, strict=True)))
 
 
+class _Fp32:
+    """Computes the reference outputs of batches, with no work that cannot change them."""
+
+    def __init__(self, stored: StoredModel, size: int, data: Samples | None) -> None:
+        self._stored, self._data = stored, data
+        self.module: Any = store.load_module(stored, size, mapped=True)
+        others = [_load(path) for path in stored.folder.glob("reference*.pt")]
+        self._earlier = [saved["pairs"] for saved in others if not saved["reruns"]]
+        self._drops_padding = None if stored.instance.spec.family == "hf" and data else False
+        """None until a padded text has shown whether the padding has an effect."""
+
+    def outputs(self, number: int, inputs: Tensors) -> Tensors:
+        """Take them from another of the model's references, if that has this batch."""
+        for given, outputs in (pairs[number] for pairs in self._earlier if number < len(pairs)):
+            if all(map(torch.equal, given, inputs)):
+                return outputs
+        return (self._drops_padding is not False and self._unpadded(inputs)) or self.run(inputs)
+
+    def run(self, inputs: Tensors, module: torch.nn.Module | None = None) -> Tensors:
+        # Copies both ways, for a model that writes to its input or reuses its output.
+        try:
+            outputs = flatten(
+                (self.module if module is None else module)(*(tensor.clone() for tensor in inputs))
+            )
+        except Exception as error:
+            if (data := self._data) is None:
+                raise
+            source = "the built-in samples" if isinstance(data, BuiltIn) else data.path
+            raise TargetError(
+                f"{self._stored.instance.spec.name} runs on synthetic inputs, but fails on those "
+                f"of {source}, as it would on a value outside one of its tables: {error}"
+            ) from error
+        return tuple(tensor.clone() for tensor in outputs)
+
+    def _unpadded(self, inputs: Tensors) -> Tensors:
+        """Run each text at its own length, if that gives the same. ConvBERT mixes padding in."""
+        if not (texts := unpadded_texts(self.module.input_names, inputs)):
+            return ()
+        try:
+            if self._drops_padding is None:
+                row = min(range(len(texts)), key=lambda row: texts[row][0].numel())
+                padded = self.run(tuple(x[row, None] for x in inputs))
+                self._drops_padding = _equal(self.run(texts[row], self._second_module), padded)
+            rows = [self.run(text, self._second_module) for text in texts if self._drops_padding]
+            return tuple(map(torch.cat, zip(*rows, strict=True)))
+        except TargetError:  # It takes only certain lengths, or the padded run will fail too.
+            self._drops_padding = False
+            return ()
+
+    @cached_property
+    def _second_module(self) -> torch.nn.Module:
+        """A short input may change a module for good, as it does BigBird's attention."""
+        return store.load_module(self._stored, mapped=True)
+
+
 @torch.no_grad()
 def ensure_reference(stored: StoredModel, batch: int, data: Samples | None) -> None:
     facts = store.ensure(stored)
-    path, tiled, spec = _path(stored, batch, data), _tiled(stored), stored.instance.spec
+    path, tiled = _path(stored, batch, data), _tiled(stored)
     with FileLock(stored.folder / ".lock"):
         if path.exists():
             return
         size = _DISTINCT_SAMPLES if tiled else batch
-        module = store.load_module(stored, size)
-        example = store.draw(stored.instance, module, size, 0)
+        fp32 = _Fp32(stored, size, data)
+        example = store.draw(stored.instance, fp32.module, size, 0)
         real = open_samples(stored, data) if data else None
         timed = real.full_length if real else 0
-
-        def run(inputs: Tensors) -> Tensors:
-            # Copies both ways, for a model that writes to its input or reuses its output.
-            try:
-                outputs = flatten(module(*(tensor.clone() for tensor in inputs)))
-            except Exception as error:
-                if data is None:
-                    raise
-                source = "the built-in samples" if isinstance(data, BuiltIn) else data.path
-                raise TargetError(
-                    f"{spec.name} runs on synthetic inputs, but fails on those of {source}, "
-                    f"as it would on a value outside one of its tables: {error}"
-                ) from error
-            return tuple(tensor.clone() for tensor in outputs)
 
         def inputs_of(number: int, samples: int) -> Tensors:
             if real:
@@ -106,25 +152,26 @@ def ensure_reference(stored: StoredModel, batch: int, data: Samples | None) -> N
                 return real.inputs([real.held_out[row] for row in rows], example)
             # The draws that follow the first few are the calibration's.
             skipped = _SYNTHETIC_CALIBRATION_BATCHES if number >= BATCHES else 0
-            return store.draw(stored.instance, module, size, number + skipped)
+            return store.draw(stored.instance, fp32.module, size, number + skipped)
 
         first = inputs_of(0, len(real.held_out)) if real else example
-        pairs = [(first, run(first))]
+        generators = _generator_states()
+        pairs = [(first, fp32.outputs(0, first))]
+        # A library's model can be random only through these. A user's may be in any way.
+        may_be_random = not tiled or generators != _generator_states()
         wanted = _samples_to_check(stored, facts, pairs[0], size, data) + timed
         count = max(math.ceil(wanted / size), 1 if tiled or timed else BATCHES)
         samples = min(count * size, len(real.held_out)) if real else count * size
         count = math.ceil(samples / size) if tiled else _batch_count(samples, size, timed)
-        batches = (inputs_of(number, samples) for number in range(1, count))
-        pairs += [(inputs, run(inputs)) for inputs in batches]
-        known = built_in(spec.family, spec.source)  # None of these is random.
-        reruns = [] if known else [run(first)]
-        if reruns and not _equal(reruns[0], pairs[0][1]):
-            reruns += [run(inputs) for inputs, _ in pairs[1:BATCHES]]
-        else:
-            reruns = []
+        batches = ((number, inputs_of(number, samples)) for number in range(1, count))
+        pairs += [(inputs, fp32.outputs(number, inputs)) for number, inputs in batches]
+        reruns = []
+        if may_be_random and not _equal(again := fp32.run(first), pairs[0][1]):
+            reruns = [again, *(fp32.run(inputs) for inputs, _ in pairs[1:BATCHES])]
         require_same_content(stored.sources)
-        with atomic(path) as partial, partial.open("wb") as file:
-            torch.save({"pairs": pairs, "samples": samples, "timed": timed, "reruns": reruns}, file)
+        with atomic(path) as partial:
+            saved = {"pairs": pairs, "samples": samples, "timed": timed, "reruns": reruns}
+            store.save(saved, partial)
 
 
 def calibration_batches(stored: StoredModel, batch: int, data: Dataset | None) -> Iterator[Tensors]:
@@ -142,7 +189,7 @@ def calibration_batches(stored: StoredModel, batch: int, data: Dataset | None) -
 
 def _draw(stored: StoredModel, batch: int, numbers: range) -> list[Tensors]:
     """Draw all at once, so that the model's memory is free before a calibrator needs it."""
-    module = store.load_module(stored, batch)
+    module = store.load_module(stored, batch, mapped=True)
     return [store.draw(stored.instance, module, batch, number) for number in numbers]
 
 
@@ -165,6 +212,15 @@ def _samples_to_check(
         count = min(count, max(_BUILT_IN_SAMPLES, _BUILT_IN_VALUES / values))
     memory = sum(x.nbytes for side in pair for x in side) / size
     return max(int(min(count, _MAX_BYTES / max(memory, 1))), 1)
+
+
+def _load(path: Path) -> dict[str, Any]:
+    """Map the file, so that the batches which a process does not use stay out of its memory."""
+    return torch.load(path, weights_only=True, mmap=True)
+
+
+def _generator_states() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().tolist()))
 
 
 def _equal(first: Tensors, second: Tensors) -> bool:

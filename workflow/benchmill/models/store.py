@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from filelock import FileLock
 from torch.nn.utils import parametrize
+from torch.utils import serialization
 
 from benchmill.machine.imports import import_torchao_quietly
 from benchmill.machine.sources import require_same_content
 from benchmill.models import from_factory
 from benchmill.models.catalog import FAMILIES
+from benchmill.models.decoders import config_on_disk
 from benchmill.models.facts import Facts, measure_facts
 from benchmill.models.inputs import input_names, with_given_values
 from benchmill.models.tensors import Tensors
@@ -42,6 +44,8 @@ def preload(model: ModelInstance) -> None:
     for library in libraries:
         importlib.import_module(library)
     family.builder()
+    for name in config_on_disk(spec).get("architectures") or ():  # Their modules are lazy.
+        getattr(importlib.import_module("transformers"), name, None)
 
 
 def ensure(stored: StoredModel) -> Facts:
@@ -57,16 +61,19 @@ def read_facts(stored: StoredModel) -> Facts:
     return Facts.model_validate_json(_facts_path(stored).read_bytes())
 
 
-def load_module(stored: StoredModel, batch: int | None = None) -> torch.nn.Module:
+def load_module(
+    stored: StoredModel, batch: int | None = None, mapped: bool = False
+) -> torch.nn.Module:
     """The model in fp32 on the CPU, in eval mode. It takes tensors, in the order of `input_names`.
 
-    `batch` is passed to a user's factory, and is by default the one that was asked for.
+    `batch` is passed to a user's factory, and is by default the one that was asked for. `mapped`
+    leaves the weights in the file's pages, which is quicker, but no fit place for timed calls.
     """
     model = stored.instance
     if FAMILIES[model.spec.family].one_file:
         return _new_module(stored, batch)
-    rebuilt = model.spec.family == "factory"
-    saved = torch.load(stored.folder / _WEIGHTS, weights_only=False, mmap=rebuilt)  # Our own file.
+    mapped |= model.spec.family == "factory"  # Its weights are copied below.
+    saved = torch.load(stored.folder / _WEIGHTS, weights_only=False, mmap=mapped)  # Our own file.
     if isinstance(saved, torch.nn.Module):
         return saved
     # A module that may not pickle is built again, and given the first build's weights.
@@ -79,6 +86,12 @@ def load_module(stored: StoredModel, batch: int | None = None) -> torch.nn.Modul
             f"the batch size, set `static_shapes: true` on the model. {error}"
         ) from error
     return module
+
+
+def save(value: object, path: Path) -> None:
+    """Save without checksums, which take most of the time, and which `torch.load` never reads."""
+    with serialization.config.patch({"save.compute_crc32": False}), path.open("wb") as file:
+        torch.save(value, file)
 
 
 def draw(model: ModelInstance, module: torch.nn.Module, batch: int, number: int) -> Tensors:
@@ -121,8 +134,8 @@ def _build(stored: StoredModel) -> None:
                 "choose other types with `precision`"
             )
     # The weights are saved as they are before the first call, which may change buffers.
-    with atomic(stored.folder / _WEIGHTS) as partial, partial.open("wb") as file:
-        torch.save(_to_save(model, module), file)
+    with atomic(stored.folder / _WEIGHTS) as partial:
+        save(_to_save(model, module), partial)
         with recording(stored):
             facts = measure_facts(model, module, inputs, batch)
         if model.texts:

@@ -14,7 +14,7 @@ from benchmill.data.encoding import token_inputs
 from benchmill.data.texts import read_texts
 from benchmill.models.classes import text_labels
 from benchmill.models.hub import tokenizer_folder_of
-from benchmill.models.input_rules import _LENGTH, sets_values
+from benchmill.models.input_rules import mask_field, names_length, sets_values
 from benchmill.models.tokenizer_source import tokenizer_source
 from benchmill.results.files import atomic
 from benchmill.results.status import TargetError
@@ -226,14 +226,13 @@ def input_fields(spec: ModelSpec, shapes: dict[str, Sequence[int]]) -> dict[str,
     fields = {}
     for name, shape in shapes.items():
         lower, given = name.lower(), name in spec.inputs and sets_values(spec.inputs[name])
-        if "mask" in lower:
-            # PyTorch's padding masks are true where a token is hidden.
-            fields[name] = "padding_mask" if "pad" in lower else "attention_mask"
+        if mask := mask_field(name):
+            fields[name] = mask
         elif "type" in lower or "segment" in lower:
             fields[name] = "token_type_ids"
         elif "position" in lower and len(shape) == 2 and not given:
             fields[name] = "position_ids"
-        elif _LENGTH.search(lower) and len(shape) == 1 and not given:
+        elif names_length(name) and len(shape) == 1 and not given:
             fields[name] = "lengths"
     others = [name for name in shapes if name not in fields and "position" not in name.lower()]
     ids = ["input_ids"] if "input_ids" in shapes else others[:1]

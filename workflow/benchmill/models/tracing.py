@@ -1,12 +1,15 @@
 """Watch which files, folders and environment variables a model's own code reads.
 
-Python reports its opens and imports to an audit hook. Native code reports nothing, so the calls
-that hand it a path are wrapped. Only a build is watched, never a process that is timed.
+Python reports its opens to an audit hook. Native code reports nothing, and neither does the import
+of a module that is loaded already, so those calls are wrapped. Only a build is watched, never a
+process that is timed.
 """
 
 # This runs inside the user's calls and must not raise, which `os.path` ensures and `Path` does not.
 # ruff: noqa: PTH100, PTH109, PTH110, PTH113, PTH117, PTH202
 
+import builtins
+import importlib
 import os
 import sys
 import sysconfig
@@ -24,6 +27,7 @@ from benchmill.machine.reads import Read
 from benchmill.machine.software import distribution_of
 from benchmill.machine.sources import require_same_content
 from benchmill.machine.variables import is_set_for_each_job
+from benchmill.models.catalog import FAMILIES
 from benchmill.spec.jobs import StoredModel
 
 _OURS = f"{Path(__file__).parents[1]}/"
@@ -36,8 +40,10 @@ _NOT_USERS = (_OURS, *(f"{folder}/" for folder in _SYSTEM))
 _IMPORTERS = ("importlib._bootstrap", "_frozen_importlib", "importlib.metadata", "importlib_meta")
 # These write through native code, as `torch.save` does.
 _WRITERS = ("save", "save_file", "export")
-_EVENTS = {"open", "os.rename", "os.remove", "os.listdir", "os.scandir", "import", "exec"}
+_EVENTS = {"open", "os.rename", "os.remove", "os.listdir", "os.scandir", "exec"}
 _EVENTS |= {"os.symlink", "ctypes.dlopen", "sqlite3.connect"}
+# The versions of these are in the cache key of every factory's model.
+_IN_KEY = ("torch", *FAMILIES["factory"].packages)
 # A build hashes this much. Further files, such as a data set's, are known by size and time.
 _HASHED_BYTES = 2**32
 
@@ -121,9 +127,6 @@ class _Watch:
         if event == "exec":
             if is_users(file := getattr(first, "co_filename", "")):
                 self._read(_holder(Path(file)))
-        elif event == "import":
-            if _is_users_frame(frame):
-                self._import(first.partition(".")[0])
         elif event in ("os.rename", "os.symlink"):
             self._write(self._path(first, frame) if event == "os.rename" else None)
             self._write(self._path(arguments[1], frame))
@@ -135,6 +138,11 @@ class _Watch:
             folder
         ):
             self._listings.setdefault(folder, reads.names_in(folder))
+
+    def imported(self, arguments: tuple[Any, ...], frame: FrameType) -> None:
+        name, is_relative = str(arguments[0]).partition(".")[0], any(arguments[4:5])
+        if name and not is_relative and name not in self._imported and _is_users_frame(frame):
+            self._import(name)
 
     def probe(self, arguments: tuple[Any, ...], frame: FrameType) -> None:
         """Note a path that is tested, as a library does before it hands it to native code."""
@@ -182,7 +190,7 @@ class _Watch:
     def _installations(self) -> Iterator[Path]:
         """Yield the files that change when a package that it imports is installed again."""
         sites = [Path(entry) for entry in sys.path if entry.endswith("-packages")]
-        for name in self._imported - set(sys.stdlib_module_names):
+        for name in self._imported - {*sys.stdlib_module_names, *_IN_KEY}:
             if name not in sys.modules:  # It is optional, and may be installed later.
                 yield from (site / name for site in sites)
             elif is_users(_file_of(sys.modules[name])):  # These say where an editable one is.
@@ -295,6 +303,8 @@ def _wrap_unaudited(undo: ExitStack) -> None:
     places: list[tuple[Any, str, str]] = [
         *((module, "safe_open", "opened") for module in users),
         (sys.modules["torch"], "from_file", "opened"),
+        (builtins, "__import__", "imported"),
+        (importlib, "import_module", "imported"),
         (os, "stat", "probe"),
         (os, "lstat", "probe"),
         (os, "fspath", "converted"),
