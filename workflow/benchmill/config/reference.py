@@ -1,7 +1,8 @@
 """The reference of config keys: python -m benchmill.config.reference > docs/keys.md"""
 
 import json
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable
 from typing import Literal, get_args, get_origin
 
 from pydantic import BaseModel
@@ -10,7 +11,7 @@ from benchmill.config.fields import leaves
 from benchmill.config.models import ModelKeys
 from benchmill.config.native import TopLevel
 from benchmill.config.pass_marks import Floor, PassMarks
-from benchmill.spec.model import InputSpec
+from benchmill.spec.model import InputSpec, Preprocess
 from benchmill.spec.registry import TASKS
 from benchmill.spec.settings import Effort, Placement
 
@@ -21,26 +22,53 @@ _HEAD = """# Config keys
 
 
 def reference() -> str:
-    sections: dict[str, type[BaseModel]] = {
+    general: dict[str, type[BaseModel]] = {
         "Top level": TopLevel,
         "`pass_marks`": PassMarks,
         "An item of `floors`": Floor,
         "A model under `models`": ModelKeys,
         "An input under a model's `inputs`": InputSpec,
+        "A model's `preprocess`": Preprocess,
         "Effort, for any task": Effort,
         "Placement, for any task": Placement,
     }
+    sections = [_section(title, _rows(model).values()) for title, model in general.items()]
+    shared = _shared_rows(TASKS.usable.values())
+    sections.append(_section("Shared keys", shared.values(), "Each task names those that it has."))
     for task, settings in TASKS.usable.items():
-        sections[f"`task: {task}`"] = settings
+        rows = _rows(settings)
+        own = [row for key, row in rows.items() if shared.get(key) != row]
+        names = ", ".join(f"`{key}`" for key, row in rows.items() if shared.get(key) == row)
+        sections.append(_section(f"`task: {task}`", own, f"[Shared keys](#shared-keys): {names}."))
         for key in settings.list_keys:
             (item,) = leaves(settings.model_fields[key].annotation)
             if isinstance(item, type) and issubclass(item, BaseModel):
-                sections[f"An item of `{key}`, in `{task}`"] = item
-    return "\n".join([_HEAD, *(line for item in sections.items() for line in _table(*item))])
+                sections.append(_section(f"An item of `{key}`, in `{task}`", _rows(item).values()))
+    return "\n".join([_HEAD, *sections])
 
 
-def _table(title: str, model: type[BaseModel]) -> Iterator[str]:
-    yield from (f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|")
+def _shared_rows(tasks: Iterable[type[BaseModel]]) -> dict[str, str]:
+    """Return the most common row of each key that several tasks inherit."""
+    inherited = Counter(
+        (key, row)
+        for task in tasks
+        for key, row in _rows(task).items()
+        if key not in task.__annotations__
+    )
+    shared: dict[str, str] = {}
+    for (key, row), count in inherited.most_common():
+        if count > 1:
+            shared.setdefault(key, row)
+    return shared
+
+
+def _section(title: str, rows: Iterable[str], intro: str = "") -> str:
+    table = "\n".join(["| Key | Default | Meaning |", "|---|---|---|", *rows])
+    return "\n\n".join(filter(None, [f"## {title}", intro, table])) + "\n"
+
+
+def _rows(model: type[BaseModel]) -> dict[str, str]:
+    rows = {}
     for key, field in model.model_fields.items():
         if key == "task" and not field.is_required():
             continue
@@ -51,8 +79,8 @@ def _table(title: str, model: type[BaseModel]) -> Iterator[str]:
         if all(get_origin(kind) is Literal for kind in kinds):
             choices = ", ".join(f"`{choice}`" for kind in kinds for choice in get_args(kind))
             meaning += f" Values: {choices}."
-        yield f"| `{key}` | {default} | {meaning} |"
-    yield ""
+        rows[key] = f"| `{key}` | {default} | {meaning.strip()} |"
+    return rows
 
 
 if __name__ == "__main__":
