@@ -1,0 +1,4 @@
+models:
+  net: {factory: net.py:build}
+benchmarks:
+  speed: {task: inference, model: net}
