@@ -51,7 +51,7 @@ setup: $(INSTALLED) $(if $(filter yes,$(TENSORRT)),$(INSTALLED)-tensorrt)
 	@$(BIN)/python -m compileall -q workflow
 
 run: setup
-	$(NO_SLURM) $(BIN)/snakemake --cores all --configfile $(CONFIG)
+	$(NO_SLURM) $(BIN)/benchmill run $(CONFIG)
 
 # Three workers fill two cores, since the tests of Slurm and Ray spend much of their time waiting.
 test: setup $(VENV)/tensorrt-bindings/.installed

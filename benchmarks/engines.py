@@ -15,8 +15,7 @@ from benchmill.config import load_suite
 from benchmill.machine.fingerprint import this_machine
 from benchmill.pipeline.resources import find_config
 from benchmill.plan.plan import Plan
-from benchmill.plan.restore import run_build
-from benchmill.results.outcome import read_outcome
+from benchmill.runner import execute
 from benchmill.spec.jobs import JOB_FILE, EngineJob, Job, QuantizeJob, needs, read_job
 
 _FOLDER = Path("results/engines")
@@ -63,9 +62,8 @@ def _build_needs(plan: Plan, job: Job) -> str | None:
             return problem
         if isinstance(build, QuantizeJob) and plan.memory_mib(build) > plan.machine.memory_mib:
             return f"quantizing takes about {plan.memory_mib(build) / 1024:.0f} GiB"
-        if not run_build(build):
-            outcome = read_outcome(build.folder)
-            return f"{build.kind} failed: {outcome.reason if outcome else 'it was killed'}"
+        if (outcome := execute.build(build)).status.fails:
+            return f"{build.kind} failed: {outcome.reason}"
     return None
 
 

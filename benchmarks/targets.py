@@ -3,6 +3,7 @@
 import tempfile
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,8 @@ from benchmill.config import load_suite
 from benchmill.machine import host
 from benchmill.machine.device import Cpu
 from benchmill.machine.fingerprint import this_machine
-from benchmill.plan.jobs import needs
 from benchmill.plan.plan import Plan
-from benchmill.runner.guard import run_job
+from benchmill.runner import execute
 from benchmill.spec.jobs import Job, MeasureJob
 from benchmill.tasks.running import Workload, run_module
 from benchmill.timing.loop import Loop
@@ -45,19 +45,13 @@ def write_config(results: str = "results", models: Mapping[str, Any] = {}, **key
 def job_for(**keys: Any) -> MeasureJob:
     """One target's job, with all that it needs built."""
     plan = Plan(load_suite(write_config(**keys), {}), this_machine(look_for_gpus=False))
-
-    def build_for(job: Job) -> None:
-        for path in needs(job):
-            if not path.exists():
-                build_for(plan.jobs[path.parent])
-                run(plan.jobs[path.parent])
-
-    build_for(plan.selected[0])
+    for build in plan.selected[0].builds:
+        run(build)
     return plan.selected[0]
 
 
 def run(job: Job) -> None:
-    if (outcome := run_job(job)).status != "ok":
+    if (outcome := execute.build(job)).status != "ok":
         raise SystemExit(f"{job.folder} ended as {outcome.status}: {outcome.reason}")
 
 
@@ -73,6 +67,7 @@ Timer = Callable[[int], list[int]]
 
 def our_loop(workload: Workload) -> Timer:
     loop = Loop(workload.call, workload.stage, workload.after, Cpu().synchronize)
+    loop = replace(loop, mode=getattr(workload, "mode", loop.mode))
     loop = getattr(workload, "streams_loop", None) or loop
     return lambda count: loop.run(count).host_ns.tolist()
 

@@ -2,6 +2,6 @@
 
 import sys
 
-from benchmill.runner.entry import main_of_many
+from benchmill.runner.client import main
 
-sys.exit(main_of_many(sys.argv[1]))
+sys.exit(main("benchmill.runner.entry", *sys.argv[1:]))

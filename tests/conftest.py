@@ -2,6 +2,7 @@ import gc
 import os
 import sys
 
+import _pytest.runner
 import pytest
 
 from benchmill.machine.gpus import find_gpus
@@ -10,6 +11,8 @@ from benchmill.machine.gpus import find_gpus
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # Or Snakemake's Slurm plugin would look for a controller as it loads.
 os.environ["SLURM_CONF"] = os.devnull
+# pytest would name each test in the environment, and no two could then share a fork server.
+_pytest.runner._update_current_test_var = lambda *_: None
 
 
 def pytest_collection_modifyitems(items):

@@ -1,10 +1,13 @@
 """Ways to run a config in a test. Only `benchmill` and `snakemake` here need Snakemake."""
 
+import os
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from unittest import mock
 
 import yaml
 
@@ -14,12 +17,14 @@ from benchmill.plan.jobs import needs
 from benchmill.plan.plan import Plan
 from benchmill.results.csvfile import read_rows
 from benchmill.results.outcome import RESULT_FILE
-from benchmill.runner import guard, worker
+from benchmill.runner import execute, forkserver, guard, worker
+from benchmill.runner.client import SERVER
 from benchmill.spec.jobs import EngineJob
 
 ROOT = Path(__file__).parents[1]
 NETS = Path(__file__).with_name("nets.py")
 QUICK = {"repeats": 2, "warmup_steps": 1, "steps": 3}
+_servers = {}
 
 
 def write_config(folder, benchmarks, device="cpu", models=None, defaults=QUICK, **top):
@@ -72,8 +77,27 @@ def measure(folder, **options):
     """Measure one target through the guard and real workers. Returns its job and rows."""
     plan, job = job_for(folder, **options)
     build_for(plan, job)
-    outcome = guard.run_job(job)
+    outcome = run_job(job)
     return job, outcome.rows or read_rows(job.folder / RESULT_FILE)
+
+
+def run_job(job):
+    with shared_imports():
+        return execute.build(job)
+
+
+@contextmanager
+def shared_imports():
+    """Let the block's jobs fork from a server that earlier tests with this environment have used."""
+    key = tuple(sorted(forkserver.deciding(os.environ).items()))
+    if key not in _servers:
+        if len(_servers) == 2:
+            _servers.pop(next(iter(_servers)))[1].close()
+        (held := ExitStack()).enter_context(forkserver.serving())
+        _servers[key] = os.environ.pop(SERVER), held
+    _servers[key] = _servers.pop(key)
+    with mock.patch.dict(os.environ, {SERVER: _servers[key][0]}):
+        yield
 
 
 def workload(folder, **options):
@@ -112,4 +136,5 @@ def snakemake(*arguments, cwd):
 
 def _run(module, arguments, cwd):
     command = [sys.executable, "-m", module, *map(str, arguments)]
-    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=1200)
+    with shared_imports():
+        return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=1200)

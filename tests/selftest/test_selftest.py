@@ -14,23 +14,29 @@ from benchmill.selftest import trtexec, verdict
 from benchmill.selftest.relations import Relation, Side, relations
 from tests.analysis.made import command
 
-# Torch is told that it has no fused attention kernel. Only the test's own process does this.
-HANDICAPPED = """
-import sys, torch
+# Torch is told that it has no fused attention kernel.
+HANDICAP = """
+import sys
+if "benchmill.runner.forkserver" in sys.orig_argv:
+    import torch
+    torch.backends.cuda.enable_flash_sdp(False)
+"""
+SMALL = """
 from benchmill.cli import app
-from benchmill.runtimes.registry import RUNTIMES
 from benchmill.selftest import relations
 relations._BERT |= {"layers": 1, "hidden_size": 48, "seq_len": 8}
-if sys.argv.pop(1) == "handicap":
-    torch.backends.cuda.enable_flash_sdp(False)
 app()
 """
 
 
 def selftest(folder, how):
     flags = ["selftest", "--device=cpu", "--csv", "--only=pytorch fused"]
-    program = [sys.executable, "-c", HANDICAPPED, how, *flags]
-    done = subprocess.run(program, cwd=folder, capture_output=True, text=True)
+    (folder / "sitecustomize.py").write_text(HANDICAP if how == "handicap" else "")
+    path = {"PYTHONPATH": os.pathsep.join([str(folder), *sys.path])}
+    program = [sys.executable, "-c", SMALL, *flags]
+    done = subprocess.run(
+        program, cwd=folder, env=os.environ | path, capture_output=True, text=True
+    )
     (line,) = csv.DictReader(done.stdout.splitlines())
     return done.returncode, line, folder / done.stderr.split("Evidence: ")[1].strip()
 

@@ -1,23 +1,17 @@
 """Profile a target of a finished run, in a process of its own."""
 
-import os
-import subprocess
-import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from benchmill.config import ConfigError
-from benchmill.machine.lock import machine_lock
 from benchmill.plan.restore import restored_job
 from benchmill.results.csvfile import ResultsError
-from benchmill.results.files import mask_log, write_text
-from benchmill.results.outcome import read_outcome
+from benchmill.results.outcome import LOG_FILE
 from benchmill.results.profile import PROFILE_FILE, Profile
-from benchmill.results.status import TargetError
-from benchmill.runner import failures
-from benchmill.runner.environment import worker_environment
-from benchmill.runner.lifetime import PARENT
-from benchmill.spec.jobs import JOB_FILE, MeasureJob
+from benchmill.results.status import Status, TargetError
+from benchmill.runner import execute
+from benchmill.spec.jobs import MeasureJob
 from benchmill.table.sources import Source
 
 _LOG_FILE = "profile.log"
@@ -48,28 +42,15 @@ def profile_job(job: MeasureJob, seconds: float | None = None) -> Profile:
     """
     _require_runnable(job)
     log = job.folder / _LOG_FILE
-    with (
-        tempfile.TemporaryDirectory(prefix=".profile-", dir=job.folder) as folder,
-        machine_lock(f"profiles {job.target.name}", True, _say_waiting),
-        log.open("wb") as output,
-    ):
-        own = job.model_copy(update={"folder": Path(folder)})
-        write_text(file := own.folder / JOB_FILE, own.model_dump_json())
-        try:
-            done = subprocess.run(
-                [sys.executable, "-P", "-m", "benchmill.runner.profile", file],
-                env=worker_environment(own) | {PARENT: str(os.getpid())},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                timeout=seconds,
-            )
-        except subprocess.TimeoutExpired:
-            raise TargetError(f"profiling took longer than {seconds:.0f} s") from None
-        finally:
-            mask_log(log)
-        if done.returncode:
-            outcome = read_outcome(own.folder) or failures.from_exit_code(done.returncode, 0)
+    with tempfile.TemporaryDirectory(prefix=".profile-", dir=job.folder) as folder:
+        own = job.model_copy(update={"folder": Path(folder), "timeout": seconds})
+        purpose = f"profiles {job.target.name}"
+        outcome = execute.call("benchmill.runner.profile:profile", own, purpose=purpose)
+        with suppress(FileNotFoundError):
+            (own.folder / LOG_FILE).replace(log)
+        if seconds and outcome.status == Status.TIMEOUT:
+            raise TargetError(f"profiling took longer than {seconds:.0f} s")
+        if outcome.status != Status.OK:
             raise TargetError(f"{outcome.reason} (log: {log})")
         saved = (own.folder / PROFILE_FILE).replace(job.folder / PROFILE_FILE)
     return Profile.model_validate_json(saved.read_bytes())
@@ -81,7 +62,3 @@ def _require_runnable(job: MeasureJob) -> None:
         raise ResultsError(f"{name} cannot be profiled, since it is no inference target")
     if job.skip:
         raise ResultsError(f"{name} was skipped: {job.skip}")
-
-
-def _say_waiting(holder: str) -> None:
-    print(f"note: waiting for {holder}", file=sys.stderr)

@@ -1,7 +1,5 @@
 """Make a finished target runnable again, for `export` and `profile`, without measuring it."""
 
-import os
-import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,9 +7,8 @@ from typing import Any
 from benchmill.config import ConfigError
 from benchmill.machine import reads, software
 from benchmill.machine.sources import SourceChanged, require_same_content
-from benchmill.results.files import write_text
-from benchmill.results.outcome import LOG_FILE, read_outcome
-from benchmill.runner.lifetime import PARENT
+from benchmill.results.outcome import LOG_FILE
+from benchmill.runner import execute
 from benchmill.spec.jobs import JOB_FILE, BuildJob, FetchJob, Job, MeasureJob, needs, read_job
 from benchmill.spec.secrets import missing_secret
 
@@ -50,21 +47,15 @@ def restored_job(folder: Path, build: bool = True) -> MeasureJob:
             return job
         print(f"note: building {job.target.name} again, as it was cleaned away", file=sys.stderr)
     for each in builds:
-        if not run_build(each):
-            outcome = read_outcome(each.folder)
-            cause = outcome.reason if outcome else "its process failed"
-            raise ConfigError(
-                f"{job.target.name} cannot be built again: {cause} (log: {each.folder / LOG_FILE})"
-            )
+        if (outcome := execute.build(each)).status.fails:
+            cause = f"{outcome.reason} (log: {each.folder / LOG_FILE})"
+            raise ConfigError(f"{job.target.name} cannot be built again: {cause}")
     return job
 
 
 def run_build(job: Job, python: str = sys.executable) -> bool:
     """Run a build under the guard, outside Snakemake. Return whether it succeeded."""
-    write_text(job.folder / JOB_FILE, job.model_dump_json(indent=1))
-    command = [python, "-P", "-m", "benchmill.runner.entry", str(job.folder / JOB_FILE)]
-    environment = os.environ | {PARENT: str(os.getpid())}
-    return subprocess.run(command, env=environment, capture_output=True).returncode == 0
+    return not execute.build(job, [python]).status.fails
 
 
 def _missing_builds(job: MeasureJob) -> list[BuildJob]:

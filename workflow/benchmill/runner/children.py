@@ -1,6 +1,5 @@
 """Run functions in throwaway processes, forked from a parent that has only imported."""
 
-import ctypes
 import gc
 import multiprocessing
 import os
@@ -19,10 +18,10 @@ from benchmill.runner.barrier import Barrier
 from benchmill.runner.deadline import MONITOR_NAME
 from benchmill.runner.hangs import HangWatch
 from benchmill.runner.lifetime import die_with_parent, kill_descendants
+from benchmill.runner.startup import cuda_started
 
 T = TypeVar("T")
 
-_CUDA_ERROR_NOT_INITIALIZED = 3
 # A process that is stuck in the driver outlives SIGKILL, so it is not waited for to the end.
 _DYING_SECONDS = 10
 START_METHOD = "BENCHMILL_START_METHOD"
@@ -32,7 +31,7 @@ class Children:
     """Make this after the imports. One forward pass in the parent would hang every fork."""
 
     def __init__(self) -> None:
-        self.start_method = os.environ.get(START_METHOD) or ("spawn" if _cuda_started() else "fork")
+        self.start_method = os.environ.get(START_METHOD) or ("spawn" if cuda_started() else "fork")
         if self.start_method not in ("fork", "spawn"):
             raise TargetError(f"{START_METHOD} must be fork or spawn, not {self.start_method!r}")
         self._context: Any = multiprocessing.get_context(self.start_method)
@@ -117,16 +116,3 @@ def _until(call: Callable[[Callable[[float], bool]], None], stop: Connection, pa
     with suppress(OSError):
         Path("/proc/self/comm").write_text(MONITOR_NAME)
     call(stop.poll)
-
-
-def _cuda_started() -> bool:
-    """Whether some import has started the CUDA driver, which a forked child cannot use."""
-    import torch
-
-    if torch.cuda.is_initialized() or torch.version.hip:
-        return True
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return False
-    return driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_ERROR_NOT_INITIALIZED

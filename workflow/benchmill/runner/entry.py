@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 from types import FrameType
 from typing import cast
@@ -24,7 +25,8 @@ from benchmill.results.outcome import (
 )
 from benchmill.results.status import Status, TargetError
 from benchmill.runner import failures
-from benchmill.runner.guard import run_job
+from benchmill.runner.execute import REPORT
+from benchmill.runner.guard import run_call, run_job
 from benchmill.runner.hangs import is_hang
 from benchmill.runner.lease import lease_from
 from benchmill.runner.lifetime import adopt_orphans, die_with_starter, kill_descendants
@@ -32,59 +34,73 @@ from benchmill.runner.members import with_baselines
 from benchmill.runner.peer import link_descriptors
 from benchmill.spec.jobs import JOB_FILE, KEEP_GOING, GpuPool, Job, MeasureJob, read_job, units
 
+_FLAGS = (KEEP_GOING, REPORT)
 # After this many hangs in a row, a node's other targets would only wait out their deadlines too.
 _MAX_HANGS = 2
 _AFTER_HANGS = f"a GPU or a rank hung in each of the {_MAX_HANGS} targets before it"
 
 
 def main(*arguments: str) -> int:
-    """Run the job whose file is the last argument, and return 1 if its status fails the run."""
-    code = _run([read_job(Path(file))] for file in arguments[-1:])
-    return 0 if code == 1 and KEEP_GOING in arguments else code
-
-
-def main_of_many(list_file: str) -> int:
-    """Run an allocation's unfinished targets. Slurm may start this again after a preemption."""
-    folders = map(Path, json.loads(Path(list_file).read_bytes()))
-    jobs = [cast(MeasureJob, read_job(folder / JOB_FILE)) for folder in folders]
-    left = (u for u in units(jobs) if not all((job.folder / RESULT_FILE).exists() for job in u))
-    return _run(left, jobs[0].pool)
-
-
-def _run(work: Iterable[Sequence[Job]], pool: GpuPool | None = None) -> int:
-    """With a `pool`, all of the work runs on one of its GPUs, for as long as that one is sound."""
+    """Run the job, or the list of jobs, in a file. Return 1 if a status fails the run."""
+    file, *call = (word for word in arguments if word not in _FLAGS)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, _interrupt)
-    failed, hangs = False, 0
     try:
         die_with_starter(signal.SIGTERM)
         adopt_orphans()
-        with ExitStack() as held:
-            lease = None
-            for jobs in work:
-                try:
-                    if hangs >= _MAX_HANGS:
-                        raise TargetError(_AFTER_HANGS)
-                    if pool:
-                        purpose = f"measures the workload of {jobs[0].folder}"
-                        lease = lease or held.enter_context(lease_from(pool, purpose))
-                        lease.acquire()
-                except TargetError as error:
-                    _leave_out(jobs, str(error))
-                    failed = True
-                    continue
-                if len(jobs) > 1 or (getattr(jobs[0], "baseline", None) and not link_descriptors()):
-                    fails, ran = _group_fails(jobs), True
-                else:
-                    fails = (outcome := _attempt(jobs[0])).status.fails
-                    ran = outcome.status != Status.NOT_RUN
-                    hangs = hangs + 1 if is_hang(outcome) else 0
-                failed |= fails
-                if fails and ran and lease and lease.drop_if_broken():
-                    hangs = 0
+        if REPORT in arguments:
+            print(_attempt(read_job(Path(file)), call).model_dump_json())
+            return 0
+        failed = _run(*_work(file))
     except KeyboardInterrupt:
         return 130
-    return int(failed)
+    return int(failed and KEEP_GOING not in arguments)
+
+
+def preload(*arguments: str) -> None:
+    """Import what these jobs will need, in the fork server."""
+    from benchmill.runner import worker
+
+    file = next(word for word in arguments if word not in _FLAGS)
+    for job in chain.from_iterable(_work(file)[0]):
+        worker.preload(job)
+
+
+def _work(file: str) -> tuple[Iterable[Sequence[Job]], GpuPool | None]:
+    """Of a list, only the unfinished targets count: Slurm starts it again after a preemption."""
+    if not isinstance(folders := json.loads(Path(file).read_bytes()), list):
+        return [[read_job(Path(file))]], None
+    jobs = [cast(MeasureJob, read_job(Path(folder, JOB_FILE))) for folder in folders]
+    left = (u for u in units(jobs) if not all((job.folder / RESULT_FILE).exists() for job in u))
+    return left, jobs[0].pool
+
+
+def _run(work: Iterable[Sequence[Job]], pool: GpuPool | None = None) -> bool:
+    """With a `pool`, all of the work runs on one of its GPUs, for as long as that one is sound."""
+    failed, hangs, lease = False, 0, None
+    with ExitStack() as held:
+        for jobs in work:
+            try:
+                if hangs >= _MAX_HANGS:
+                    raise TargetError(_AFTER_HANGS)
+                if pool:
+                    purpose = f"measures the workload of {jobs[0].folder}"
+                    lease = lease or held.enter_context(lease_from(pool, purpose))
+                    lease.acquire()
+            except TargetError as error:
+                _leave_out(jobs, str(error))
+                failed = True
+                continue
+            if len(jobs) > 1 or (getattr(jobs[0], "baseline", None) and not link_descriptors()):
+                fails, ran = _group_fails(jobs), True
+            else:
+                _announce(jobs[0], outcome := _attempt(jobs[0]))
+                fails, ran = outcome.status.fails, outcome.status != Status.NOT_RUN
+                hangs = hangs + 1 if is_hang(outcome) else 0
+            failed |= fails
+            if fails and ran and lease and lease.drop_if_broken():
+                hangs = 0
+    return failed
 
 
 def _leave_out(jobs: Sequence[Job], reason: str) -> None:
@@ -104,19 +120,23 @@ def _group_fails(jobs: Sequence[Job]) -> bool:
     return not all((job.folder / RESULT_FILE).exists() for job in jobs)
 
 
-def _attempt(job: Job) -> Outcome:
+def _attempt(job: Job, call: Sequence[str] = ()) -> Outcome:
     if isinstance(job, MeasureJob) and job.queued:
         host.use_all_cpus()
     try:
-        outcome = _measure(job) if isinstance(job, MeasureJob) else run_job(job)
+        if call:
+            return run_call(job, *call)
+        return _measure(job) if isinstance(job, MeasureJob) else run_job(job)
     except OSError as error:  # Not even the status could be written.
-        outcome = failures.from_exception(error)
+        return failures.from_exception(error)
     finally:
         kill_descendants(os.getpid())
+
+
+def _announce(job: Job, outcome: Outcome) -> None:
     name = f"{job.target.name}: " if isinstance(job, MeasureJob) and job.nodes else ""
     reason = f": {outcome.reason}" if outcome.reason else ""
     print(f"  {name}{outcome.status}{reason}", file=sys.stderr)
-    return outcome
 
 
 def _measure(job: MeasureJob) -> Outcome:

@@ -1,5 +1,6 @@
 """The environment of a worker."""
 
+import ctypes
 import os
 
 from benchmill.machine import host
@@ -23,9 +24,20 @@ _KEEP_FREED_MEMORY = {
     "MALLOC_TRIM_THRESHOLD_": str(2**40),
     "MALLOC_TOP_PAD_": str(2**26),
 }
+# M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD and M_MMAP_MAX, where glibc's own rule takes them.
+_USUAL_MALLOC = {-1: 2**26, -2: 2**17, -3: 2**25, -4: 2**16}
 # Aligning a tensor leaves a sliver beside it. While glibc caches that, the tensor's place is too
 # small for the next one, and the heap grows to several times what is in use.
 _FEW_CACHED_SLIVERS = "glibc.malloc.tcache_count=1:glibc.malloc.mxfast=0"
+_COMPILERS = {"TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_CACHE_DIR": "triton"}
+_FOR_ALL = {
+    "PYTHONUNBUFFERED": "1",
+    "PYTHONFAULTHANDLER": "1",
+    # Libraries ask for CUDA as they are imported. Asked this way, a fork still works.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    # A pool of compilers would still be starting up while the first calls are timed.
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+}
 
 
 def threads_of(job: MeasureJob) -> int:
@@ -35,27 +47,38 @@ def threads_of(job: MeasureJob) -> int:
 
 
 def worker_environment(job: Job) -> dict[str, str]:
-    inherited = {key: value for key, value in os.environ.items() if key not in TF32_OVERRIDES}
-    return inherited | worker_settings(job)
+    return _inherited() | worker_settings(job)
+
+
+def usual_environment() -> dict[str, str]:
+    """Return the environment of a target that sets no `threads` and no `env`."""
+    return _inherited() | _FOR_ALL | _for_measuring(host.usable_cpus())
 
 
 def worker_settings(job: Job) -> dict[str, str]:
-    settings = {
-        "PYTHONUNBUFFERED": "1",
-        "PYTHONFAULTHANDLER": "1",
-        # Libraries ask for CUDA as they are imported. Asked this way, a fork still works.
-        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
-        # A cache of the job's own makes `compile_time` that of a cold start, and the repeats warm.
-        "TORCHINDUCTOR_CACHE_DIR": str(job.scratch / "inductor"),
-        "TRITON_CACHE_DIR": str(job.scratch / "triton"),
-        # A pool of compilers would still be starting up while the first calls are timed.
-        "TORCHINDUCTOR_COMPILE_THREADS": "1",
-    }
+    # A cache of the job's own makes `compile_time` that of a cold start, and the repeats warm.
+    caches = {name: str(job.scratch / folder) for name, folder in _COMPILERS.items()}
+    return caches | import_settings(job)
+
+
+def import_settings(job: Job) -> dict[str, str]:
+    """Return the settings that have to be in place when a worker's interpreter starts."""
     if isinstance(job, MeasureJob):
-        settings |= dict.fromkeys(_THREAD_COUNTS, str(threads_of(job)))
-        tunables = (_FEW_CACHED_SLIVERS, os.environ.get("GLIBC_TUNABLES"))
-        settings["GLIBC_TUNABLES"] = ":".join(filter(None, tunables))
-        settings |= _KEEP_FREED_MEMORY | job.target.placement.env
-    elif model := model_of(job):
-        settings |= model.env
-    return settings
+        return _FOR_ALL | _for_measuring(threads_of(job)) | job.target.placement.env
+    return _FOR_ALL | (model.env if (model := model_of(job)) else {})
+
+
+def leave_measuring_settings() -> None:
+    """Give freed memory back again, in a build that was forked from a measuring process."""
+    for parameter, value in _USUAL_MALLOC.items():
+        ctypes.CDLL(None).mallopt(parameter, value)
+
+
+def _inherited() -> dict[str, str]:
+    return {key: value for key, value in os.environ.items() if key not in TF32_OVERRIDES}
+
+
+def _for_measuring(threads: int) -> dict[str, str]:
+    tunables = ":".join(filter(None, (_FEW_CACHED_SLIVERS, os.environ.get("GLIBC_TUNABLES"))))
+    counts = dict.fromkeys(_THREAD_COUNTS, str(threads))
+    return counts | _KEEP_FREED_MEMORY | {"GLIBC_TUNABLES": tunables}

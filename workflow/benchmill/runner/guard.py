@@ -4,9 +4,9 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import BinaryIO
@@ -15,19 +15,20 @@ from filelock import FileLock
 
 from benchmill.machine import host, slurm, sources
 from benchmill.machine.fingerprint import code_digest
-from benchmill.machine.lock import machine_lock
+from benchmill.machine.lock import machine_lock, note_wait
 from benchmill.results.csvfile import read_rows, write_rows
 from benchmill.results.files import atomic, mask_log, remove_partials, reserved, write_text
 from benchmill.results.outcome import LOG_FILE, RESULT_FILE, Outcome, is_whole, read_outcome
 from benchmill.results.rows import Row, status_row
 from benchmill.results.samples import MONITOR_FILE, SAMPLES_FILE
 from benchmill.results.status import Status, TargetError
-from benchmill.runner import failures
+from benchmill.runner import failures, forkserver
 from benchmill.runner.deadline import Deadline, activity_below
 from benchmill.runner.environment import worker_environment
 from benchmill.runner.lease import LEASED_GPU, lease_from
-from benchmill.runner.lifetime import die_with_parent, kill_descendants
+from benchmill.runner.lifetime import kill_descendants
 from benchmill.runner.peer import TIMED_OUT_FILE, link_descriptors
+from benchmill.runner.processes import Process
 from benchmill.spec.jobs import (
     JOB_FILE,
     RANKS_STEP,
@@ -63,6 +64,15 @@ def run_job(job: Job) -> Outcome:
         if is_whole(job.folder, job.products) and (outcome := read_outcome(job.folder)):
             return outcome
         return _build_on_pool(job, job.pool) if job.pool else _run(job)
+
+
+def run_call(job: Job, purpose: str, *call: str) -> Outcome:
+    """Have a worker call a function in place of the job's work, with the machine to itself."""
+    try:
+        with machine_lock(purpose, True, note_wait), reserved(job.folder, _ROOM_FOR_STATUS):
+            return _supervise(job, call)
+    except TargetError as error:
+        return failures.from_exception(error)
 
 
 def _build_on_pool(job: Job, pool: GpuPool) -> Outcome:
@@ -124,7 +134,7 @@ def _lock_machine(job: Job, node: str, held: ExitStack) -> Outcome | None:
     def on_wait(holder: str) -> None:
         reason = f"waiting for {holder}"
         Outcome(status=Status.NOT_RUN, reason=reason, node=node).save(job.folder)
-        print(f"note: {reason}", file=sys.stderr)
+        note_wait(holder)
 
     purpose = f"runs the {job.kind} job {job.folder}"
     try:
@@ -219,38 +229,39 @@ def _supervise_unchanged(job: Job) -> Outcome:
     return outcome
 
 
-def _supervise(job: Job) -> Outcome:
+def _supervise(job: Job, call: Sequence[str] = ()) -> Outcome:
     shutil.rmtree(job.scratch, ignore_errors=True)
     job.scratch.mkdir(parents=True, exist_ok=True)  # NFS keeps a file that is still open.
     oom_kills = host.oom_kills()
     with (job.folder / LOG_FILE).open("ab") as log:
         log.truncate(0)
-        worker = subprocess.Popen(
-            [sys.executable, "-P", "-m", "benchmill.runner.worker", job.folder / JOB_FILE],
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            env=worker_environment(job),
-            pass_fds=link_descriptors(),
-            start_new_session=True,
-            preexec_fn=partial(die_with_parent, os.getpid()),
+        python = forkserver.python_for(job)
+        worker = Process(
+            python,
+            "benchmill.runner.worker",
+            [job.folder / JOB_FILE, *call],
+            ({} if python else forkserver.library_variables()) | worker_environment(job),
+            (None, log.fileno(), log.fileno()),
+            passed=link_descriptors(),
+            ending=signal.SIGKILL,
+            setup=os.setsid,
         )
     try:
         code = _wait(worker, job)
         if (outcome := read_outcome(job.scratch)) is None:
             crash = failures.from_exit_code(code, host.oom_kills() - oom_kills)
             return failures.on_full_disk(crash, job.folder)
-        if isinstance(job, MeasureJob) and outcome.status == Status.OK:
+        if isinstance(job, MeasureJob) and outcome.status == Status.OK and not call:
             outcome.rows = read_rows(job.scratch / RESULT_FILE)
         return outcome
     except _Overdue as error:
         return Outcome(status=Status.TIMEOUT, reason=str(error))
     finally:
-        if worker.poll() is None:
+        if not worker.has_ended(0):
             kill_descendants(worker.pid)
         with suppress(ProcessLookupError):
             os.killpg(worker.pid, signal.SIGKILL)
-        worker.wait()
+        worker.has_ended()
         mask_log(job.folder / LOG_FILE)
         if isinstance(job, MeasureJob) and job.node_count > 1 and slurm.own_job():
             with suppress(slurm.SlurmError):
@@ -258,12 +269,11 @@ def _supervise(job: Job) -> Outcome:
         shutil.rmtree(job.scratch, ignore_errors=True)
 
 
-def _wait(worker: subprocess.Popen[bytes], job: Job) -> int:
+def _wait(worker: Process, job: Job) -> int:
     """Wait within the job's deadline, and show a training run's progress lines meanwhile."""
 
     def has_ended(seconds: float) -> bool:
-        with suppress(subprocess.TimeoutExpired):
-            worker.wait(seconds)
+        worker.has_ended(seconds)
         mask_log(job.folder / LOG_FILE)
         _shorten(log)
         for line in _PROGRESS.findall(log.read()):
@@ -278,7 +288,7 @@ def _wait(worker: subprocess.Popen[bytes], job: Job) -> int:
                     raise _Overdue(verdict.read_text())
         elif reason := Deadline(job, partial(activity_below, os.getpid())).wait(has_ended):
             raise _Overdue(reason)
-    return worker.returncode
+    return worker.returncode or 0
 
 
 def _shorten(log: BinaryIO) -> None:

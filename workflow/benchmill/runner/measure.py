@@ -37,7 +37,7 @@ def measure(job: MeasureJob) -> Samples:
     settings = job.target.settings
     launched = settings.launch.launched
     remote = launched and job.target.placement.ray_address is not None
-    gpus = gpus_of(job, children) if job.device == "cuda" and not remote else Gpus()
+    gpus = _gpus_of(job, children) if job.device == "cuda" and not remote else Gpus()
     local: Sequence[Gpu | None] = [None] if job.device == "cpu" else gpus.usable
     slots: list[Slot] = [(gpu, DeviceSamples(**columns_of([place_of(gpu)]))) for gpu in local]
     if settings.remote:
@@ -71,7 +71,11 @@ def measure(job: MeasureJob) -> Samples:
     return samples
 
 
-def gpus_of(job: MeasureJob, children: Children) -> Gpus:
+def first_gpu(job: MeasureJob) -> Gpu | None:
+    return _gpus_of(job, Children()).usable[0] if job.device == "cuda" else None
+
+
+def _gpus_of(job: MeasureJob, children: Children) -> Gpus:
     (found,) = children.run([list_gpus])
     if isinstance(found, Outcome):
         raise TargetError(f"looking for GPUs failed: {found.reason}")

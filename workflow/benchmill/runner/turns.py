@@ -8,7 +8,6 @@ import os
 import random
 import shutil
 import socket
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -26,11 +25,12 @@ from benchmill.machine.lock import machine_lock, note_wait
 from benchmill.machine.neighbours import Neighbours
 from benchmill.results.files import write_text
 from benchmill.results.samples import Blocks, Paired
+from benchmill.runner import forkserver
 from benchmill.runner.deadline import Deadline, activity_below
 from benchmill.runner.lease import LEASED_GPU
-from benchmill.runner.lifetime import PARENT
 from benchmill.runner.members import STAND_IN
 from benchmill.runner.peer import LINK, TIMED_OUT_FILE
+from benchmill.runner.processes import Process
 from benchmill.spec.jobs import JOB_FILE, MeasureJob
 from benchmill.timing.remeasuring import MAX_ATTEMPTS, Remeasurer, Unwatched, Watch
 from benchmill.timing.stopping import USUAL_REPEATS
@@ -63,12 +63,14 @@ class Member:
         write_text(self.job.folder / JOB_FILE, self.job.model_dump_json(indent=1))
         ours, theirs = socket.socketpair()
         with theirs:
-            link = {LINK: f"{theirs.fileno()},{os.getpid()},{group_size}", PARENT: str(os.getpid())}
-            guard = subprocess.Popen(
-                [self._python, "-P", "-m", "benchmill.runner.entry", self.job.folder / JOB_FILE],
-                env=os.environ | link,
-                pass_fds=[theirs.fileno()],
-                stderr=subprocess.DEVNULL if quiet or self.stands_in else None,
+            link = {LINK: f"{theirs.fileno()},{os.getpid()},{group_size}"}
+            guard = Process(
+                forkserver.python_for() if self._python == sys.executable else [self._python],
+                "benchmill.runner.entry",
+                [self.job.folder / JOB_FILE],
+                os.environ | link,
+                (None, 1, None if quiet or self.stands_in else 2),
+                passed=[theirs.fileno()],
             )
         self._link = Connection(ours.detach())
         self.deadline = Deadline(self.job, partial(activity_below, guard.pid))
@@ -78,7 +80,7 @@ class Member:
             guard.terminate()
             raise
         finally:
-            guard.wait()
+            guard.has_ended()
             self._link.close()
             if self.stands_in:
                 shutil.rmtree(self.job.folder, ignore_errors=True)

@@ -1,17 +1,21 @@
 """Do one job: `python -m benchmill.runner.worker job.json`. Needs no Snakemake."""
 
+import importlib
 import os
+import pkgutil
 import sys
 import traceback
+from functools import partial
 from pathlib import Path
 
-from benchmill.machine import reads
+from benchmill.machine import host, reads
 from benchmill.models.tracing import record_imports
 from benchmill.results.csvfile import write_rows
 from benchmill.results.outcome import RESULT_FILE, Outcome, read_outcome
 from benchmill.results.status import Status, TargetError
-from benchmill.runner import failures
+from benchmill.runner import environment, failures, forkserver
 from benchmill.runner.lifetime import adopt_orphans, kill_descendants
+from benchmill.runner.processes import exit_with
 from benchmill.runner.startup import importing
 from benchmill.spec.jobs import (
     EngineJob,
@@ -20,9 +24,18 @@ from benchmill.spec.jobs import (
     Job,
     MeasureJob,
     QuantizeJob,
+    model_of,
     read_job,
 )
+from benchmill.spec.registry import plugin_source
 from benchmill.summary.saved import rows_from_samples
+from benchmill.tasks import running
+
+# What a build would import as it goes.
+_IMPORTS = {
+    "export": ("benchmill.graphs.export",),
+    "quantize": ("benchmill.graphs.int8",),
+}
 
 
 def work(job: Job) -> None:
@@ -68,27 +81,48 @@ def _build_engine(job: EngineJob) -> None:
     build_engine(job)
 
 
-def main(job_file: str) -> int:
+def preload(job: Job) -> None:
+    """Import what the job's forks should find. A plugin's imports and a GPU's stay in its job."""
+    if forkserver.python_for(job):
+        return
+    if isinstance(job, MeasureJob):
+        if job.device == "cpu" and not (
+            job.skip or any(map(plugin_source, job.target.settings.code()))
+        ):
+            running.preload(job)
+        return
+    if (model := model_of(job)) and not model.instance.generates:
+        importlib.import_module("benchmill.models.store").preload(model.instance)
+    for module in _IMPORTS.get(job.kind, ()):
+        importlib.import_module(module)
+
+
+def main(job_file: str, *call: str) -> int:
+    """`call` is a `module:function` to run in place of the job's work, and its arguments."""
+    adopt_orphans()
     job = read_job(Path(job_file))
     job.scratch.mkdir(parents=True, exist_ok=True)
     node = status.node if (status := read_outcome(job.folder)) else ""
     try:
         with importing():
-            import torch  # noqa: F401  Every job needs it.
-        work(job)
-        if isinstance(job, MeasureJob):  # Here SciPy is loaded already, and in the guard it is not.
+            import torch  # Every job needs it.
+        if not isinstance(job, MeasureJob) and not forkserver.python_for(job):
+            environment.leave_measuring_settings()
+            torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS") or host.usable_cpus()))
+        if call:
+            pkgutil.resolve_name(call[0])(job, *call[1:])
+        else:
+            work(job)
+        if isinstance(job, MeasureJob) and not call:  # SciPy is loaded here, and not in the guard.
             write_rows(job.scratch / RESULT_FILE, rows_from_samples(job, job.folder, node))
         outcome = Outcome(status=Status.OK)
     except (Exception, SystemExit) as error:
         traceback.print_exc()
         outcome = failures.from_exception(error)
     outcome.save(job.scratch)
+    kill_descendants(os.getpid())
     return int(outcome.status.fails)
 
 
 if __name__ == "__main__":
-    adopt_orphans()
-    code = main(sys.argv[1])
-    kill_descendants(os.getpid())
-    sys.stdout.flush()
-    os._exit(code)  # Unloading torch takes a second, and everything has been written.
+    exit_with(partial(main, *sys.argv[1:]))

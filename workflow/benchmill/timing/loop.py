@@ -3,8 +3,9 @@
 import gc
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,6 +51,8 @@ class Loop:
     clock: Callable[[], int] = time.perf_counter_ns
     min_steps: int = 1
     """The fewest steps of a `run` that is to be kept."""
+    mode: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """Is entered once around all calls of a run, as PyTorch's inference mode is."""
 
     def run(self, count: int) -> Calls:
         """Time `count` calls, one by one, with the device idle at both ends of each."""
@@ -58,7 +61,8 @@ class Loop:
         host = [0] * count
         device = [0] * count if stopwatch else []
         collecting = gc.isenabled()
-        try:
+        with self.mode(), ExitStack() as restore:
+            restore.callback(gc.enable if collecting else nothing)
             for index in range(count):
                 stage()
                 synchronize()
@@ -80,7 +84,4 @@ class Loop:
                 if stopwatch:
                     device[index] = stopwatch.elapsed_ns()
                 after()
-        finally:
-            if collecting:
-                gc.enable()
         return Calls(np.array(host, dtype=np.int64), np.array(device, dtype=np.int64))

@@ -4,6 +4,7 @@ import gc
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
@@ -75,7 +76,8 @@ class StreamsLoop(Loop):
         """Return each call's end, its time, and its time on the device."""
         own, clock = self.streams[number], self.clock
         stopwatch, made = own.stopwatch, list[tuple[int, int, int]]()
-        try:
+        with own.mode(), ExitStack() as ending:
+            ending.callback(deque, tickets, 0)  # After a failure, the others stop too.
             while not made or next(tickets, None) is not None:
                 if number == 0:
                     self.stage()
@@ -95,6 +97,4 @@ class StreamsLoop(Loop):
                     self.after()
                 if collecting:
                     collect_young()
-        finally:
-            deque(tickets, 0)  # After a failure, the others stop too.
         return made

@@ -2,7 +2,7 @@
 
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from benchmill.machine.device import Device, open_device
 from benchmill.results.samples import CaseSamples, Findings
@@ -38,6 +38,7 @@ def load(turn: Round) -> Loaded:
     device.reset_peak_memory()
     stopwatch = workload.stopwatch or device.stopwatch()
     loop = Loop(workload.call, workload.stage, workload.after, device.synchronize, stopwatch)
+    loop = replace(loop, mode=getattr(workload, "mode", loop.mode))
     loop = getattr(workload, "streams_loop", None) or loop
     if turn.job.target.settings.launch.launched:  # No process apart inspects a launched run.
         turn.findings = workload.describe() | _surroundings(workload)
