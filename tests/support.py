@@ -88,7 +88,7 @@ def run_job(job):
 
 @contextmanager
 def shared_imports():
-    """Let the block's jobs fork from a server that earlier tests with this environment have used."""
+    """Fork the block's jobs from a server that earlier tests with this environment have used."""
     key = tuple(sorted(forkserver.deciding(os.environ).items()))
     if key not in _servers:
         if len(_servers) == 2:

@@ -15,6 +15,7 @@ from benchmill.pipeline import lifecycle
 from benchmill.plan.aggregate import aggregate, manifest_of
 from benchmill.results.outcome import Outcome, read_outcome
 from benchmill.runner import entry, failures, guard
+from benchmill.runner.processes import Process
 from tests.support import job_for, measure, wait_until
 
 MATMUL = {"task": "matmul", "size": 64}
@@ -77,7 +78,9 @@ def test_a_log_keeps_only_its_start_and_its_end(tmp_path):
     _, job = job_for(tmp_path, **MATMUL)
     code = "print('start'); print('x' * 20_000_000); print('end')"
     with (job.folder / "log").open("ab") as log:
-        assert guard._wait(subprocess.Popen([sys.executable, "-c", code], stdout=log), job) == 0
+        (tmp_path / "loud.py").write_text(code)
+        loud = [sys.executable], "loud", [], os.environ | {"PYTHONPATH": str(tmp_path)}
+        assert guard._wait(Process(*loud, (None, log.fileno(), None)), job) == 0
     text = (job.folder / "log").read_text()
     assert text.startswith("start\n") and text.endswith("x\nend\n") and "cut the middle" in text
     assert len(text) < guard.MAX_LOG_BYTES

@@ -50,9 +50,9 @@ def worker_environment(job: Job) -> dict[str, str]:
     return _inherited() | worker_settings(job)
 
 
-def usual_environment() -> dict[str, str]:
-    """Return the environment of a target that sets no `threads` and no `env`."""
-    return _inherited() | _FOR_ALL | _for_measuring(host.usable_cpus())
+def usual_environment(threads: int | None) -> dict[str, str]:
+    """Return the environment of a target that sets no `env`."""
+    return _inherited() | _FOR_ALL | _for_measuring(threads or host.usable_cpus())
 
 
 def worker_settings(job: Job) -> dict[str, str]:

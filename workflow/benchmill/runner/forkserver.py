@@ -32,8 +32,11 @@ _added: dict[str, str] = {}
 
 
 @contextmanager
-def serving() -> Iterator[None]:
-    """Keep a server for the block, unless the command that started this process has one."""
+def serving(threads: int | None = None) -> Iterator[None]:
+    """Keep a server for the block, unless the command that started this process has one.
+
+    It serves the builds, and the targets with this many threads: by default, all CPUs.
+    """
     if client.SERVER in os.environ:
         yield
         return
@@ -43,7 +46,7 @@ def serving() -> Iterator[None]:
         listener.listen()  # Its first clients wait here while it imports.
         number, variables = (
             listener.fileno(),
-            environment.usual_environment() | {"BENCHMILL_JOB": "1"},
+            environment.usual_environment(threads) | {"BENCHMILL_JOB": "1"},
         )
         server = processes.Process(
             [sys.executable], _MODULE, [number], variables, (None, None, None), passed=[number]

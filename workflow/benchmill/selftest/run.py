@@ -43,7 +43,7 @@ def run_selftest(
     Run(name=folder.name, config=config, software=machine.versions(), machines=machines).save(
         folder
     )
-    with forkserver.serving():
+    with forkserver.serving(plan.selected[0].target.settings.threads):
         yield from _lines(chosen, plan, folder, say)
 
 
