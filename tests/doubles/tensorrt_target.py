@@ -61,7 +61,7 @@ class Target:
 
     def build(self, **changes):
         # Looked up now, since a test may have put a watched copy of the module in its place.
-        module = import_module("benchmill.runtimes.tensor_rt_engine")
+        module = import_module("benchmill.runtimes.tensorrt.build")
         module.build_engine(self.engine_job.model_copy(update=changes))
         return self
 
@@ -97,7 +97,7 @@ def ship(request, folder, monkeypatch):
     }
     for name, fake in fakes.items():
         monkeypatch.setattr(torch.cuda, name, fake)
-    packed = import_module("benchmill.deploy.export.runtimes.tensor_rt").pack(request, folder)
+    packed = import_module("benchmill.runtimes.tensorrt.ship").pack(request, folder)
     manifest = {
         "inputs": [tensor.model_dump() for tensor in packed.inputs],
         "outputs": [tensor.model_dump() for tensor in packed.outputs],

@@ -15,7 +15,7 @@ import benchmill
 from tests.doubles import tensorrt as double
 
 _PACKAGE = Path(benchmill.__file__).parent
-_IMPORTS = re.compile(r"\b(tensorrt|tensor_rt_library)\b")
+_IMPORTS = re.compile(r"^(import|from) tensorrt\b|tensorrt\.library\b")
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,9 @@ def sources():
         for path in _PACKAGE.rglob("*.py")
         if _imports_tensorrt(text := path.read_text())
     }
-    return dict(sorted(found.items(), key=lambda item: item[1].count("runtimes.tensor_rt")))
+    return dict(
+        sorted(found.items(), key=lambda item: item[1].count("from benchmill.runtimes.tensorrt."))
+    )
 
 
 def _imports_tensorrt(source):

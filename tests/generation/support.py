@@ -3,9 +3,9 @@
 from types import SimpleNamespace
 
 from benchmill.results.samples import DeviceSamples, Repeat, Samples
-from benchmill.runner.drivers import served as driver
 from benchmill.summary.rows import summarise
 from benchmill.tasks.generation import served
+from benchmill.tasks.generation import served_driver as driver
 from tests.support import figures, job_for
 
 SIZES = {"task": "generation", "prompt_len": 80, "output_len": 12}

@@ -15,8 +15,9 @@ from benchmill.machine.device import Cpu
 from benchmill.models import causal, decoders
 from benchmill.models.decoders import DECODERS
 from benchmill.results.status import Invalid, Skipped, TargetError
+from benchmill.runtimes.pytorch import attention, generate
 from benchmill.spec.model import ModelInstance, ModelSpec
-from benchmill.tasks.generation import attention, fidelity, on_pytorch, run
+from benchmill.tasks.generation import fidelity, run
 from benchmill.tasks.generation.spec import GenerationSettings
 from tests.generation.support import local_job, measure_local
 from tests.support import workload, write_config
@@ -96,7 +97,7 @@ def test_the_timed_call_makes_the_tokens_of_generate(saved, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(saved / "llama", dtype=torch.float32)
     prompts = loaded._sequences[:, :12]
     theirs = model.generate(prompts, max_new_tokens=6, do_sample=False, eos_token_id=None)
-    assert loaded._engine._tokens[:, 0].tolist() == theirs[:, -1].tolist()
+    assert loaded._generator._tokens[:, 0].tolist() == theirs[:, -1].tolist()
 
 
 def test_bandwidth_share_counts_weights_and_cache_but_no_embedding(saved, tmp_path):
@@ -114,7 +115,7 @@ def test_a_cache_that_is_off_by_one_place_is_invalid(saved, tmp_path, monkeypatc
     sound = measure_local(tmp_path, **keys)
     assert sound.row.status == "ok"
     assert (sound.values.get("quantized_share", 0) > 0.99) == (precision == "int4")
-    advance = on_pytorch.TorchEngine._advance
+    advance = generate.TorchGenerator._advance
 
     def off_by_one(engine, ids):
         logits = advance(engine, ids)
@@ -122,7 +123,7 @@ def test_a_cache_that_is_off_by_one_place_is_invalid(saved, tmp_path, monkeypatc
             layer.cumulative_length += 1
         return logits
 
-    monkeypatch.setattr(on_pytorch.TorchEngine, "_advance", off_by_one)
+    monkeypatch.setattr(generate.TorchGenerator, "_advance", off_by_one)
     with pytest.raises(Invalid, match="cache is wrong" if precision == "int4" else "differs"):
         measure_local(tmp_path, **keys)
     with pytest.raises(Invalid, match=r"cache is wrong: it holds \d+ tokens after"):

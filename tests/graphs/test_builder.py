@@ -9,7 +9,7 @@ import transformers
 
 from benchmarks import rtx
 from benchmill.results.status import TargetError
-from benchmill.runtimes.tensor_rt_engine import build_engine
+from benchmill.runtimes.tensorrt.build import build_engine
 from benchmill.spec.jobs import ENGINE_FILE, EngineJob
 from tests.models import onnx_files
 from tests.support import build_for, job_for

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from benchmill.runtimes.onnx_runtime import OFF_ON_A_GPU
+from benchmill.runtimes.onnxruntime.session import OFF_ON_A_GPU
 from benchmill.spec.jobs import FUSED_FILE
 from tests.support import build_for, job_for
 

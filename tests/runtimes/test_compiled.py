@@ -6,7 +6,7 @@ from torch import nn
 
 from benchmill.machine import host
 from benchmill.results.samples import read_samples
-from benchmill.runtimes.torch_int8 import fit_for_cublas
+from benchmill.runtimes.pytorch.int8 import fit_for_cublas
 from tests.support import figures, measure
 
 ONCE = {"repeats": 1, "warmup_steps": 1, "steps": 2}

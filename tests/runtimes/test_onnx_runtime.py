@@ -7,7 +7,7 @@ import pytest
 
 from benchmill.results.status import TargetError
 from benchmill.runtimes import onnx_runtime
-from benchmill.runtimes.onnx_runtime import cuda_options
+from benchmill.runtimes.onnxruntime.session import cuda_options
 from benchmill.runtimes.session import RunOptions
 from tests.support import workload
 

@@ -11,7 +11,7 @@ import torch
 
 from benchmill.results.status import Status, TargetError
 from benchmill.runner.failures import from_exception
-from benchmill.runtimes.tensor_rt_library import load_library
+from benchmill.runtimes.tensorrt.library import load_library
 from tests.doubles import tensorrt as double
 from tests.doubles.tensorrt_target import Device, Target
 

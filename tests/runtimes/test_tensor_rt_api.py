@@ -8,7 +8,7 @@ import pytest
 
 from benchmill.plan import trials
 from benchmill.results.status import TargetError
-from benchmill.runtimes.tensor_rt import _TORCH_TYPES
+from benchmill.runtimes.tensorrt.session import _TORCH_TYPES
 from tests.doubles import tensorrt as double
 from tests.doubles.tensorrt_api import Bindings
 from tests.doubles.tensorrt_target import Target, ship
@@ -126,7 +126,7 @@ def test_our_logger_and_a_failed_start_on_the_real_bindings(real):
         """
 from benchmill.plan import trials
 from benchmill.results.status import TargetError
-from benchmill.runtimes.tensor_rt_library import load_library
+from benchmill.runtimes.tensorrt.library import load_library
 
 library = load_library()
 trt = library.trt

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from benchmill.graphs.flops import Work
-from benchmill.runtimes.tensor_rt_layers import read_layers
+from benchmill.runtimes.tensorrt.layers import read_layers
 from tests.config.foreign import sample
 
 WORK = [Work("a", "Conv", 750), Work("b", "MatMul", 250)]

@@ -10,8 +10,10 @@ import pytest
 from benchmill.config import load_mapping
 from benchmill.results.status import Skipped
 from benchmill.runtimes.registry import RUNTIMES
-from benchmill.selftest import trtexec, verdict
-from benchmill.selftest.relations import Relation, Side, relations
+from benchmill.runtimes.relations import Relation, Side
+from benchmill.runtimes.tensorrt import relations as trtexec
+from benchmill.selftest import verdict
+from benchmill.selftest.relations import relations
 from tests.analysis.made import command
 
 # Torch is told that it has no fused attention kernel.
@@ -23,8 +25,8 @@ if "benchmill.runner.forkserver" in sys.orig_argv:
 """
 SMALL = """
 from benchmill.cli import app
-from benchmill.selftest import relations
-relations._BERT |= {"layers": 1, "hidden_size": 48, "seq_len": 8}
+from benchmill.runtimes import relations
+relations.BERT |= {"layers": 1, "hidden_size": 48, "seq_len": 8}
 app()
 """
 

@@ -15,11 +15,11 @@ from benchmill.config import ConfigError
 from benchmill.deploy.export import worker
 from benchmill.deploy.export.folder import staged
 from benchmill.deploy.export.manifest import MANIFEST_FILE, Manifest
-from benchmill.deploy.export.runtimes import onnx_runtime
 from benchmill.deploy.export.session import PackageSession
 from benchmill.models import store
 from benchmill.results.files import write_text
 from benchmill.results.status import TargetError
+from benchmill.runtimes.onnxruntime import ship as onnx_runtime
 from tests.analysis.made import command, ended, figure, saved
 from tests.doubles import tensorrt as double
 from tests.doubles.tensorrt_target import Target, ship

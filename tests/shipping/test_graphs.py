@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from benchmill.deploy.export.runtimes import pytorch
+from benchmill.runtimes.pytorch import ship as pytorch
 from tests.doubles import tensorrt as double
 from tests.doubles.tensorrt_target import Target, ship
 

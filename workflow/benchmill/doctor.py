@@ -5,76 +5,67 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import Literal
 
 from benchmill.machine.fingerprint import Machine, this_machine
-from benchmill.machine.software import WHEELS, module_file, version
-from benchmill.plan.preflight import PACKAGES, find_fault
-from benchmill.runtimes.registry import RUNTIMES
+from benchmill.machine.software import version
+from benchmill.plan.preflight import find_fault
+from benchmill.runtimes.registry import RUNTIMES, ranked_runtimes
 
 
 @dataclass(frozen=True)
-class Finding:
+class Check:
     subject: str
     verdict: Literal["ok", "absent", "problem"]
     detail: str
 
 
-def examine() -> Iterator[Finding]:
+def examine() -> Iterator[Check]:
     machine = this_machine()
     memory = f"{machine.memory_mib / 1024:.0f} GiB"
-    yield Finding("CPU", "ok", f"{machine.cpu}, {machine.cpus} threads, {memory}")
+    yield Check("CPU", "ok", f"{machine.cpu}, {machine.cpus} threads, {memory}")
     yield from _gpus(machine)
-    yield from (_runtime(machine, name) for name in PACKAGES)
+    yield from (_runtime(machine, name) for name in ranked_runtimes())
     if compiler := shutil.which("g++") or shutil.which("clang++"):
-        yield Finding("Compiler", "ok", compiler)
+        yield Check("Compiler", "ok", compiler)
     else:
-        yield Finding("Compiler", "absent", "`compile` and PyTorch's int8 need g++; install it")
+        yield Check("Compiler", "absent", "`compile` and PyTorch's int8 need g++; install it")
     yield _python_headers(machine)
 
 
-def _gpus(machine: Machine) -> Iterator[Finding]:
+def _gpus(machine: Machine) -> Iterator[Check]:
     gpus = machine.gpus
     if gpus.problem:
-        yield Finding("GPU", "problem", gpus.problem)
+        yield Check("GPU", "problem", gpus.problem)
     elif not gpus.usable:
-        yield Finding("GPU", "absent", "no GPU was found, so `device: auto` means the CPU")
+        yield Check("GPU", "absent", "no GPU was found, so `device: auto` means the CPU")
     for gpu in gpus.usable:
         detail = f"{gpu.name}, {gpu.memory_mib / 1024:.0f} GiB, driver {gpus.driver}, {gpu.uuid}"
-        yield Finding(f"cuda:{gpu.index}", "ok", detail)
+        yield Check(f"cuda:{gpu.index}", "ok", detail)
 
 
-def _runtime(machine: Machine, name: str) -> Finding:
+def _runtime(machine: Machine, name: str) -> Check:
     """Run a convolution on a runtime, on the GPU if there is one."""
-    title, package = RUNTIMES[name].title, PACKAGES[name]
-    nvidia = any(gpu.capability for gpu in machine.gpus.usable)
-    if RUNTIMES[name].needs_nvidia and not nvidia:
-        return Finding(title, "absent", "it needs an NVIDIA GPU; its targets will be skipped")
-    if package == "onnxruntime" and _two_builds_share_a_folder():
-        command = f"{sys.executable} -m pip uninstall onnxruntime onnxruntime-gpu"
-        advice = f"run `{command}`, then install onnxruntime-gpu alone"
-        return Finding(title, "problem", f"two builds share one folder; {advice}")
-    if RUNTIMES[name].cpu_only and package not in machine.versions([package]):
-        return Finding(title, "absent", f"it is optional; install benchmill's `{name}` extra")
-    device = "cuda" if machine.gpus.usable and not RUNTIMES[name].cpu_only else "cpu"
-    if fault := find_fault(machine, [sys.executable], name, device):
-        return Finding(title, "problem", fault)
-    return Finding(title, "ok", f"{version(package)} ran a convolution on {device}")
+    runtime, gpus = RUNTIMES[name], machine.gpus.usable
+    if runtime.needs_nvidia and not any(gpu.capability for gpu in gpus):
+        return Check(runtime.title, "absent", "it needs an NVIDIA GPU; its targets will be skipped")
+    if runtime.cpu_only and runtime.extra and not runtime.is_installed(machine):
+        advice = f"it is optional; install benchmill's `{runtime.extra}` extra"
+        return Check(runtime.title, "absent", advice)
+    device = "cuda" if gpus and not runtime.cpu_only else "cpu"
+    if fault := runtime.install_fault() or find_fault(machine, [sys.executable], name, device):
+        return Check(runtime.title, "problem", fault)
+    release = version(runtime.packages[0]) if runtime.packages else "it"
+    did = f"ran a convolution on {device}" if runtime.has("trial") else "can be imported"
+    return Check(runtime.title, "ok", f"{release} {did}")
 
 
-def _two_builds_share_a_folder() -> bool:
-    file, names = module_file("onnxruntime"), WHEELS["onnxruntime"]
-    folder = [str(file.parents[1])] if file else []
-    return all(any(metadata.distributions(name=name, path=folder)) for name in names)
-
-
-def _python_headers(machine: Machine) -> Finding:
+def _python_headers(machine: Machine) -> Check:
     header = Path(sysconfig.get_path("include"), "Python.h")
     if header.is_file():
-        return Finding("Python headers", "ok", str(header.parent))
+        return Check("Python headers", "ok", str(header.parent))
     package = f"python{sysconfig.get_python_version()}-dev"
     detail = f"`compile` and PyTorch's int8 need {header}; install {package}, or python3-devel"
     # The shipped GPU configs have targets that compile.
-    return Finding("Python headers", "problem" if machine.gpus.usable else "absent", detail)
+    return Check("Python headers", "problem" if machine.gpus.usable else "absent", detail)

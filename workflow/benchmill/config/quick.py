@@ -12,7 +12,8 @@ from benchmill.config.native import TOP_KEYS, Native
 from benchmill.config.spelling import respelled, spelled
 from benchmill.machine import host
 from benchmill.machine.fingerprint import Machine
-from benchmill.runtimes.registry import RUNTIMES, lacks_precision
+from benchmill.runtimes.registry import lacks_precision, ranked_runtimes
+from benchmill.runtimes.spec import Runtime
 from benchmill.spec.hashing import slug
 from benchmill.spec.target import Suite
 
@@ -25,31 +26,25 @@ def suited_precisions(machine: Machine, device: str, is_onnx: bool) -> dict[str,
 
     The first precision of the first runtime is the baseline.
     """
-    gpus = machine.gpus
-    if device == "cpu" or (device == "auto" and not (gpus.usable or gpus.problem)):
-        half = ["bf16"] if host.cpu_computes_in("bf16") else []
-        table = {
-            "pytorch": ["fp32", *half],
-            "onnxruntime": ["fp32", "int8"],
-            "openvino": ["fp32", *half, "int8"],
-        }
-    elif any(gpu.capability is None for gpu in gpus.usable):
-        table = {"pytorch": ["fp32", "fp16"]}
+    gpus = machine.gpus.usable
+    if device == "cpu" or (device == "auto" and not (gpus or machine.gpus.problem)):
+        kind = "cpu"
     else:
-        floats = [
-            precision
-            for precision in ("fp32", "tf32", "fp16", "bf16")
-            if not any(lacks_precision(precision, "cuda", gpu) for gpu in gpus.usable)
-            if not (is_onnx and precision == "bf16")  # An ONNX file has no conversion to it.
-        ]
-        has_fp8 = not any(lacks_precision("fp8", "cuda", gpu) for gpu in gpus.usable)
-        narrow = ["int8", "fp8"] if has_fp8 and gpus.usable else ["int8"]
-        table = {"pytorch": floats, "onnxruntime": floats, "tensorrt": [*floats, *narrow]}
+        kind = "rocm" if any(gpu.capability is None for gpu in gpus) else "cuda"
+
+    def suits(runtime: Runtime, precision: str) -> bool:
+        if is_onnx and precision == "bf16" and precision not in runtime.casts:
+            return False  # An ONNX file has no conversion to it.
+        if kind == "cpu":
+            return precision not in ("fp16", "bf16") or host.cpu_computes_in(precision)
+        lacking = any(lacks_precision(precision, "cuda", gpu) for gpu in gpus)
+        return not lacking and (precision != "fp8" or bool(gpus))
+
     return {
         name: precisions
-        for name, precisions in table.items()
-        if (not is_onnx if name == "pytorch" else name in machine.versions([name]))
-        if name in RUNTIMES
+        for name, runtime in ranked_runtimes().items()
+        if runtime.is_installed(machine) and not (is_onnx and runtime.takes == "module")
+        if (precisions := [each for each in runtime.tries.get(kind, ()) if suits(runtime, each)])
     }
 
 

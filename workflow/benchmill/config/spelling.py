@@ -2,8 +2,10 @@
 
 import unicodedata
 from collections.abc import Collection, Mapping
+from functools import cache
 
 from benchmill.config.document import Node, nearest
+from benchmill.runtimes.registry import RUNTIMES
 
 _SYNONYMS = (
     ("fp64", "float64", "double"),
@@ -12,10 +14,6 @@ _SYNONYMS = (
     ("bf16", "bfloat16"),
     ("amp-fp16", "amp", "amp-float16"),
     ("amp-bf16", "amp-bfloat16"),
-    ("pytorch", "torch"),
-    ("onnxruntime", "ort", "onnx-runtime"),
-    ("tensorrt", "trt"),
-    ("openvino", "ov", "open-vino"),
     ("cuda", "gpu"),
     ("training", "train"),
     ("channels-last", "nhwc"),
@@ -29,7 +27,12 @@ _SYNONYMS = (
     ("dtoh", "d2h"),
     ("dtod", "d2d"),
 )
-_CANONICAL = {word: words[0] for words in _SYNONYMS for word in words}
+
+
+@cache
+def _usual_spellings() -> dict[str, str]:
+    runtimes = ((name, *runtime.aliases) for name, runtime in RUNTIMES.usable.items())
+    return {word: words[0] for words in (*runtimes, *_SYNONYMS) for word in words}
 
 
 def spelled(word: str, names: Collection[str]) -> str | None:
@@ -46,7 +49,7 @@ def spelled(word: str, names: Collection[str]) -> str | None:
 
 def _canonical(word: str) -> str:
     word = unicodedata.normalize("NFKC", word).lower().replace("_", "-")
-    return _CANONICAL.get(word, word)
+    return _usual_spellings().get(word, word)
 
 
 def choice(node: Node, names: Collection[str], what: str) -> str:

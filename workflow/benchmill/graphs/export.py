@@ -1,5 +1,6 @@
 """Make a model's ONNX graph in fp32, fp16 or bf16, with its own names and with dynamic axes."""
 
+import importlib
 import traceback
 from pathlib import Path
 
@@ -34,6 +35,8 @@ class Flat(torch.nn.Module):
 
 
 def export(job: ExportJob) -> None:
+    if job.runtime:
+        return importlib.import_module(f"benchmill.runtimes.{job.runtime}.build").build(job)
     given = job.model.instance.spec.family == "onnx"
     graph = adopt(job) if given else _export_module(job)
     require_same_content(job.model.sources)

@@ -17,17 +17,14 @@ from benchmill.graphs.files import load_inferred, publish, save_graph
 from benchmill.graphs.flops import graph_work
 from benchmill.graphs.fp16 import to_fp16
 from benchmill.graphs.layers import inherit_modules
-from benchmill.graphs.lint import lint_for_tensorrt
+from benchmill.graphs.lint import require_valid_qdq
 from benchmill.graphs.placement import LAYERS, place
 from benchmill.graphs.qdq import insert_qdq
 from benchmill.graphs.smoothing import smooth
 from benchmill.graphs.traversal import add_constant, constant_of, is_op
 from benchmill.models import store
-from benchmill.results.status import TargetError
 from benchmill.spec.jobs import GRAPH_FILE, WEIGHTS_FILE, QuantizeJob
 
-# Scales for each channel need opset 13, and scales in fp16 need 19.
-_MIN_OPSET = {"cpu": 13, "cpu-7bit": 13, "tensorrt": 19, "tensorrt-fp8": 19}
 # The channels that stand out are the same for every input.
 _SMOOTHING_BATCHES = 4
 
@@ -36,9 +33,9 @@ def quantize(job: QuantizeJob) -> None:
     facts = store.ensure(job.model)
     source = _own_copy(job)
     tempfile.tempdir = str(job.scratch)  # The quantizer keeps whole copies of the weights there.
-    if job.recipe == "tensorrt-fp8":  # Its steps shrink with the value, so it needs no smoothing.
+    if job.recipe.endswith("fp8"):  # Its steps shrink with the value, so it needs no smoothing.
         quantized = _for_gpu(job, source, facts.batch, "fp8")
-    elif job.recipe == "tensorrt":
+    elif not job.recipe.startswith("cpu"):
         quantized = _for_gpu(job, _smoothed(job, source, facts.batch), facts.batch, "int8")
     elif job.quantization.method == "dynamic":
         quantized = _dynamic(job, source)
@@ -49,7 +46,8 @@ def quantize(job: QuantizeJob) -> None:
 
 def _own_copy(job: QuantizeJob) -> Path:
     """Copy the graph, since the quantizer writes next to it while other jobs are reading it."""
-    model = load_inferred(job.graph, _MIN_OPSET[job.recipe])
+    # Scales for each channel need opset 13, and scales in fp16 need 19.
+    model = load_inferred(job.graph, 13 if job.recipe.startswith("cpu") else 19)
     names: set[str] = set()
     for node in model.graph.node:
         node.name = node.name or node.output[0]  # Layers are traced by name.
@@ -74,8 +72,7 @@ def _for_gpu(job: QuantizeJob, source: Path, batch: int, precision: str) -> Path
     # A strongly typed engine runs all that is not quantized in the graph's float type.
     feeds = iter(Reader(job, folded, batch).get_next, None)
     quantized = to_fp16(scratch / GRAPH_FILE, feeds, scratch / "fp16")
-    if problems := lint_for_tensorrt(quantized):
-        raise TargetError(f"TensorRT would reject this graph: {'; '.join(problems[:3])}")
+    require_valid_qdq(quantized)
     return quantized
 
 

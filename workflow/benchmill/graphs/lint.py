@@ -8,6 +8,7 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from benchmill.graphs.files import opset
+from benchmill.results.status import TargetError
 
 _OPSETS = range(9, 25)
 _UNSUPPORTED = {
@@ -17,6 +18,11 @@ _UNSUPPORTED = {
     "QLinearConv",
     "QLinearMatMul",
 }
+
+
+def require_valid_qdq(path: Path) -> None:
+    if problems := lint_for_tensorrt(path):
+        raise TargetError(f"TensorRT would reject this graph: {'; '.join(problems[:3])}")
 
 
 def lint_for_tensorrt(path: Path) -> list[str]:

@@ -27,6 +27,7 @@ from benchmill.machine.cuda_install import constraints_file, cuda_builds, driver
 from benchmill.machine.fingerprint import Machine
 from benchmill.pipeline.resources import workflow_folder
 from benchmill.results.files import write_text
+from benchmill.runtimes.registry import RUNTIMES
 from benchmill.spec.hashing import digest
 from benchmill.spec.target import Suite
 
@@ -46,19 +47,18 @@ class Environment:
 
     @classmethod
     def of(cls, suite: Suite, parent: Path, nvidia: bool) -> "Environment":
-        """`nvidia` says whether jobs may find an NVIDIA GPU, without which TensorRT is no use."""
-        engines = nvidia and any(
-            "tensorrt" in t.settings.packages() and t.placement.device != "cpu"
-            for t in suite.targets
-        )
-        ray = any(t.settings.launch.on_ray for t in suite.targets)
-        file = default_file().with_name("benchmill-tensorrt.yaml") if engines else default_file()
+        """`nvidia` says whether jobs may find an NVIDIA GPU, which some runtimes need."""
         # A login node may have no driver, so a CUDA 12 torch here also selects CUDA 12.
         driver = nvml.driver() if nvidia else ""
         old = driver_is_old(driver) or cuda_builds().get("torch") == 12
-        pins = constraints_file(12 if old else 13).absolute()
-        extras = {"openvino"}.intersection(p for t in suite.targets for p in t.settings.packages())
-        definition = _standalone(file, pins, extras | ({"ray"} if ray else set()))
+        pins = constraints_file(cuda := 12 if old else 13).absolute()
+        extras = {"ray" for target in suite.targets if target.settings.launch.on_ray}
+        for target in suite.targets:
+            runtime = RUNTIMES.get(target.settings.columns().get("runtime", ""))
+            on_nvidia = nvidia and target.placement.device != "cpu"
+            if runtime and (on_nvidia or not runtime.needs_nvidia):
+                extras.add(runtime.extra.format(cuda=cuda))
+        definition = _standalone(default_file(), pins, extras)
         # The key holds the pins' content and not their place, so that installations can share it.
         texts = [path.read_text() for path in (pins, pins.with_name("constraints.txt"))]
         key = [yaml.safe_dump(definition, width=math.inf).replace(str(pins), ""), texts]
@@ -129,8 +129,7 @@ def _standalone(file: Path, pins: Path, extras: set[str]) -> dict[str, Any]:
             lines += _requirements(extras | set(re.findall(r"[\w-]+", value)))
         else:
             lines.append(line)
-    cuda = pins.stem.rpartition("-")[2]
-    section["pip"] = [re.sub("^tensorrt-cu13", f"tensorrt-{cuda}", line) for line in lines]
+    section["pip"] = lines
     return definition
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 from uuid import uuid4
 
 from benchmill.machine.fingerprint import Machine, code_digest, content_digest
@@ -21,6 +21,7 @@ from benchmill.models.catalog import FAMILIES, processor_file
 from benchmill.models.classes import config_files
 from benchmill.models.tokenizer_source import tokenizer_files, tokenizer_source
 from benchmill.plan.devices import device_of, memory_shortage, resolved_on
+from benchmill.runtimes.registry import RUNTIMES
 from benchmill.spec.hashing import digest, slug
 from benchmill.spec.jobs import (
     ENGINE_FILE,
@@ -33,7 +34,6 @@ from benchmill.spec.jobs import (
     Job,
     MeasureJob,
     QuantizeJob,
-    Recipe,
     StoredModel,
     model_of,
     needs,
@@ -232,19 +232,25 @@ class JobMaker:
         images: Dataset | None,
         quantization: Quantization = Quantization(),
     ) -> Path:
-        name = model.instance.spec.name
-        precision: Any = asked if asked in ("fp16", "bf16") else "fp32"
+        name, runtime = model.instance.spec.name, target.settings.columns()["runtime"]
+        download = self._download(model, target)
+        if model.instance.generates:
+            tools = self._built_by(runtime, RUNTIMES[runtime].generation_packages)
+            own = [model.folder.name, asked, device, tools]
+            folder = self._folder("onnx", f"{name}-{runtime}-{asked}", own)
+            export = ExportJob(folder=folder, model=model, precision=asked, download=download)
+            export = export.model_copy(update={"runtime": runtime, "device": device})
+            return self._add(export, target).folder / GRAPH_FILE
+        precision = asked if asked in ("fp16", "bf16") else "fp32"
         tools = [self._versions(["onnx", "onnx-ir", "onnxscript"]), code_digest("graphs")]
         exported = [self._export_key(model), precision, tools]
         folder = self._current_folder(self._folder("onnx", f"{name}-{precision}", exported))
-        download = self._download(model, target)
         export = ExportJob(folder=folder, model=model, precision=precision, download=download)
         self._add(export, target)
         if asked not in ("int8", "fp8"):
             return export.folder / GRAPH_FILE
-        for_cpu: Recipe = "cpu-7bit" if self._machine.int8_saturates else "cpu"
-        for_gpu: Recipe = "tensorrt-fp8" if asked == "fp8" else "tensorrt"
-        recipe = for_cpu if device == "cpu" else for_gpu
+        recipe = RUNTIMES[runtime].graph_recipe(asked, device)
+        recipe = "cpu-7bit" if recipe == "cpu" and self._machine.int8_saturates else recipe
         key = [folder.name, recipe, images and images.key, self._versions(["onnxruntime"])]
         key.append(model.folder.name)  # It is calibrated at the target's length.
         job = QuantizeJob(
@@ -260,13 +266,15 @@ class JobMaker:
         return self._add(job, target).folder / GRAPH_FILE
 
     def engine(self, target: Target, graph: Path, precision: str, batch: int, gpu: str) -> Path:
-        built_by = [gpu, self._versions(["tensorrt"]), self._machine.gpus.driver]
-        code = code_digest("runtimes/tensor_rt_engine.py", "runtimes/tensor_rt_library.py")
+        runtime = target.settings.columns()["runtime"]
+        versions, code = self._built_by(runtime, RUNTIMES[runtime].packages)
+        built_by = [gpu, versions, self._machine.gpus.driver]
         model = self._model(target)
         key = [graph.parent.name, model.folder.name, precision, batch, built_by, code]
         label = f"{target.instance.spec.name}-{precision}-b{batch}"
         job = EngineJob(
             folder=self._folder("engines", label, key),
+            runtime=runtime,
             graph=graph,
             batch_size=batch,
             tf32=precision == "tf32",
@@ -276,6 +284,13 @@ class JobMaker:
         )
         self.builders.setdefault(job.folder, set()).add(self._machine.node)
         return self._add(job, target).folder / ENGINE_FILE
+
+    def _built_by(self, runtime: str, packages: Iterable[str]) -> tuple[dict[str, str], str]:
+        """Return the versions and the code that a runtime's own build depends on."""
+        code = _plugin_digest(RUNTIMES[runtime].module) or code_digest(
+            f"runtimes/{runtime}/build.py", f"runtimes/{runtime}/library.py"
+        )
+        return self._versions(packages), code
 
     def _folder(self, kind: str, label: str, key: object) -> Path:
         return self._results / "cache" / kind / f"{slug(label)}-{digest(key)}"

@@ -1,6 +1,5 @@
 """Refuse a run whose runtimes are absent or cannot start, before anything is exported or built."""
 
-import platform
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,12 +7,11 @@ from benchmill.config import ConfigError
 from benchmill.machine import cuda_install
 from benchmill.machine.fingerprint import Machine
 from benchmill.plan.plan import Plan
-from benchmill.plan.trials import TRIALS, run_trial
-from benchmill.runtimes.registry import RUNTIMES
+from benchmill.plan.trials import run_trial
+from benchmill.runtimes.registry import BASELINE, ONNX_BASELINE, RUNTIMES
 from benchmill.spec.jobs import MeasureJob
+from benchmill.spec.quantization import EIGHT_BIT
 from benchmill.tasks.reported import missing_program
-
-PACKAGES = {"pytorch": "torch"} | {name: name for name in ("onnxruntime", "tensorrt", "openvino")}
 
 
 def require_runtimes(plan: Plan, python: Sequence[str]) -> None:
@@ -31,7 +29,7 @@ def require_runtimes(plan: Plan, python: Sequence[str]) -> None:
 
     def check(runtime: str, device: str) -> str | None:
         # Importing torch takes seconds, and a login node does not have the compute nodes' GPUs.
-        tried = not plan.survey and (device == "cuda" or runtime != "pytorch")
+        tried = not plan.survey and (device == "cuda" or runtime != BASELINE)
         faults = [find_fault(machine, python, runtime, device, tried) for machine in machines]
         if not (faults and all(faults)):
             return None
@@ -55,47 +53,34 @@ def _runtimes_of(job: MeasureJob) -> set[tuple[str, str]]:
     if {"PYTHONPATH", "LD_LIBRARY_PATH"} & job.target.placement.env.keys():
         return set()  # The target may bring a runtime of its own.
     if job.target.placement.ray_address:  # Its GPUs are on the Ray cluster.
-        return {("pytorch", "cpu")}
-    needed = {("pytorch", job.device), (columns.get("runtime", "pytorch"), job.device)}
-    quantized = job.graph and columns.get("precision") in ("int8", "fp8")
+        return {(BASELINE, "cpu")}
+    needed = {(BASELINE, job.device), (columns.get("runtime", BASELINE), job.device)}
+    quantized = job.graph and columns.get("precision") in EIGHT_BIT
     if quantized or (job.target.model and job.target.model.family == "onnx"):
-        needed.add(("onnxruntime", "cpu"))  # It calibrates, and computes the reference outputs.
-    return {need for need in needed if need[0] in TRIALS}
+        needed.add((ONNX_BASELINE, "cpu"))  # It calibrates, and computes the reference outputs.
+    return {need for need in needed if need[0] in RUNTIMES and RUNTIMES[need[0]].has("trial")}
 
 
 def find_fault(
-    machine: Machine, python: Sequence[str], runtime: str, device: str, tried: bool = True
+    machine: Machine, python: Sequence[str], name: str, device: str, tried: bool = True
 ) -> str | None:
-    """Return why a runtime cannot be used, and how to mend it. `tried` runs a convolution too."""
-    package, gpus = PACKAGES[runtime], machine.gpus
+    """Return why a runtime cannot be used, and how to fix it. `tried` runs a convolution too."""
+    runtime, gpus = RUNTIMES[name], machine.gpus
     builds = gpus.cuda_builds if device == "cuda" else {}
-    built_for, torch_cuda = builds.get(package), gpus.cuda_builds.get("torch")
-    cuda = 12 if torch_cuda == 12 else 13
+    cuda = 12 if gpus.cuda_builds.get("torch") == 12 else 13
+    install = cuda_install.install_command(python[-1], cuda, *runtime.wheels(cuda))
+    if not runtime.is_installed(machine):
+        return f"it is not installed. To install it, run:\n  {install}"
     # A CUDA 13 torch that runs on an old driver has NVIDIA's compatibility package.
     old_driver = cuda == 12 and cuda_install.driver_is_old(gpus.driver)
-    if package not in machine.versions([package]):
-        return f"it is not installed. To install it, run:\n  {_install(python[-1], package, cuda)}"
-    cause = None
-    if built_for == 13 and old_driver:
+    cause = runtime.cuda_fault(builds)
+    if old_driver and 13 in map(builds.get, runtime.packages[:1]):
         cause = f"it needs driver {cuda_install.CUDA_13_DRIVER} or newer, and this is {gpus.driver}"
-    elif package == "onnxruntime" and torch_cuda and built_for not in (None, torch_cuda):
-        cause = "it must be built for the same CUDA as torch" if built_for else "it is a CPU build"
-    elif tried:
-        cause = run_trial(python, runtime, device)
+    elif tried and not cause:
+        cause = run_trial(python, name, device)
     if cause is None:
         return None
     if mix := cuda_install.describe_mix(builds):
         command = cuda_install.reinstall_command(python[-1], cuda)
         return f"{mix}: {cause}. To install the whole CUDA {cuda} set, run:\n  {command}"
-    command = _install(python[-1], package, cuda)
-    return f"it cannot start on {device}: {cause}. To reinstall it, run:\n  {command}"
-
-
-def _install(python: str, package: str, cuda: int) -> str:
-    names = {
-        "torch": ["torch", "torchvision"],
-        "onnxruntime": ["onnxruntime-gpu" if platform.machine() == "x86_64" else "onnxruntime"],
-        "tensorrt": [f"tensorrt-cu{cuda}"],
-        "openvino": ["openvino", "openvino-telemetry"],
-    }
-    return cuda_install.install_command(python, cuda, *names[package])
+    return f"it cannot start on {device}: {cause}. To reinstall it, run:\n  {install}"

@@ -1,1 +1,1 @@
-"""What runs a model. The registry needs no torch."""
+"""What runs a model, with a folder for each runtime. `spec.py` says what such a folder holds."""

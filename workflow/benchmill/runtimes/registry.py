@@ -6,7 +6,19 @@ from benchmill.spec.values import DeviceKind, Gpu
 
 RUNTIMES: Registry[Runtime] = Registry("benchmill.runtimes", Runtime)
 
+# The default runtime, which speed-ups are against, and the one for a model that is given as ONNX.
+BASELINE, ONNX_BASELINE = "pytorch", "onnxruntime"
 _AMPERE, _ADA = (8, 0), (8, 9)
+
+
+def ranked_runtimes() -> dict[str, Runtime]:
+    """Return all that can be loaded, the baseline first."""
+    return dict(sorted(RUNTIMES.usable.items(), key=lambda item: item[1].rank))
+
+
+def runtimes_with(key: str) -> str:
+    """List the runtimes that obey a key, for a message."""
+    return " or ".join(name for name, runtime in ranked_runtimes().items() if key in runtime.keys)
 
 
 def lacks_precision(precision: str, device: DeviceKind, gpu: Gpu | None) -> str | None:

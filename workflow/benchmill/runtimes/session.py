@@ -66,6 +66,7 @@ class Session(Protocol):
     Each stream has a session, which is opened and run on the stream's own thread. They are opened
     in turn, the later ones by the first's `another(request)` if it has that, to share its weights.
     If it has `mode`, a timed loop enters `mode()` once around all of its calls.
+    One that quantizes the PyTorch model says in `calibrated` whether it used samples for that.
     """
 
     inputs: Tensors

@@ -17,9 +17,9 @@ from benchmill.machine.gpus import Gpu
 from benchmill.results.peaks import vendor_peak
 from benchmill.results.samples import Findings
 from benchmill.results.status import Invalid, Skipped
+from benchmill.runtimes.registry import RUNTIMES
+from benchmill.runtimes.relations import Clock
 from benchmill.runtimes.torch_modes import set_switches
-from benchmill.selftest import trtexec
-from benchmill.selftest.relations import Clock
 from benchmill.spec.jobs import MeasureJob
 from benchmill.tasks.running import run_module
 from benchmill.tasks.sweep import Bench
@@ -49,12 +49,10 @@ def open_timer(job: MeasureJob, clock: Clock, device: Device, gpu: Gpu | None) -
     loop, flops, findings = (_model if job.stored else _matmul)(job, device, gpu, threads)
     if "emulated" in findings.flags:
         raise Skipped(f"{device.name} has no {precision} units")
-    if clock == "trtexec":
-        version, shape = job.software["tensorrt"], findings.evidence["input_shapes"][0]
-        engine, times = job.engines[device.name], job.scratch / "trtexec.json"
-        arguments = trtexec.find_trtexec(version), version, engine, shape, device.place.index, times
-        name = findings.evidence["input_names"][0]
-        return Timer(lambda: flops / trtexec.compute_seconds(*arguments, name), findings)
+    if clock == "vendor":
+        own = RUNTIMES[settings["runtime"]].part("relations")
+        seconds = own.vendor_timer(job, device, findings.evidence)
+        return Timer(lambda: flops / seconds(), findings)
     if clock == "numpy":
         a = np.random.default_rng(0).standard_normal((2, *[settings["size"]] * 2), np.float32)
         loop = Loop(partial(np.matmul, a[0], a[1], out=np.empty_like(a[0])))
@@ -64,7 +62,7 @@ def open_timer(job: MeasureJob, clock: Clock, device: Device, gpu: Gpu | None) -
         set_switches(precision, threads)  # They are global, and the other side has set its own.
         if clock == "bare":
             return flops / median(_bare_seconds(loop.call, gpu) for _ in range(count))
-        if clock == "events":  # Like trtexec, it times a GPU that has been under load.
+        if clock == "events":  # Like a vendor's tool, it times a GPU that has been under load.
             loop.run(4 * count)
         calls = loop.run(20 * count if clock == "events" else count)
         return (

@@ -12,9 +12,6 @@ from benchmill.spec.secrets import Environment
 from benchmill.spec.target import Target
 from benchmill.spec.values import DeviceKind, Frozen, Gpu
 
-GraphPrecision = Literal["fp32", "fp16", "bf16"]
-Recipe = Literal["cpu", "cpu-7bit", "tensorrt", "tensorrt-fp8"]
-
 JOB_FILE = "job.json"
 GRAPH_FILE = "model.onnx"
 FUSED_FILE = "model.fused.onnx"
@@ -98,7 +95,11 @@ class FetchJob(_Job):
 class ExportJob(_Job):
     kind: Literal["export"] = "export"
     model: StoredModel
-    precision: GraphPrecision
+    precision: str
+    runtime: str = ""
+    """The runtime whose own `build` makes the graph, if PyTorch's exporter does not."""
+    device: DeviceKind = "cpu"
+    """The kind of device that such a runtime builds it for."""
 
     products = (GRAPH_FILE, FUSED_FILE, WEIGHTS_FILE)
 
@@ -107,7 +108,8 @@ class QuantizeJob(_Job):
     kind: Literal["quantize"] = "quantize"
     model: StoredModel
     graph: Path
-    recipe: Recipe
+    recipe: str
+    """`cpu`, `cpu-7bit` where 8 bits would saturate, `gpu` or `gpu-fp8`."""
     images: ImageData | None = None
     data_file: FileData | None = None
     quantization: Quantization = Quantization()
@@ -121,6 +123,8 @@ class QuantizeJob(_Job):
 
 class EngineJob(_Job):
     kind: Literal["engine"] = "engine"
+    runtime: str = "tensorrt"
+    """The runtime whose `build` makes it."""
     graph: Path
     batch_size: int
     tf32: bool

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from benchmill.models.catalog import FAMILIES, SEQ_LEN, built_in, usual_image_size
 from benchmill.models.model_files import layout_of
-from benchmill.runtimes.registry import lacks_precision
+from benchmill.runtimes.registry import BASELINE, lacks_precision
 from benchmill.spec.model import SIZE_KEYS, ModelInstance, ModelSpec
 from benchmill.spec.task import Contradiction, Task
 from benchmill.spec.values import Count, DeviceKind, Gpu, Name
@@ -116,7 +116,7 @@ class ModelTask(Task):
         return values
 
     def columns(self) -> dict[str, Any]:
-        return {"runtime": "pytorch"} | super().columns()
+        return {"runtime": BASELINE} | super().columns()
 
     def resolved(self, device: DeviceKind, gpus: tuple[Gpu, ...], smoke: bool) -> dict[str, Any]:
         values = super().resolved(device, gpus, smoke)
@@ -133,6 +133,10 @@ class ModelTask(Task):
             seed=self.seed,
             shallow=smoke,
         )
+
+
+class Exportable(ModelTask):
+    """A task whose targets `benchmill export` can write as packages."""
 
 
 def fixed_batch(model: ModelSpec) -> int | None:

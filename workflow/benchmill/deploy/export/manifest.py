@@ -4,29 +4,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from benchmill.runtimes.package import Tensor
+
 MANIFEST_FILE = "manifest.json"
-
-
-class Tensor(BaseModel):
-    name: str
-    dtype: str
-    """NumPy's name for the type that `predict.py` takes or gives."""
-    runtime_dtype: str
-    """Torch's name for the artifact's own type."""
-    shape: list[int | str]
-    """A size, or the name of an axis that may vary. Axes of one name have one size."""
-    measured_shape: list[int]
-
-    @classmethod
-    def of(cls, name: str, dtype: str, shape: list[int | str], measured: list[int]) -> "Tensor":
-        # NumPy lacks bfloat16, and takes longer to cast to float16 than a GPU to run the model.
-        outside = "float32" if dtype in ("float16", "bfloat16") else dtype
-        return cls(
-            name=name, dtype=outside, runtime_dtype=dtype, shape=shape, measured_shape=measured
-        )
-
-    def fixed(self) -> "Tensor":
-        return self.model_copy(update={"shape": self.measured_shape})
 
 
 class Figure(BaseModel):

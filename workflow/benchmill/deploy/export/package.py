@@ -10,7 +10,6 @@ from typing import Any
 from benchmill.config import ConfigError
 from benchmill.deploy.export.folder import require_empty, staged
 from benchmill.deploy.export.manifest import MANIFEST_FILE, Figure, Manifest
-from benchmill.deploy.export.runtimes import MODULES
 from benchmill.machine.lock import machine_lock
 from benchmill.plan.restore import restored_job
 from benchmill.results.files import write_text
@@ -20,7 +19,9 @@ from benchmill.results.status import Status, TargetError
 from benchmill.runner import failures
 from benchmill.runner.environment import worker_environment
 from benchmill.runner.lifetime import PARENT
+from benchmill.runtimes.registry import RUNTIMES
 from benchmill.spec.jobs import MeasureJob
+from benchmill.spec.registry import task_named
 from benchmill.spec.secrets import masked
 from benchmill.spec.values import portable
 from benchmill.table.choices import speedup_over_plain
@@ -28,6 +29,7 @@ from benchmill.table.measurements import Measurement, list_text, median_devices
 from benchmill.table.ratios import Ratio
 from benchmill.table.sources import Source
 from benchmill.table.words import FLAG_MEANINGS
+from benchmill.tasks.model import Exportable
 
 
 def find_exportable(source: Source, part: str) -> Measurement:
@@ -48,8 +50,9 @@ def find_exportable(source: Source, part: str) -> Measurement:
 def why_not_exportable(m: Measurement) -> str | None:
     """Say what in its row keeps a target from being exported."""
     row = m.row
-    if m.display.section != "inference" or row.runtime not in MODULES:
-        return f"{row.target} is not inference on one of {', '.join(MODULES)}"
+    shipping = [name for name, runtime in RUNTIMES.usable.items() if runtime.has("ship")]
+    if not issubclass(task_named(row.task), Exportable) or row.runtime not in shipping:
+        return f"{row.target} is not inference on one of {', '.join(shipping)}"
     if row.status != Status.OK:
         return f"{row.target} is {row.status}, so it is not exported: {row.reason}"
     if m.smoke:

@@ -25,9 +25,6 @@ import numpy as np
 
 from benchmill.data.encoding import image_input, token_inputs
 
-# These runtimes upload telemetry unless this is set before they are imported.
-os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
-
 FOLDER = Path(__file__).resolve().parent
 Arrays = dict[str, np.ndarray]
 _TOKENIZING = threading.Lock()

@@ -4,7 +4,6 @@ If it fails, the last line of its output says why.
 """
 
 import hashlib
-import importlib
 import inspect
 import os
 import re
@@ -21,7 +20,6 @@ from benchmill.deploy.export.check import Batches, check_package
 from benchmill.deploy.export.manifest import MANIFEST_FILE, Manifest
 from benchmill.deploy.export.preprocess import arguments_of, pack_preprocessing
 from benchmill.deploy.export.requirements import requirements
-from benchmill.deploy.export.runtimes import MODULES, Packed
 from benchmill.deploy.export.session import PackageSession
 from benchmill.machine.cuda_probe import list_gpus
 from benchmill.machine.device import Cpu, Device, open_device
@@ -31,6 +29,8 @@ from benchmill.results.files import write_text
 from benchmill.results.status import TargetError
 from benchmill.runner import failures
 from benchmill.runner.lifetime import die_with_starter
+from benchmill.runtimes.package import Packed
+from benchmill.runtimes.registry import RUNTIMES
 from benchmill.runtimes.session import Request, Session
 from benchmill.spec.jobs import MeasureJob, read_job
 from benchmill.tasks.inference import run as inference
@@ -81,10 +81,7 @@ def _raw_batches(job: MeasureJob, workload: inference.Inference) -> list[dict[st
 def _pack(
     manifest: Manifest, request: Request, workload: inference.Inference, raw: Batches, folder: Path
 ) -> None:
-    runtime = importlib.import_module(
-        f"benchmill.deploy.export.runtimes.{MODULES[manifest.runtime]}"
-    )
-    packed: Packed = runtime.pack(request, folder)
+    packed: Packed = RUNTIMES[manifest.runtime].part("ship").pack(request, folder)
     manifest.artifact, manifest.inputs = packed.artifact, packed.inputs
     manifest.outputs, manifest.settings = packed.outputs, manifest.settings | packed.settings
     of_texts = any("texts" in arguments for arguments in raw)

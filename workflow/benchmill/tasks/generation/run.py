@@ -1,6 +1,5 @@
 """Generation in this process: one call reads a batch of prompts and generates all their tokens."""
 
-import importlib
 from pathlib import Path
 from time import perf_counter_ns
 from typing import Any, cast
@@ -14,13 +13,13 @@ from benchmill.models import causal
 from benchmill.models.decoders import context_in, shape_of
 from benchmill.results.samples import CaseSamples, Findings, Series
 from benchmill.results.status import Invalid, Skipped, TargetError
-from benchmill.runtimes.session import with_graph_if_possible
+from benchmill.runtimes.generator import GenerationRequest, TextGenerator, uncached_logits
+from benchmill.runtimes.registry import RUNTIMES
+from benchmill.runtimes.session import RunOptions, with_graph_if_possible
 from benchmill.runtimes.torch_modes import set_switches
 from benchmill.spec.jobs import MeasureJob
 from benchmill.tasks.generation import fidelity
 from benchmill.tasks.generation.ceiling import memory_bandwidth
-from benchmill.tasks.generation.engine import Engine
-from benchmill.tasks.generation.on_pytorch import uncached_logits
 from benchmill.tasks.generation.sequences import make_sequences
 from benchmill.tasks.generation.spec import QUANTIZED, GenerationSettings
 from benchmill.timing.loop import Stopwatch
@@ -35,7 +34,7 @@ def _settings(job: MeasureJob) -> GenerationSettings:
 
 
 def _backend(job: MeasureJob) -> Any:
-    return importlib.import_module(f"benchmill.tasks.generation.on_{_settings(job).runtime}")
+    return RUNTIMES[_settings(job).runtime].part("generate")
 
 
 def _reference_file(job: MeasureJob, device: Device) -> Path:
@@ -48,7 +47,8 @@ def _checked_rows(sequences: torch.Tensor) -> list[int]:
 
 def preload(job: MeasureJob) -> None:
     causal.preload()
-    _backend(job).preload(job)
+    if hasattr(backend := _backend(job), "preload"):
+        backend.preload(job)
 
 
 def prepare(job: MeasureJob) -> None:
@@ -74,7 +74,6 @@ def prepare(job: MeasureJob) -> None:
     )
     shared = {"sequences": sequences, "kind": kind, "parameters": parameters}
     torch.save(shared, job.scratch / _SEQUENCES_FILE)
-    _backend(job).prepare(job, settings)
 
 
 @torch.no_grad()
@@ -113,22 +112,26 @@ class Generation:
 
     def __init__(self, job: MeasureJob, device: Device, threads: int) -> None:
         self._job, self._device = job, device
-        settings, self._applied = _settings(job), Findings()
+        self._settings = settings = _settings(job)
+        self._applied = Findings()
         if settings.cuda_graph == "auto":
             # Other architectures may wait for the GPU within a step, as mixtures of experts do.
             like_llama = shape_of(job.model.instance) is not None
-            graphed = job.device == "cuda" and like_llama and settings.can_capture
+            capturable = RUNTIMES[settings.runtime].captures_decoding(settings.precision)
+            graphed = job.device == "cuda" and like_llama and capturable
             self._applied.applied["cuda_graph"] = graphed
         self._reference = torch.load(_reference_file(job, device), mmap=True)
         self._sequences = self._reference["sequences"]
         torch.set_grad_enabled(False)
         prompts = self._sequences[:, : settings.prompt_tokens]
 
-        def open_engine() -> Engine:
-            self._settings = settings.model_copy(update=self._applied.applied)
-            return _backend(job).open_engine(job, self._settings, device, threads, prompts)
+        def open_generator() -> TextGenerator:
+            options = RunOptions.of(job)._replace(**self._applied.applied)
+            length = settings.prompt_tokens + settings.output_tokens
+            request = GenerationRequest(job, options, device, threads, prompts, length)
+            return _backend(job).open_generator(request)
 
-        self._engine = with_graph_if_possible(open_engine, self._applied)
+        self._generator = with_graph_if_possible(open_generator, self._applied)
         self._first_token = _FirstToken()
         self.stopwatch: Stopwatch | None = self._first_token
         self.samples_per_call = rows = settings.batch_size
@@ -139,14 +142,14 @@ class Generation:
         pass
 
     def stage(self) -> None:
-        self._engine.reset()
+        self._generator.reset()
 
     def call(self) -> None:
-        self._engine.prefill()
+        self._generator.prefill()
         self._device.synchronize()
         self._first_token.arrived = perf_counter_ns()
         for _ in range(self._settings.output_tokens - 1):
-            self._engine.step()
+            self._generator.step()
 
     def after(self) -> None:
         pass
@@ -155,7 +158,7 @@ class Generation:
         return self._judge(self._forced_logits())
 
     def describe(self) -> Findings:
-        settings, reference, footprint = self._settings, self._reference, self._engine.footprint
+        settings, reference, footprint = self._settings, self._reference, self._generator.footprint
         evidence = {
             "tokens": reference["kind"],
             "error_limit": self._job.target.effort.max_error or fidelity.LIMITS[settings.precision],
@@ -170,17 +173,17 @@ class Generation:
             findings.metrics["quantized_share"] = footprint.quantized_share
             if footprint.quantized_share < _PARTLY_QUANTIZED:
                 findings.flags.append("partly-quantized")
-        return findings | self._engine.describe()
+        return findings | self._generator.describe()
 
     def inspect(self) -> Findings:
-        precision, share = self._settings.precision, self._engine.footprint.quantized_share
+        precision, share = self._settings.precision, self._generator.footprint.quantized_share
         if precision in QUANTIZED and share < _MIN_QUANTIZED:
             raise Skipped(
                 f"only {share:.0%} of this model's weights can be quantized to {precision}"
             )
         findings, logits = self.describe(), self._forced_logits()
         findings.metrics |= self._judge(logits)
-        fidelity.require_cache_length(self._engine.cached_tokens(), self._sequences.shape[1] - 1)
+        fidelity.require_cache_length(self._generator.cached_tokens(), self._sequences.shape[1] - 1)
         if precision in QUANTIZED:
             findings.evidence["cache_error"] = error = self._cache_error(logits)
             fidelity.require_sound_cache(error)
@@ -199,7 +202,7 @@ class Generation:
 
     def _bytes_per_step(self) -> float:
         """The cache counts as far as it is filled, on average, however much a runtime reads."""
-        settings, footprint = self._settings, self._engine.footprint
+        settings, footprint = self._settings, self._generator.footprint
         tokens = settings.batch_size * (settings.prompt_tokens + settings.output_tokens / 2)
         return footprint.weight_bytes + tokens * footprint.cache_bytes
 
@@ -208,13 +211,15 @@ class Generation:
             _checked_rows(self._sequences),
             self._sequences[:, self._settings.prompt_tokens :],
         )
-        return torch.stack([x[rows].float().cpu() for x in self._engine.forced(tokens)], dim=1)
+        return torch.stack([x[rows].float().cpu() for x in self._generator.forced(tokens)], dim=1)
 
     def _cache_error(self, logits: torch.Tensor) -> float:
         """Hold a few of the last row's steps against whole passes of the same model."""
         last, start = logits.shape[1] - 1, self._settings.prompt_tokens
         steps = sorted({min(1, last), min(2, last), last // 2, last})
-        own = [self._engine.uncached(self._sequences[-1, : start + step]).cpu() for step in steps]
+        own = [
+            self._generator.uncached(self._sequences[-1, : start + step]).cpu() for step in steps
+        ]
         return fidelity.logit_error(logits[-1, steps], torch.stack(own))
 
     def _judge(self, logits: torch.Tensor) -> dict[str, float]:

@@ -1,10 +1,8 @@
 """The keys of `generation`."""
 
-import platform
 from collections.abc import Mapping
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -12,10 +10,16 @@ from benchmill.data.columns import NO_LABEL
 from benchmill.data.texts import holds_text, read_texts
 from benchmill.models.decoders import context_of, shape_of
 from benchmill.results.status import TargetError
-from benchmill.runtimes.registry import lacks_precision
+from benchmill.runtimes.registry import (
+    BASELINE,
+    RUNTIMES,
+    lacks_precision,
+    ranked_runtimes,
+    runtimes_with,
+)
 from benchmill.spec.model import Columns, ModelInstance, ModelSpec
 from benchmill.spec.settings import Effort
-from benchmill.spec.task import Contradiction, Display, Task
+from benchmill.spec.task import Artifacts, Builder, Contradiction, Display, Task
 from benchmill.spec.values import Count, DeviceKind, Gpu, Name, Positive, Share
 from benchmill.tasks.generation.metrics import GENERATION_METRICS
 
@@ -24,11 +28,7 @@ _PROMPT_LEN, _OUTPUT_LEN = 512, 128
 _MAX_TOKENS, _MAX_USERS = 10_000_000, 50_000
 _SMOKE_SIZES = {"prompt_len": 16, "output_len": 4, "batch_size": 2, "concurrency": 2}
 
-# The first brings an onnxruntime that overwrites onnxruntime-gpu. The second runs on a CPU too.
-_GENAI_WHEELS = ("onnxruntime-genai", "onnxruntime-genai-cuda")
-
-_PYTORCH_KEYS = {"compile"}
-_IN_PROCESS_KEYS = {"precision", "batch_size", "threads", "cuda_graph", *_PYTORCH_KEYS}
+_IN_PROCESS_KEYS = {"precision", "batch_size", "threads", "cuda_graph", "compile"}
 _SEARCH_KEYS = {"percentile", "max_concurrency"}
 _LOAD_KEYS = {"concurrency", "request_rate", "max_ttft", "max_tpot", *_SEARCH_KEYS}
 _CLIENT_KEYS = {"max_error_rate", "stall_timeout"}
@@ -36,6 +36,12 @@ _ENDPOINT_KEYS = {"api", "ignore_eos", "data_file", "text_column", *_LOAD_KEYS, 
 
 Tokens = Annotated[Count, Field(le=_MAX_TOKENS)]
 Users = Annotated[Count, Field(le=_MAX_USERS)]
+
+if TYPE_CHECKING:
+    RuntimeName = str
+else:
+    _GENERATING = (name for name, runtime in ranked_runtimes().items() if runtime.has("generate"))
+    RuntimeName = Literal[(*_GENERATING, "endpoint")]
 
 
 class GenerationSettings(Task):
@@ -46,7 +52,7 @@ class GenerationSettings(Task):
     """Tokens in each prompt, a server's chat template included. By default 512."""
     output_len: Tokens | None = None
     """Tokens to generate for each prompt. By default 128."""
-    runtime: Literal["pytorch", "onnxruntime", "endpoint"] = "pytorch"
+    runtime: RuntimeName = BASELINE
     """What runs the model; `onnxruntime` needs the extra `genai`. For a model with an `endpoint`,
     it is always that."""
     precision: Literal["fp32", "bf16", "fp16", "int8", "int4"] = "fp32"
@@ -93,7 +99,7 @@ class GenerationSettings(Task):
     unused_errors: ClassVar[dict[str, str]] = {
         **dict.fromkeys(_ENDPOINT_KEYS, "it is for a model with an `endpoint`"),
         **dict.fromkeys(_SEARCH_KEYS, "it is for concurrency: search"),
-        **dict.fromkeys(_PYTORCH_KEYS, "it is for runtime: pytorch"),
+        "compile": f"it is for runtime: {runtimes_with('compile')}",
         "text_column": "it is for the `data_file` of an endpoint",
         **dict.fromkeys(("precision", "cuda_graph"), "a server chooses its own"),
         "batch_size": "the load on an endpoint is its `concurrency`",
@@ -128,8 +134,8 @@ class GenerationSettings(Task):
             if "request_rate" not in given:
                 values["concurrency"] = given.get("concurrency", 1)
         else:
-            on_pytorch = given.get("runtime", "pytorch") == "pytorch"
-            unused = _ENDPOINT_KEYS | (set() if on_pytorch else _PYTORCH_KEYS)
+            runtime = RUNTIMES.get(given.get("runtime", BASELINE))
+            unused = _ENDPOINT_KEYS | ({"compile"} - set(runtime.keys if runtime else ()))
             if given.get("precision") == "int8":  # Eager code converts the weights at every step.
                 values["compile"] = True
         return {key: value for key, value in values.items() if key not in unused}
@@ -202,26 +208,19 @@ class GenerationSettings(Task):
         """A round on a server lasts for a few requests, however slow they are."""
         return not self.remote
 
-    @property
-    def can_capture(self) -> bool:
-        return (self.runtime, self.precision) != ("onnxruntime", "fp32")
-
     def skip_reason(
         self, model: ModelSpec | None, device: DeviceKind, gpu: Gpu | None
     ) -> str | None:
         assert model
-        halves = () if device == "cpu" else ("fp16", "bf16")
-        if self.runtime == "onnxruntime" and self.precision not in ("fp32", "int4", *halves):
-            return "ONNX Runtime generates in fp32 and int4, and on a GPU in fp16 and bf16"
-        if self.runtime == "onnxruntime" and model.weights != "pretrained":
-            return "ONNX Runtime generates only from an `hf` model with its pretrained weights"
-        if device == "cpu" and self.cuda_graph is True:
-            return "a CUDA graph needs a GPU"
-        if self.cuda_graph is True and not self.can_capture:
-            return "ONNX Runtime's fp32 cache moves at each step, so no CUDA graph can hold it"
-        in_bf16 = self.precision in QUANTIZED and self.runtime == "pytorch"
-        floats = "bf16" if in_bf16 else self.precision
-        return lacks_precision(floats, device, gpu)
+        if self.remote:
+            return None
+        runtime, keys = RUNTIMES[self.runtime], dict(self)
+        return (
+            runtime.skip_reason(keys, device, gpu)
+            or runtime.generation_skip_reason(keys, model, device, gpu)
+            or ("a CUDA graph needs a GPU" if device == "cpu" and self.cuda_graph is True else None)
+            or lacks_precision(self.precision, device, gpu)
+        )
 
     def weight_bytes(self, parameters: int) -> int:
         """A model is loaded in 16 bits before it is quantized."""
@@ -239,22 +238,26 @@ class GenerationSettings(Task):
         return weights + cache, f"its weights and a cache of {cache / 2**30:,.1f} GiB"
 
     def packages(self) -> list[str]:
-        if self.runtime == "onnxruntime":
-            return ["transformers", "onnxruntime", *_GENAI_WHEELS]
-        return ["aiohttp"] if self.remote else ["transformers", "torchao", "triton"]
+        if self.remote:
+            return ["aiohttp"]
+        return ["transformers", *RUNTIMES[self.runtime].generation_packages]
+
+    def code(self) -> list[object]:
+        return [*super().code(), *([] if self.remote else [RUNTIMES[self.runtime].module])]
 
     def problem(self) -> str | None:
-        if self.runtime != "onnxruntime" or find_spec("onnxruntime_genai"):
-            return None
-        wheel = _GENAI_WHEELS[platform.machine() == "x86_64"]
-        return f"it needs onnxruntime-genai. To install that, run:\n  pip install {wheel}"
+        return None if self.remote else RUNTIMES[self.runtime].generation_problem()
+
+    def artifacts(self, builder: Builder, smoke: bool, skipped: bool) -> Artifacts:
+        built = not (skipped or self.remote) and RUNTIMES[self.runtime].builds_generator
+        return Artifacts(graph=builder.graph(self.precision, None) if built else None)
 
     def instance(self, model: ModelSpec, smoke: bool) -> ModelInstance:
         return ModelInstance(spec=model, seed=self.seed, shallow=smoke, generates=True)
 
     @property
     def driver(self) -> str:
-        return "served" if self.remote else "generation"
+        return f"benchmill.tasks.generation.{'served_driver' if self.remote else 'driver'}"
 
     @property
     def can_pause(self) -> bool:

@@ -10,7 +10,8 @@ from typing import cast
 from benchmill.models import store
 from benchmill.models.taps import ModuleTap, ProgramTap, Tap
 from benchmill.results.profile import Profile
-from benchmill.runtimes import torch_int8, torch_modes
+from benchmill.runtimes import torch_modes
+from benchmill.runtimes.pytorch import int8
 from benchmill.runtimes.session import Request
 from benchmill.spec.jobs import GRAPH_FILE, JOB_FILE, ExportJob, QuantizeJob, read_job
 from benchmill.spec.quantization import EIGHT_BIT
@@ -76,16 +77,16 @@ def _taps(request: Request) -> tuple[Tap, Tap, Collection[str]]:
         exact, rounded = taps_of(_fp32_graph(request), job.graph, job.scratch)
         return exact, rounded, rounded.unclipped
     quantized = settings.precision in EIGHT_BIT
-    if quantized and torch_int8.is_static(request):
-        observed, converted = torch_int8.static_pair(request)
+    if quantized and int8.is_static(request):
+        observed, converted = int8.static_pair(request)
         return ProgramTap(observed), ProgramTap(converted), ()
-    floats = torch_int8.float_precision(device) if quantized else settings.precision
+    floats = int8.float_precision(device) if quantized else settings.precision
     place = partial(
         torch_modes.place_inputs, precision=floats, memory_format="contiguous", device=device
     )
     load = partial(store.load_module, job.model, settings.batch_size)
     if quantized:
-        module = torch_int8.quantized(request, place(request.inputs))
+        module = int8.quantized(request, place(request.inputs))
     else:
         module = torch_modes.place_module(load(), floats, "contiguous", device)
     mode = partial(torch_modes.autocast, settings.precision, device)

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import count, product, takewhile
-from typing import cast
+from typing import Any, cast
 
 import torch
 
@@ -29,7 +29,6 @@ from benchmill.results.status import Invalid, Skipped, TargetError
 from benchmill.runtimes.registry import RUNTIMES
 from benchmill.runtimes.session import Request, RunOptions, Session, layer_times, open_at_best
 from benchmill.runtimes.shares import require_share
-from benchmill.runtimes.torch_int8 import is_static
 from benchmill.spec.jobs import MeasureJob
 from benchmill.spec.quantization import EIGHT_BIT
 from benchmill.tasks.inference.boundary import Feeder
@@ -52,8 +51,13 @@ def _settings(job: MeasureJob) -> InferenceSettings:
     return cast(InferenceSettings, job.target.settings)
 
 
+def _backend(job: MeasureJob) -> Any:
+    return RUNTIMES[_settings(job).runtime].part()
+
+
 def preload(job: MeasureJob) -> None:
-    RUNTIMES[_settings(job).runtime].backend().preload(job)
+    if hasattr(backend := _backend(job), "preload"):
+        backend.preload(job)
 
 
 def prepare(job: MeasureJob) -> None:
@@ -65,10 +69,8 @@ def prepare(job: MeasureJob) -> None:
         shapes = store.ensure(job.model).input_shapes
         if (share := quantized_share(job.graph, settings.batch_size, shapes)) is not None:
             require_share(settings.precision, share, "its ONNX graph")
-    elif settings.precision in EIGHT_BIT and settings.runtime == "pytorch" and job.device != "cpu":
-        facts = store.ensure(job.model)
-        share = facts.linear_flops / (facts.flops or math.inf)
-        require_share(settings.precision, share, "linear layers")
+    if hasattr(backend := _backend(job), "prepare"):
+        backend.prepare(job)
     _ensure_reference(job)
 
 
@@ -109,7 +111,7 @@ class Inference:
             device, threads = device.own_stream(), max(threads // streams, 1)
         options = RunOptions.of(job)._replace(streams=streams)
         request = Request(job, options, device, threads, *first, self._facts, shapes_vary)
-        open_session = open_session or RUNTIMES[settings.runtime].backend().open_session
+        open_session = open_session or _backend(job).open_session
         self.request, self._session, self._applied = open_at_best(request, open_session)
         self.mode = getattr(self._session, "mode", nullcontext)
         self._feeders: list[Feeder] = []
@@ -231,8 +233,8 @@ class Inference:
             if share is None or share < _PARTIAL_SHARE:
                 fault = "unverified" if share is None else "partial"
                 findings.flags.append(f"{fault}-{settings.precision}")
-            static = settings.quantization == "static" if job.graph else is_static(self.request)
-            if static and real is None:
+            static = job.graph and settings.quantization == "static"
+            if getattr(self._session, "calibrated", static) and real is None:
                 findings.flags.append("random-calibration")
                 findings.notes += filter(None, [self._facts.known_inputs.obstacle])
         if self._facts.attention_layers:
@@ -380,6 +382,6 @@ def load(job: MeasureJob, device: Device, threads: int) -> Inference:
 def profile(job: MeasureJob, gpu: Gpu | None, threads: int) -> Profile:
     from benchmill.tasks.inference.profiling import profile_of  # It imports this module.
 
-    os.environ.update(getattr(RUNTIMES[_settings(job).runtime].backend(), "PROFILE_ENV", {}))
+    os.environ.update(getattr(_backend(job), "PROFILE_ENV", {}))
     _ensure_reference(job)
     return profile_of(Inference(job, open_device(gpu), threads))

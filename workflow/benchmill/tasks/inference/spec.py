@@ -5,7 +5,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from benchmill.data.texts import holds_text
 from benchmill.models.catalog import FAMILIES, is_convnet, processor_file
-from benchmill.runtimes.registry import RUNTIMES, lacks_precision
+from benchmill.runtimes.registry import (
+    BASELINE,
+    ONNX_BASELINE,
+    RUNTIMES,
+    lacks_precision,
+    runtimes_with,
+)
 from benchmill.spec.metrics import standard
 from benchmill.spec.model import Columns, ModelInstance, ModelSpec
 from benchmill.spec.quantization import EIGHT_BIT, Calibrator, Method, Quantization
@@ -13,11 +19,10 @@ from benchmill.spec.task import Artifacts, Builder, Contradiction, Display
 from benchmill.spec.values import Count, DeviceKind, Gpu, Name, Positive
 from benchmill.tasks.data_dir import check_class_folders
 from benchmill.tasks.inference.data_file import check_data_file
-from benchmill.tasks.model import MODEL_METRICS, ModelTask, fixed_batch
+from benchmill.tasks.model import MODEL_METRICS, Exportable, fixed_batch
 
-_RUNTIME_KEYS = {"compile", "deterministic", "memory_format", "optimization"}
+_RUNTIME_KEYS = {"compile", "deterministic", "memory_format", "optimization", "quantization"}
 _COLUMN_KEYS = ("text_column", "pair_column", "label_column")
-_NO_KERNELS = ("onnxruntime", "bf16", "channels_last")
 _SMOKE_CALIBRATION_SAMPLES = 2
 # Torch hands out this many, and then the same ones again.
 _CUDA_STREAMS = 32
@@ -29,9 +34,9 @@ else:
     RuntimeName = Literal[tuple(RUNTIMES.usable)]
 
 
-class InferenceSettings(ModelTask):
+class InferenceSettings(Exportable):
     task: Literal["inference"] = "inference"
-    runtime: RuntimeName = "pytorch"
+    runtime: RuntimeName = BASELINE
     """What runs the model. A model that is given as ONNX runs on `onnxruntime` by default."""
     precision: Literal["fp32", "tf32", "fp16", "bf16", "int8", "fp8", "amp-fp16", "amp-bf16"] = (
         "fp32"
@@ -83,18 +88,19 @@ class InferenceSettings(ModelTask):
     deployment_keys = (
         "runtime", "precision", "scenario", "batch_size", "threads", *_RUNTIME_KEYS, "cuda_graph",
         "tf32_optional", "pin_memory", "device_clock", "max_latency", "calibration_samples",
-        "data_dir", "quantization", "calibrator", "float_layers", "seed",
+        "data_dir", "calibrator", "float_layers", "seed",
         "scored_half", "streams",
     )  # fmt: skip
     list_keys = ("float_layers",)
     has_profile = True
     unused_errors: ClassVar[dict[str, str]] = {
-        "compile": "it is for runtime: pytorch",
-        "deterministic": "it is for runtime: pytorch",
-        "memory_format": "it is for runtime: pytorch or onnxruntime",
+        **{
+            key: f"it is for runtime: {runtimes_with(key)}"
+            for key in ("compile", "deterministic", "memory_format")
+        },
         "max_latency": "it is for scenario: server",
         "streams": "it is for scenario: offline",
-        "quantization": "it is for precision: int8 with runtime: onnxruntime",
+        "quantization": f"it is for precision: int8 with runtime: {runtimes_with('quantization')}",
         "calibrator": "it is for static int8, on any runtime but pytorch",
         "float_layers": "it is for precision: int8 or fp8",
         **dict.fromkeys(_COLUMN_KEYS, "it is for a `data_file` of text"),
@@ -104,8 +110,8 @@ class InferenceSettings(ModelTask):
     def applicable(cls, values: dict[str, Any], model: ModelSpec | None) -> dict[str, Any]:
         values = super().applicable(values, model)
         if model and model.family == "onnx":
-            values.setdefault("runtime", "onnxruntime")
-        runtime, scenario = RUNTIMES[values.get("runtime", "pytorch")], values.get("scenario")
+            values.setdefault("runtime", ONNX_BASELINE)
+        runtime, scenario = RUNTIMES[values.get("runtime", BASELINE)], values.get("scenario")
         unused = _RUNTIME_KEYS - set(runtime.keys)
         if values.get("boundary", "device") == "device":
             unused |= {"pin_memory", "device_clock"}
@@ -119,8 +125,6 @@ class InferenceSettings(ModelTask):
             unused |= {"quantization", "calibrator"}  # Clipping would gain fp8 no precision.
         if values.get("precision") not in EIGHT_BIT:
             unused.add("float_layers")
-        if values.get("runtime") != "onnxruntime":
-            unused.add("quantization")
         dynamic = "quantization" not in unused and values.get("quantization") == "dynamic"
         if dynamic or runtime.takes == "module":
             unused.add("calibrator")
@@ -174,14 +178,13 @@ class InferenceSettings(ModelTask):
     ) -> str | None:
         assert model
         runtime = RUNTIMES[self.runtime]
-        if runtime.needs_nvidia and (device == "cpu" or (gpu and gpu.capability is None)):
-            return f"{runtime.title} runs only on NVIDIA GPUs"
-        if runtime.cpu_only and device != "cpu":
-            return f"{runtime.title} runs only on CPUs; give its benchmark `device: cpu`"
+        if reason := runtime.skip_reason(dict(self), device, gpu):
+            return reason
         if self.precision.startswith("amp-") and runtime.takes != "module":
             return f"{self.precision} is PyTorch's autocast; {runtime.title} has no such mode"
         if self.precision == "fp8" and not runtime.has_fp8:
-            return f"{runtime.title} has no kernels for an fp8 model; TensorRT and PyTorch have"
+            others = " and ".join(x.title for x in RUNTIMES.usable.values() if x.has_fp8)
+            return f"{runtime.title} has no kernels for an fp8 model; {others} have"
         if self.precision in EIGHT_BIT and self.quantization == "static":
             if model.family == "lstm":
                 return f"under half of an LSTM's FLOPs can run in {self.precision}"
@@ -198,8 +201,6 @@ class InferenceSettings(ModelTask):
             return "a CUDA graph needs a GPU"
         if device == "cpu" and needs_bf16_graph and runtime.takes == "graph":
             return f"{runtime.title} has no bf16 kernels for a CPU"
-        if (self.runtime, self.precision, self.memory_format) == _NO_KERNELS:
-            return f"{runtime.title} has no bf16 convolutions in channels_last"
         crowded = self.too_many_streams(device, self.threads or self.streams)
         return crowded or lacks_precision(self.precision, device, gpu)
 
@@ -249,7 +250,7 @@ class InferenceSettings(ModelTask):
 
     @property
     def driver(self) -> str:
-        return "arrivals" if self.scenario == "server" else "workload"
+        return "benchmill.tasks.inference.driver" if self.scenario == "server" else "workload"
 
 
 def _check_images(model: ModelSpec) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from benchmill.runtimes.registry import RUNTIMES
 from benchmill.spec.jobs import MeasureJob
 from benchmill.spec.quantization import EIGHT_BIT
 from benchmill.tasks.inference.fidelity import Worst, describe_error
@@ -39,16 +40,16 @@ def reason_for(
 
 def helpful_keys(job: MeasureJob, settings: InferenceSettings) -> list[str]:
     static = settings.precision in EIGHT_BIT and settings.quantization == "static"
+    keys = RUNTIMES[settings.runtime].keys
     useful = {
         "float_layers": settings.precision in EIGHT_BIT,
         "data_file": static and not job.dataset,
         "data_dir": static and not job.dataset,
         "calibrator": static and job.graph and settings.precision == "int8",
-        "quantization: dynamic": static
-        and (settings.runtime, job.device) == ("onnxruntime", "cpu"),
+        "quantization: dynamic": static and "quantization" in keys and job.device == "cpu",
         "precision: bf16": settings.precision == "fp16",
         "precision: amp-fp16": settings.precision == "fp16" and not job.graph,
-        "optimization": settings.precision == "fp32" and settings.runtime == "onnxruntime",
+        "optimization": settings.precision == "fp32" and "optimization" in keys,
         "max_error": True,
     }
     return [key for key, applies in useful.items() if applies]

@@ -228,4 +228,4 @@ class TrainingSettings(ModelTask, Ranked):
 
     @property
     def driver(self) -> str:
-        return "epochs" if self.epochs else "workload"
+        return "benchmill.tasks.training.driver" if self.epochs else "workload"

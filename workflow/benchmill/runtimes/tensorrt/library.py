@@ -50,6 +50,15 @@ class Library:
         except TypeError as error:  # How the bindings report the library's null pointer.
             raise self.failure("start, most often because the driver is too old for it") from error
 
+    def new_network(self) -> tuple[Any, Any, Any]:
+        """Return a builder, its strongly typed network, and the ONNX parser that fills that."""
+        trt = self.trt
+        builder = self.start(trt.Builder)
+        # Never the flag's number: it differs between the two versions.
+        flags = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+        network = self.need(builder.create_network(flags), "create a network")
+        return builder, network, trt.OnnxParser(network, self.logger)
+
     def need(self, result: T | None, doing: str) -> T:
         if result is None or result is False:
             raise self.failure(doing)

@@ -12,10 +12,9 @@ from benchmill.models.tensors import Tensors
 from benchmill.results.profile import LayerTime
 from benchmill.results.samples import Findings
 from benchmill.results.status import Skipped, TargetError
-from benchmill.runtimes.open_vino_library import import_openvino
+from benchmill.runtimes.openvino.library import import_openvino
 from benchmill.runtimes.session import Request, buffer_like
 from benchmill.runtimes.shares import require_share, share_of
-from benchmill.spec.jobs import MeasureJob
 
 ov = import_openvino()
 _Request = ov._pyopenvino.InferRequest
@@ -32,10 +31,6 @@ class _Layer(NamedTuple):
     flops: int
     fused: set[str]
     """The nodes of the source graph that it stands for, if it is generated from several."""
-
-
-def preload(job: MeasureJob) -> None:
-    """Importing this module has done it."""
 
 
 def compile_options(precision: str, threads: int, streams: int = 1) -> dict[str, Any]:
@@ -176,5 +171,4 @@ def _flops(kind: str, node: Any) -> int:
     return 2 * math.prod(data) * output[-1]
 
 
-def open_session(request: Request) -> OpenVinoSession:
-    return OpenVinoSession(request)
+open_session = OpenVinoSession

@@ -1,11 +1,28 @@
-"""What a runtime provides to generate text in this process."""
+"""What a runtime provides to generate text in this process.
 
+Its `generate` has `open_generator(request)`, and may have `preload(job)`.
+"""
+
+import inspect
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from benchmill.machine.device import Device
 from benchmill.results.samples import Findings
+from benchmill.runtimes.session import RunOptions
+from benchmill.spec.jobs import MeasureJob
+
+
+class GenerationRequest(NamedTuple):
+    job: MeasureJob
+    settings: RunOptions
+    device: Device
+    threads: int
+    prompts: torch.Tensor
+    length: int
+    """The tokens of each row, with those that will be generated."""
 
 
 class Footprint(NamedTuple):
@@ -17,7 +34,7 @@ class Footprint(NamedTuple):
     """Of those weights, by their size before quantization."""
 
 
-class Engine(Protocol):
+class TextGenerator(Protocol):
     """A loaded model with its cache, for one batch of prompts."""
 
     footprint: Footprint
@@ -41,3 +58,18 @@ class Engine(Protocol):
         """Return the logits of one sequence's last position, from a single pass."""
 
     def describe(self) -> Findings: ...
+
+
+def uncached_logits(module: Any, sequence: torch.Tensor, steps: int) -> torch.Tensor:
+    ids = sequence[None].to(module.device)
+    return (
+        module(input_ids=ids, use_cache=False, **last_logits(module, steps))
+        .logits[0, -steps:]
+        .float()
+    )
+
+
+def last_logits(module: Any, positions: int) -> dict[str, int]:
+    """Without this argument, a model makes logits for every position of the prompt."""
+    takes = "logits_to_keep" in inspect.signature(module.forward).parameters
+    return {"logits_to_keep": positions} if takes else {}

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmill.deploy.export.graph import interface_of
-from benchmill.deploy.export.runtimes import Packed
+from benchmill.runtimes.package import Packed, interface_of
 from benchmill.runtimes.session import Request
 from benchmill.spec.jobs import ENGINE_FILE
 

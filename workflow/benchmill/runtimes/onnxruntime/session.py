@@ -370,5 +370,4 @@ def _kernel(event: dict[str, Any]) -> _Kernel:
     return _Kernel(event["op_name"], event["provider"], types, flops, math.prod(output))
 
 
-def open_session(request: Request) -> OrtSession:
-    return OrtSession(request)
+open_session = OrtSession

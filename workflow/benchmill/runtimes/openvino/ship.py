@@ -4,9 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmill.deploy.export.graph import copy_graph, interface_of
-from benchmill.deploy.export.runtimes import Packed
-from benchmill.runtimes.open_vino import compile_options
+from benchmill.runtimes.openvino.session import compile_options
+from benchmill.runtimes.package import Packed, copy_graph, interface_of
 from benchmill.runtimes.session import Request
 
 
@@ -18,8 +17,10 @@ def pack(request: Request, folder: Path) -> Packed:
 
 
 def _open(artifact: Path, manifest: dict[str, Any], specialised: bool) -> Callable[..., Any]:
+    import os
     import sys
 
+    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
     # Older releases of this package ignore the opt-out. Without it, OpenVINO uses a stub.
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
     import openvino as ov

@@ -16,9 +16,9 @@ from benchmill.results.profile import LayerTime
 from benchmill.results.samples import Findings
 from benchmill.results.status import TargetError
 from benchmill.runtimes.session import Request, address_of, buffer_like
-from benchmill.runtimes.tensor_rt_engine import Build
-from benchmill.runtimes.tensor_rt_layers import layer_times, read_layers, refuse_tf32
-from benchmill.runtimes.tensor_rt_library import import_tensorrt, load_library
+from benchmill.runtimes.tensorrt.build import BuildRecord
+from benchmill.runtimes.tensorrt.layers import layer_times, read_layers, refuse_tf32
+from benchmill.runtimes.tensorrt.library import import_tensorrt, load_library
 from benchmill.spec.jobs import BUILD_FILE, MeasureJob
 from benchmill.spec.quantization import EIGHT_BIT
 
@@ -106,7 +106,7 @@ class TrtSession:
         write_text(self._path.with_name(LAYERS_FILE), layers or "")
         findings = read_layers(layers, work, settings.precision)
         refuse_tf32(findings, settings.precision)
-        build = Build.model_validate_json(self._path.with_name(BUILD_FILE).read_bytes())
+        build = BuildRecord.model_validate_json(self._path.with_name(BUILD_FILE).read_bytes())
         return findings | Findings(
             metrics={"compile_time": build.seconds},
             evidence={"provider": "TensorRT", **build.model_dump(exclude={"seconds"})},
@@ -148,5 +148,4 @@ def _names(path: Path) -> tuple[list[str], list[str]]:
     return inputs, [value.name for value in graph.output]
 
 
-def open_session(request: Request) -> TrtSession:
-    return TrtSession(request)
+open_session = TrtSession

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmill.deploy.export.graph import copy_graph, interface_of
-from benchmill.deploy.export.runtimes import Packed
-from benchmill.runtimes.onnx_runtime import LEVELS, cuda_options, graph_for
+from benchmill.runtimes.onnxruntime.session import LEVELS, cuda_options, graph_for
+from benchmill.runtimes.package import Packed, copy_graph, interface_of
 from benchmill.runtimes.session import Request
 
 
@@ -25,6 +24,9 @@ def pack(request: Request, folder: Path) -> Packed:
 
 
 def _on_cpu(artifact: Path, manifest: dict[str, Any], specialised: bool) -> Callable[..., Any]:
+    import os
+
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read as the library loads.
     import onnxruntime as ort
 
     settings, options = manifest["settings"], ort.SessionOptions()
@@ -41,6 +43,9 @@ def _on_cpu(artifact: Path, manifest: dict[str, Any], specialised: bool) -> Call
 
 
 def _on_cuda(artifact: Path, manifest: dict[str, Any], specialised: bool) -> Callable[..., Any]:
+    import os
+
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read as the library loads.
     import onnxruntime as ort
     import torch  # It brings the CUDA libraries, and holds the buffers.
 

@@ -13,10 +13,10 @@ from benchmill.models.tensors import weight_type
 from benchmill.results.samples import Findings
 from benchmill.results.status import TargetError
 from benchmill.runtimes import torch_modes
+from benchmill.runtimes.generator import Footprint, GenerationRequest, last_logits, uncached_logits
+from benchmill.runtimes.pytorch import attention
+from benchmill.runtimes.pytorch.spec import WEIGHT_ONLY
 from benchmill.spec.jobs import MeasureJob
-from benchmill.tasks.generation import attention
-from benchmill.tasks.generation.engine import Footprint
-from benchmill.tasks.generation.spec import QUANTIZED, GenerationSettings
 
 # torchao skips a layer whose width is no multiple of the group, and its default is 128.
 _INT4_GROUP = 32
@@ -24,42 +24,23 @@ _INT4_GROUP = 32
 _MIN_CACHE_LEN = 8
 
 
-def preload(job: MeasureJob) -> None:
-    """`causal.preload` has imported all that is needed."""
-
-
-def prepare(job: MeasureJob, settings: GenerationSettings) -> None:
-    """PyTorch builds nothing ahead of time."""
-
-
-def uncached_logits(module: Any, sequence: torch.Tensor, steps: int) -> torch.Tensor:
-    ids = sequence[None].to(module.device)
-    return module(input_ids=ids, use_cache=False, **_keep(module, steps)).logits[0, -steps:].float()
-
-
-class TorchEngine:
-    def __init__(
-        self,
-        job: MeasureJob,
-        settings: GenerationSettings,
-        device: Device,
-        threads: int,
-        prompts: torch.Tensor,
-    ) -> None:
+class TorchGenerator:
+    def __init__(self, request: GenerationRequest) -> None:
+        job, settings, device, threads, prompts, length = request
         self._device, self._settings = device, settings
         torch_modes.set_switches(settings.precision, threads)
         # torchao's weight-only kernels take bf16.
         dtype = (
-            torch.bfloat16 if settings.precision in QUANTIZED else weight_type(settings.precision)
+            torch.bfloat16 if settings.precision in WEIGHT_ONLY else weight_type(settings.precision)
         )
         self._module = module = causal.load(job.model.instance, device.place, dtype)
-        if settings.precision in QUANTIZED:
+        if settings.precision in WEIGHT_ONLY:
             _quantize(module, settings.precision, device)
-        length = max(settings.prompt_tokens + settings.output_tokens, _MIN_CACHE_LEN)
         replayed = bool(settings.compile or settings.cuda_graph)
-        self._cache = _static_cache(module.config, length, replayed)
-        name = "cache" if "cache" in _arguments(module) else "past_key_values"
-        self._options = {name: self._cache, "use_cache": True, **_keep(module, 1)}
+        self._cache = _static_cache(module.config, max(length, _MIN_CACHE_LEN), replayed)
+        arguments = inspect.signature(module.forward).parameters
+        name = "cache" if "cache" in arguments else "past_key_values"
+        self._options = {name: self._cache, "use_cache": True, **last_logits(module, 1)}
         self._prompts = prompts.to(device.place)
         self._tokens = self._prompts[:, :1].clone()
         self._metrics: dict[str, float] = {}
@@ -133,16 +114,7 @@ class TorchEngine:
         self._metrics["compile_time"] = torch_modes.compile_time(job, self.step, self._device)
 
 
-open_engine = TorchEngine
-
-
-def _arguments(module: Any) -> list[str]:
-    return list(inspect.signature(module.forward).parameters)
-
-
-def _keep(module: Any, positions: int) -> dict[str, int]:
-    """Without this, a model makes logits for every position of the prompt."""
-    return {"logits_to_keep": positions} if "logits_to_keep" in _arguments(module) else {}
+open_generator = TorchGenerator
 
 
 def _sees_whole_cache(job: MeasureJob, config: Any) -> bool:

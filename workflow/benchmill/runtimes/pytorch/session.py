@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import math
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -14,9 +15,11 @@ from benchmill.machine.imports import import_torchao_quietly
 from benchmill.models import store
 from benchmill.results.profile import LayerTime
 from benchmill.results.samples import Findings
-from benchmill.runtimes import torch_int8, torch_modes
+from benchmill.runtimes import torch_modes
+from benchmill.runtimes.pytorch import int8
+from benchmill.runtimes.pytorch.profile import time_layers
 from benchmill.runtimes.session import Request, RunOptions
-from benchmill.runtimes.torch_profile import time_layers
+from benchmill.runtimes.shares import require_share
 from benchmill.spec.jobs import MeasureJob
 from benchmill.spec.quantization import EIGHT_BIT
 
@@ -32,17 +35,24 @@ def preload(job: MeasureJob) -> None:
     store.preload(job.model.instance)
 
 
+def prepare(job: MeasureJob) -> None:
+    if (precision := RunOptions.of(job).precision) in EIGHT_BIT and job.device != "cpu":
+        facts = store.ensure(job.model)
+        require_share(precision, facts.linear_flops / (facts.flops or math.inf), "linear layers")
+
+
 class TorchSession:
     def __init__(self, request: Request) -> None:
         settings, device = request.settings, request.device
         self._request = request
         self._quantized = settings.precision in EIGHT_BIT
+        self.calibrated = self._quantized and int8.is_static(request)
         self._metrics: dict[str, float] = {}
-        floats = torch_int8.float_precision(device) if self._quantized else settings.precision
+        floats = int8.float_precision(device) if self._quantized else settings.precision
         self._layout = layout = (floats, settings.memory_format, device)
         self.inputs = torch_modes.place_inputs(request.inputs, *layout)
         if self._quantized:
-            module = torch_int8.quantized(request, self.inputs)
+            module = int8.quantized(request, self.inputs)
         else:
             module = store.load_module(request.job.model, settings.batch_size)
             module = torch_modes.place_module(module, *layout)
@@ -111,7 +121,7 @@ class TorchSession:
         if request.facts.attention_layers:
             fused = [event for event in events if _FUSED_ATTENTION.fullmatch(event.name)]
             findings.evidence["fused_attention"] = len(fused)
-        return findings | torch_int8.inspect(events, request) if self._quantized else findings
+        return findings | int8.inspect(events, request) if self._quantized else findings
 
 
 def _conv_layouts(module: torch.nn.Module) -> Counter[str]:
@@ -121,5 +131,4 @@ def _conv_layouts(module: torch.nn.Module) -> Counter[str]:
     return Counter("nhwc" if weight.stride(1) == 1 else "nchw" for weight in known)
 
 
-def open_session(request: Request) -> TorchSession:
-    return TorchSession(request)
+open_session = TorchSession

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from benchmill.deploy.export.manifest import Tensor
-from benchmill.deploy.export.runtimes import Packed
 from benchmill.graphs.examples import Axes, examples_for
 from benchmill.graphs.export import Flat
 from benchmill.models import store
 from benchmill.models.tensors import Tensors
 from benchmill.results.status import TargetError
-from benchmill.runtimes import torch_int8, torch_modes
+from benchmill.runtimes import torch_modes
+from benchmill.runtimes.package import Packed, Tensor
+from benchmill.runtimes.pytorch import int8
 from benchmill.runtimes.session import Request
 
 _PROGRAM_FILE = "model.pt2"
@@ -24,13 +24,13 @@ _PROGRAM_FILE = "model.pt2"
 def pack(request: Request, folder: Path) -> Packed:
     settings, facts = request.settings, request.facts
     quantized = settings.precision in ("int8", "fp8")
-    floats = torch_int8.float_precision(request.device) if quantized else settings.precision
+    floats = int8.float_precision(request.device) if quantized else settings.precision
     layout = (floats, settings.memory_format, request.device)
     measured = torch_modes.place_inputs(request.inputs, *layout)
     axes: Axes = tuple({} for _ in measured)
     program = None
     if quantized:
-        module = torch_int8.quantized(request, measured)
+        module = int8.quantized(request, measured)
     else:
         module = store.load_module(request.job.model, settings.batch_size)
         # The last of them has fixed shapes, which is also what a CUDA graph needs.

@@ -1,0 +1,1 @@
+"""A runtime for benchmill: the PyTorch model, traced and frozen by TorchScript."""

@@ -1,0 +1,23 @@
+"""What OpenVINO declares."""
+
+from benchmill.runtimes.spec import Runtime
+
+
+class OpenVino(Runtime):
+    def wheels(self, cuda: int) -> list[str]:
+        return ["openvino", "openvino-telemetry"]
+
+
+RUNTIME = OpenVino(
+    "OpenVINO",
+    "benchmill.runtimes.openvino.session",
+    ("openvino",),
+    "graph",
+    cpu_only=True,
+    casts=("fp16", "bf16"),
+    tries={"cpu": ("fp32", "bf16", "int8")},
+    aliases=("ov", "open-vino"),
+    colour="#CC79A7",
+    rank=3,
+    extra="openvino",
+)
