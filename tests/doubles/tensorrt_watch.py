@@ -8,6 +8,7 @@ import ast
 import re
 import sys
 from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
@@ -70,6 +71,7 @@ class Watch:
     def load(self, monkeypatch, name, source):
         """Put a watched copy of a module in its place."""
         module = ModuleType(name)
+        module.__spec__ = ModuleSpec(name, None)
         module._attribute_, module._call_ = self._attribute, self._call
         monkeypatch.setitem(sys.modules, name, module)
         tree = _Probes(name, self._attributes, self._calls).visit(ast.parse(source))

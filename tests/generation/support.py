@@ -6,7 +6,7 @@ from benchmill.results.samples import DeviceSamples, Repeat, Samples
 from benchmill.summary.rows import summarise
 from benchmill.tasks.generation import served
 from benchmill.tasks.generation import served_driver as driver
-from tests.support import figures, job_for
+from tests.support import build_for, figures, job_for
 
 SIZES = {"task": "generation", "prompt_len": 80, "output_len": 12}
 
@@ -41,7 +41,9 @@ def local_job(folder, source=None, weights="pretrained", **keys):
     """Without a `source` for `hf`, the model is a built-in shape at its size in a smoke run."""
     models = {"m": {"hf": str(source), "weights": weights}} if source else {}
     sizes = {"task": "generation", "model": "m", "prompt_len": 12, "output_len": 6}
-    return job_for(folder, models=models, smoke=not source, **sizes | keys)[1]
+    plan, job = job_for(folder, models=models, smoke=not source, **sizes | keys)
+    build_for(plan, job)
+    return job
 
 
 def measure_local(folder, source=None, **keys):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmill.runtimes import torch_int8
+from benchmill.runtimes.pytorch import int8 as torch_int8
 from benchmill.spec.model import ModelSpec
 from benchmill.tasks.inference.spec import InferenceSettings
 from tests.doubles import tensorrt as double

@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 
 from benchmill.results.status import TargetError
-from benchmill.runtimes import onnx_runtime
+from benchmill.runtimes.onnxruntime import session as onnx_runtime
 from benchmill.runtimes.onnxruntime.session import cuda_options
 from benchmill.runtimes.session import RunOptions
 from tests.support import workload

@@ -47,7 +47,7 @@ def test_bf16_runs_in_bf16_or_is_skipped(folder):
 
 
 def test_a_precision_of_its_own_choice_is_not_published_as_int8(folder, monkeypatch):
-    from benchmill.runtimes import open_vino
+    from benchmill.runtimes.openvino import session as open_vino
 
     real = open_vino._layer
     monkeypatch.setattr(open_vino, "_layer", lambda node: real(node)._replace(precision="bf16"))

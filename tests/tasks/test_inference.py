@@ -8,7 +8,8 @@ import torch
 from benchmill.machine.device import Cpu
 from benchmill.models.tensors import weight_type
 from benchmill.results.status import Invalid, Skipped, TargetError
-from benchmill.runtimes import onnx_runtime, torch_int8
+from benchmill.runtimes.onnxruntime import session as onnx_runtime
+from benchmill.runtimes.pytorch import int8 as torch_int8
 from benchmill.tasks.inference.boundary import Feeder
 from benchmill.tasks.inference.fidelity import LIMITS, output_error
 from benchmill.timing.loop import Loop

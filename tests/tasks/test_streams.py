@@ -13,7 +13,7 @@ from benchmill.machine import device as devices
 from benchmill.machine.device import Cpu
 from benchmill.results.samples import read_samples
 from benchmill.results.status import Invalid, Skipped
-from benchmill.runtimes import pytorch
+from benchmill.runtimes.pytorch import session as pytorch
 from benchmill.tasks.inference import run as inference
 from benchmill.timing.loop import Loop, nothing
 from benchmill.timing.streams import StreamsLoop, StreamThreads

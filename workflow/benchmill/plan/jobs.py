@@ -235,8 +235,8 @@ class JobMaker:
         name, runtime = model.instance.spec.name, target.settings.columns()["runtime"]
         download = self._download(model, target)
         if model.instance.generates:
-            tools = self._built_by(runtime, RUNTIMES[runtime].generation_packages)
-            own = [model.folder.name, asked, device, tools]
+            built_by = self._built_by(runtime, RUNTIMES[runtime].generation_packages)
+            own = [model.folder.name, asked, device, built_by]
             folder = self._folder("onnx", f"{name}-{runtime}-{asked}", own)
             export = ExportJob(folder=folder, model=model, precision=asked, download=download)
             export = export.model_copy(update={"runtime": runtime, "device": device})
