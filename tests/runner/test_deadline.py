@@ -26,8 +26,8 @@ def ending(job, rates, ends=math.inf, on_poll=lambda clock: None):
     def activity():
         return {1: Activity(*(rate * clock.now for rate in rates))}
 
-    reason = Deadline(job, activity, lambda: clock.now).wait(has_ended)
-    return clock.now, reason
+    overdue = Deadline(job, activity, lambda: clock.now).wait(has_ended)
+    return clock.now, overdue and overdue.reason
 
 
 @pytest.fixture(params=["measure", "export"])

@@ -80,7 +80,7 @@ def test_a_log_keeps_only_its_start_and_its_end(tmp_path):
     with (job.folder / "log").open("ab") as log:
         (tmp_path / "loud.py").write_text(code)
         loud = [sys.executable], "loud", [], os.environ | {"PYTHONPATH": str(tmp_path)}
-        assert guard._wait(Process(*loud, (None, log.fileno(), None)), job) == 0
+        assert guard._wait(Process(*loud, (None, log.fileno(), None)), job) is None
     text = (job.folder / "log").read_text()
     assert text.startswith("start\n") and text.endswith("x\nend\n") and "cut the middle" in text
     assert len(text) < guard.MAX_LOG_BYTES

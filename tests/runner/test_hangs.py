@@ -6,7 +6,7 @@ from benchmill.results.outcome import Outcome, read_outcome
 from benchmill.results.samples import read_samples
 from benchmill.runner import entry
 from benchmill.runner.barrier import Barrier
-from benchmill.runner.hangs import HangWatch, is_hang
+from benchmill.runner.hangs import HangWatch
 from tests.doubles import cuda
 from tests.doubles.nvml import Card
 from tests.support import job_for, measure
@@ -20,7 +20,7 @@ def test_a_hung_gpu_is_named_and_the_others_keep_their_samples(tmp_path):
     assert (hung.device_id, hung.status) == ("GPU-b", "timeout")
     assert [len(device.repeats) for device in read_samples(job.folder).devices] == [2, 0, 2]
     assert {row.device_id for row in rows if row.metric == "flops"} == {"GPU-a", "GPU-c"}
-    assert is_hang(read_outcome(job.folder))
+    assert read_outcome(job.folder).cause == "hang"
 
 
 def watched(folder, count, turns=1):
@@ -59,13 +59,10 @@ def test_a_gpu_that_runs_in_turn_has_its_share_of_the_timeout(tmp_path):
 
 
 def test_two_hangs_in_a_row_end_a_nodes_job(tmp_path, monkeypatch):
-    hung = Outcome(status="timeout", reason="rank 1 hung; nothing moved for 600 s")
+    hung = Outcome(status="timeout", reason="rank 1 hung; nothing moved for 600 s", cause="hang")
     slow = Outcome(status="timeout", reason="still running after 60 s")
     outcomes = [hung, slow, slow, hung, hung]
     monkeypatch.setattr(entry, "_attempt", lambda job: outcomes.pop(0))
-    for name in ("die_with_starter", "adopt_orphans"):
-        monkeypatch.setattr(entry, name, lambda *_: None)
-    monkeypatch.setattr(entry.signal, "signal", lambda *_: None)
     assert entry._run([SimpleNamespace(folder=tmp_path / str(n))] for n in range(7)) == 1
     left_out = [n for n in range(7) if read_outcome(tmp_path / str(n))]
     assert (left_out, read_outcome(tmp_path / "6").status) == ([5, 6], "not_run")

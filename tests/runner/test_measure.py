@@ -51,13 +51,13 @@ def test_counts_are_obeyed_in_fresh_processes_and_figures_follow_from_the_sample
     assert read_monitor(job.folder)[-1].memory_mib > 0
 
 
-def test_a_noisy_target_stops_with_an_interval_and_a_flag(tmp_path):
+def test_a_noisy_target_stops_with_an_interval(tmp_path):
     job, rows = measure(tmp_path, model="nets:spins", defaults={"tolerance": 1e-9, "budget": 1})
     (device,) = read_samples(job.folder).devices
     assert device.stop_reason == "budget"
     assert len(device.repeats) >= 3
     assert len(device.repeats) == 3 or sum(x.measuring_seconds for x in device.repeats[:-1]) < 1
-    assert "noisy" in rows[0].flags
+    assert rows[0].ci_high - rows[0].value > 1e-9 * rows[0].value
     assert rows[0].ci_high > rows[0].value >= 5
 
 

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import psutil
 
 from benchmill.results.files import write_text
+from benchmill.results.outcome import Outcome
+from benchmill.results.status import Cause, Status
 from benchmill.spec.jobs import Job, MeasureJob
 
 if TYPE_CHECKING:
@@ -27,6 +29,11 @@ _BUSY_FACTOR = 12
 _BUSY_CPU, _BUSY_WAKES = 0.01, 5
 # Moving this much data, as a download does, is a sign of life. A few lines in a log are none.
 _PROGRESS_BYTES = 2**20
+
+
+def hung(how: str) -> Outcome:
+    reason = f"{how}; raise `hang_timeout` if it is only slow"
+    return Outcome(status=Status.TIMEOUT, reason=reason, cause=Cause.HANG)
 
 
 def _hang_seconds(job: Job) -> float:
@@ -102,7 +109,7 @@ class Deadline:
             if target.settings.launch.launched or (job.device == "cuda" and target.gpus != 1):
                 self._patience = 2 * self._patience + 60  # The job itself can name the culprit.
 
-    def wait(self, has_ended: Callable[[float], bool]) -> str | None:
+    def wait(self, has_ended: Callable[[float], bool]) -> Outcome | None:
         """Poll `has_ended`, which may wait for the seconds that it is given.
 
         Return None once it is true, or else why the job must be ended.
@@ -117,9 +124,10 @@ class Deadline:
             if ended:
                 return None
             if self.spent >= self.timeout - 1e-3:
-                return f"still running after {self.timeout:g} s; raise `timeout` if it is only slow"
+                late = f"still running after {self.timeout:g} s; raise `timeout` if it is only slow"
+                return Outcome(status=Status.TIMEOUT, reason=late)
             if how := self._hang(seconds):
-                return f"it hung: {how}; raise `hang_timeout` if it is only slow"
+                return hung(f"it hung: {how}")
 
     def _note_life(self, stamp: int | None) -> None:
         self._stamp, self._silent = stamp, 0.0

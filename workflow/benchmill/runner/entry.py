@@ -23,11 +23,10 @@ from benchmill.results.outcome import (
     Outcome,
     read_outcome,
 )
-from benchmill.results.status import Status, TargetError
+from benchmill.results.status import Cause, Status, TargetError
 from benchmill.runner import failures
 from benchmill.runner.execute import REPORT
 from benchmill.runner.guard import run_call, run_job
-from benchmill.runner.hangs import is_hang
 from benchmill.runner.lease import lease_from
 from benchmill.runner.lifetime import adopt_orphans, die_with_starter, kill_descendants
 from benchmill.runner.members import with_baselines
@@ -96,7 +95,7 @@ def _run(work: Iterable[Sequence[Job]], pool: GpuPool | None = None) -> bool:
             else:
                 _announce(jobs[0], outcome := _attempt(jobs[0]))
                 fails, ran = outcome.status.fails, outcome.status != Status.NOT_RUN
-                hangs = hangs + 1 if is_hang(outcome) else 0
+                hangs = hangs + 1 if outcome.cause == Cause.HANG else 0
             failed |= fails
             if fails and ran and lease and lease.drop_if_broken():
                 hangs = 0

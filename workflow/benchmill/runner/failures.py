@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmill.results.files import is_full
 from benchmill.results.outcome import Outcome, read_outcome
-from benchmill.results.status import Status, TargetError
+from benchmill.results.status import Cause, Status, TargetError
 from benchmill.spec.secrets import masked
 from benchmill.spec.text import printable
 
@@ -41,10 +41,14 @@ def from_exception(error: BaseException, smaller: str = "batch_size") -> Outcome
         reason = f"out of memory; try a smaller {smaller}. {reason}"
         return Outcome(status=Status.OOM, reason=_one_line(reason))
     if isinstance(root, OSError) and root.errno in (errno.ENOSPC, errno.EDQUOT):
-        reason = f"{DISK_FULL}. {reason}"
-    elif _TORCH_WRITE.search(reason):
-        reason = f"a write failed, as it does when {DISK_FULL}. {reason}"
+        return _disk_full(f"{DISK_FULL}. {reason}")
+    if _TORCH_WRITE.search(reason):
+        return _disk_full(f"a write failed, as it does when {DISK_FULL}. {reason}")
     return Outcome(status=Status.FAILED, reason=_one_line(reason))
+
+
+def _disk_full(reason: str) -> Outcome:
+    return Outcome(status=Status.FAILED, reason=_one_line(reason), cause=Cause.DISK_FULL)
 
 
 def from_exit_code(code: int, new_oom_kills: int) -> Outcome:
@@ -60,9 +64,9 @@ def from_exit_code(code: int, new_oom_kills: int) -> Outcome:
 
 def on_full_disk(outcome: Outcome, folder: Path) -> Outcome:
     """Add a full disk to the reason, since a worker can then neither log nor record it."""
-    if outcome.status != Status.FAILED or DISK_FULL in outcome.reason or not is_full(folder):
+    if outcome.status != Status.FAILED or outcome.cause or not is_full(folder):
         return outcome
-    return Outcome(status=Status.FAILED, reason=f"{DISK_FULL}; {outcome.reason}")
+    return _disk_full(f"{DISK_FULL}; {outcome.reason}")
 
 
 def from_missing_input(path: Path) -> Outcome:

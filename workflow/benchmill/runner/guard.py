@@ -16,6 +16,7 @@ from filelock import FileLock
 from benchmill.machine import host, slurm, sources
 from benchmill.machine.fingerprint import code_digest
 from benchmill.machine.lock import machine_lock, note_wait
+from benchmill.results.cells import items_of, list_cell
 from benchmill.results.csvfile import read_rows, write_rows
 from benchmill.results.files import atomic, mask_log, remove_partials, reserved, write_text
 from benchmill.results.outcome import LOG_FILE, RESULT_FILE, Outcome, is_whole, read_outcome
@@ -49,10 +50,6 @@ _ROOM_FOR_STATUS = 2**16
 _SIGNAL_SECONDS = 1
 # A log that outgrows MAX_LOG_BYTES keeps this much of its start, and of its end.
 MAX_LOG_BYTES, _KEPT_LOG_BYTES = 2**23, 2**20
-
-
-class _Overdue(Exception):
-    """The worker has used up its timeout, or has hung."""
 
 
 def run_job(job: Job) -> Outcome:
@@ -113,7 +110,8 @@ def _run(job: Job) -> Outcome:
         if rows:
             worst = max(rows, key=lambda row: (row.fails, row.status == Status.OK))
             status = Status.OK if worst.status.fails and not worst.fails else worst.status
-            outcome = Outcome(status=status, reason=worst.reason, rows=rows if worst.fails else [])
+            kept = rows if worst.fails else []
+            outcome = Outcome(status=status, reason=worst.reason, rows=kept, cause=outcome.cause)
         if outcome.status.fails and isinstance(job, MeasureJob) and job.queued and not job.skip:
             time.sleep(_SIGNAL_SECONDS)  # If Slurm is ending the job, it signals the worker first.
         outcome.started, outcome.ended, outcome.node = started, time.time(), node
@@ -169,8 +167,8 @@ def _nodes_of(job: Job) -> str:
     if not isinstance(job, MeasureJob) or not job.queued:
         return host.node_name()
     if job.nodes or job.skip:
-        return ";".join(job.nodes)
-    return ";".join(slurm.own_nodes()) if job.node_count > 1 else host.node_name()
+        return list_cell(job.nodes)
+    return list_cell(slurm.own_nodes()) if job.node_count > 1 else host.node_name()
 
 
 def _without_running(job: Job) -> Outcome | None:
@@ -194,7 +192,7 @@ def _rows(job: MeasureJob, outcome: Outcome, node: str) -> list[Row]:
         where = {"device": "cpu", "device_name": host.cpu_name()} if on_host else {}
         return [status_row(job.target, outcome.status, outcome.reason, node=node, **where)]
     rows = outcome.rows
-    gpu_names = {name for row in rows for name in row.device_name.split(";") if name}
+    gpu_names = {name for row in rows for name in items_of(row.device_name)}
     if job.gpu_models and (others := gpu_names - set(job.gpu_models)):
         reason = (
             f"it was planned for {', '.join(job.gpu_models)}, but ran on {', '.join(others)}; "
@@ -247,15 +245,14 @@ def _supervise(job: Job, call: Sequence[str] = ()) -> Outcome:
             setup=os.setsid,
         )
     try:
-        code = _wait(worker, job)
+        if overdue := _wait(worker, job):
+            return overdue
         if (outcome := read_outcome(job.scratch)) is None:
-            crash = failures.from_exit_code(code, host.oom_kills() - oom_kills)
+            crash = failures.from_exit_code(worker.returncode or 0, host.oom_kills() - oom_kills)
             return failures.on_full_disk(crash, job.folder)
         if isinstance(job, MeasureJob) and outcome.status == Status.OK and not call:
             outcome.rows = read_rows(job.scratch / RESULT_FILE)
         return outcome
-    except _Overdue as error:
-        return Outcome(status=Status.TIMEOUT, reason=str(error))
     finally:
         if not worker.has_ended(0):
             kill_descendants(worker.pid)
@@ -269,8 +266,8 @@ def _supervise(job: Job, call: Sequence[str] = ()) -> Outcome:
         shutil.rmtree(job.scratch, ignore_errors=True)
 
 
-def _wait(worker: Process, job: Job) -> int:
-    """Wait within the job's deadline, and show a training run's progress lines meanwhile."""
+def _wait(worker: Process, job: Job) -> Outcome | None:
+    """Wait, and show a training run's progress meanwhile. Return an outcome if it is overdue."""
 
     def has_ended(seconds: float) -> bool:
         worker.has_ended(seconds)
@@ -282,13 +279,12 @@ def _wait(worker: Process, job: Job) -> int:
 
     with (job.folder / LOG_FILE).open("a+b", buffering=0) as log:
         log.seek(0)
-        if link_descriptors():  # Only a group's coordinator knows which time was this job's own.
-            while not has_ended(_POLL_SECONDS):
-                if (verdict := job.scratch / TIMED_OUT_FILE).exists():
-                    raise _Overdue(verdict.read_text())
-        elif reason := Deadline(job, partial(activity_below, os.getpid())).wait(has_ended):
-            raise _Overdue(reason)
-    return worker.returncode or 0
+        if not link_descriptors():
+            return Deadline(job, partial(activity_below, os.getpid())).wait(has_ended)
+        while not has_ended(_POLL_SECONDS):  # Only its group's coordinator knows its own time.
+            if overdue := read_outcome(job.scratch, TIMED_OUT_FILE):
+                return overdue
+    return None
 
 
 def _shorten(log: BinaryIO) -> None:

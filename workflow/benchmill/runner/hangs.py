@@ -1,26 +1,20 @@
 """Tell when one GPU's process has hung, so that it is ended and the others keep their samples."""
 
 import math
-import re
 import time
 from collections.abc import Callable, Collection
 
 from benchmill.results.outcome import Outcome
-from benchmill.results.status import Status
+from benchmill.runner import deadline
 from benchmill.runner.barrier import Barrier
-from benchmill.runner.deadline import HANG_SECONDS
 from benchmill.spec.jobs import MeasureJob
 
 
 def patience(job: MeasureJob) -> float:
     """Seconds that a process waits for the others: little enough to name a hung one in time."""
-    return job.target.effort.hang_timeout or min(HANG_SECONDS, (job.timeout or math.inf) / 2)
-
-
-def is_hang(outcome: Outcome) -> bool:
-    """Check whether something was found hung, and not just slower than `timeout` allows."""
-    endings = [(outcome.status, outcome.reason), *((x.status, x.reason) for x in outcome.rows)]
-    return any(status == Status.TIMEOUT and re.search(r"\bhung\b", why) for status, why in endings)
+    return job.target.effort.hang_timeout or min(
+        deadline.HANG_SECONDS, (job.timeout or math.inf) / 2
+    )
 
 
 class HangWatch:
@@ -69,5 +63,4 @@ class HangWatch:
 
 
 def _hung(how: str) -> Outcome:
-    reason = f"this GPU hung: {how}; raise `hang_timeout` if it is only slow"
-    return Outcome(status=Status.TIMEOUT, reason=reason)
+    return deadline.hung(f"this GPU hung: {how}")

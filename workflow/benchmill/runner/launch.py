@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmill.machine import host, nccl, ranks
 from benchmill.results.outcome import Outcome, read_outcome
 from benchmill.results.samples import Place, Repeat
-from benchmill.results.status import Status
+from benchmill.results.status import Cause, Status
 from benchmill.runner import failures, node
 from benchmill.runner.hangs import patience
 from benchmill.runner.rank import NCCL_LOG, PLACE_FILE, RESULT_FILE, rank_folder
@@ -87,7 +87,7 @@ def blame(job: MeasureJob, folder: Path, codes: ExitCodes, oom_kills: int) -> Ou
         names = ", ".join(map(str, behind))
         who = f"rank {names} hung" if behind else "all ranks hung in the same step"
         reason = f"{who}; nothing moved for {patience(job):g} s{_places(folder, behind)}"
-        return Outcome(status=Status.TIMEOUT, reason=reason)
+        return Outcome(status=Status.TIMEOUT, reason=reason, cause=Cause.HANG)
 
     for rank, code in codes.items():
         if rank not in dict(reported) and code != -signal.SIGTERM:  # That is the launcher's doing.
@@ -102,7 +102,7 @@ def blame(job: MeasureJob, folder: Path, codes: ExitCodes, oom_kills: int) -> Ou
 
 def _of_rank(folder: Path, rank: int, outcome: Outcome) -> Outcome:
     reason = f"rank {rank}: {outcome.reason}{_places(folder, [rank])}"
-    return Outcome(status=outcome.status, reason=reason)
+    return Outcome(status=outcome.status, reason=reason, cause=outcome.cause)
 
 
 def _places(folder: Path, blamed: list[int]) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 
 from benchmill.machine.gpus import Gpu
+from benchmill.results.cells import list_cell
 from benchmill.results.outcome import Outcome
 from benchmill.results.samples import Blocks, DeviceSamples, Paired, Place, Repeat
 from benchmill.results.status import Status
@@ -136,17 +137,17 @@ def columns_of(places: Sequence[Place]) -> dict[str, Any]:
     """Return the columns of a record's device, or of those of all its ranks."""
     gpus = [place for place in places if place.uuid]
     return {
-        "node": ";".join(dict.fromkeys(place.node for place in places)) or None,
-        "device": ";".join(place.device for place in gpus or places[:1]),
-        "device_name": ";".join(dict.fromkeys(place.name for place in places)),
-        "device_id": ";".join(place.uuid for place in gpus),
-        "serial": ";".join(place.serial for place in gpus),
-        "pci_address": ";".join(place.pci_address for place in gpus),
+        "node": list_cell(dict.fromkeys(place.node for place in places)) or None,
+        "device": list_cell(place.device for place in gpus or places[:1]),
+        "device_name": list_cell(dict.fromkeys(place.name for place in places)),
+        "device_id": list_cell(place.uuid for place in gpus),
+        "serial": list_cell(place.serial for place in gpus),
+        "pci_address": list_cell(place.pci_address for place in gpus),
     }
 
 
 def fail(record: DeviceSamples, outcome: Outcome) -> None:
-    record.status, record.reason = outcome.status, outcome.reason
+    record.status, record.reason, record.cause = outcome.status, outcome.reason, outcome.cause
     if outcome.status == Status.SKIPPED and record.repeats:  # It has run, so it can exist here.
         record.status = Status.FAILED
         record.reason = f"in repeat {len(record.repeats) + 1}: {outcome.reason}"

@@ -97,9 +97,9 @@ class Member:
         self.receive()
 
     def receive(self) -> None:
-        if reason := self.deadline.wait(self._link.poll):
+        if overdue := self.deadline.wait(self._link.poll):
             with suppress(OSError):
-                write_text(self.job.scratch / TIMED_OUT_FILE, reason)
+                write_text(self.job.scratch / TIMED_OUT_FILE, overdue.model_dump_json())
         try:
             self.message = json.loads(self._link.recv_bytes())
         except (EOFError, OSError):

@@ -12,7 +12,7 @@ from benchmill.machine import host, reads
 from benchmill.models.tracing import record_imports
 from benchmill.results.csvfile import write_rows
 from benchmill.results.outcome import RESULT_FILE, Outcome, read_outcome
-from benchmill.results.status import Status, TargetError
+from benchmill.results.status import Cause, Status, TargetError
 from benchmill.runner import environment, failures, forkserver
 from benchmill.runner.lifetime import adopt_orphans, kill_descendants
 from benchmill.runner.processes import exit_with
@@ -61,12 +61,17 @@ def work(job: Job) -> None:
             quantize(job)
         case EngineJob():
             _build_engine(job)
-        case MeasureJob():
-            from benchmill.runner.measure import measure
 
-            measure(job).save(job.folder)
-            if job.stored:
-                reads.copy_record(reads.record_of(job.stored.folder), job.folder)
+
+def _measure(job: MeasureJob, node: str) -> Cause | None:
+    """Save the samples and the rows: SciPy is loaded here, and not in the guard."""
+    from benchmill.runner.measure import measure
+
+    (samples := measure(job)).save(job.folder)
+    if job.stored:
+        reads.copy_record(reads.record_of(job.stored.folder), job.folder)
+    write_rows(job.scratch / RESULT_FILE, rows_from_samples(job, job.folder, node))
+    return next((device.cause for device in samples.devices if device.cause), None)
 
 
 def _build_engine(job: EngineJob) -> None:
@@ -109,13 +114,13 @@ def main(job_file: str, *call: str) -> int:
         if not isinstance(job, MeasureJob) and not forkserver.python_for(job):
             environment.leave_measuring_settings()
             torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS") or host.usable_cpus()))
+        outcome = Outcome(status=Status.OK)
         if call:
             pkgutil.resolve_name(call[0])(job, *call[1:])
+        elif isinstance(job, MeasureJob):
+            outcome.cause = _measure(job, node)
         else:
             work(job)
-        if isinstance(job, MeasureJob) and not call:  # SciPy is loaded here, and not in the guard.
-            write_rows(job.scratch / RESULT_FILE, rows_from_samples(job, job.folder, node))
-        outcome = Outcome(status=Status.OK)
     except (Exception, SystemExit) as error:
         traceback.print_exc()
         outcome = failures.from_exception(error)
