@@ -24,7 +24,7 @@ rule all:
         pipeline.fresh,
         pipeline.results,
         pipeline.gathered,
-        pipeline.reports,
+        pipeline.state.reports,
     message:
         "All targets are measured"
 

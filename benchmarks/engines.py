@@ -60,8 +60,8 @@ def _build_needs(plan: Plan, job: Job) -> str | None:
     for build in (plan.jobs[path.parent] for path in needs(job)):
         if problem := _build_needs(plan, build):
             return problem
-        if isinstance(build, QuantizeJob) and plan.memory_mib(build) > plan.machine.memory_mib:
-            return f"quantizing takes about {plan.memory_mib(build) / 1024:.0f} GiB"
+        if isinstance(build, QuantizeJob) and plan.host_mib([build]) > plan.machine.memory_mib:
+            return f"quantizing takes about {plan.host_mib([build]) / 1024:.0f} GiB"
         if (outcome := execute.build(build)).status.fails:
             return f"{build.kind} failed: {outcome.reason}"
     return None

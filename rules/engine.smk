@@ -10,15 +10,14 @@ rule engine:
     log:
         pipeline.cache / "engines/{artifact}/log",
         pipeline.cache / "engines/{artifact}/status.json",
-    priority: pipeline.pool_priority("engine")
+    priority: pipeline.priority("engine")
     conda:
         pipeline.conda
     resources:
         **pipeline.resources("engine"),
     params:
-        script=pipeline.script("job", keep_going=pipeline.shares_jobs),
-        job=pipeline.job_file("engine"),
+        command=pipeline.command("engine"),
     message:
         "Building the engine {wildcards.artifact}"
     shell:
-        "exec {params.script:q} {params.job:q}"
+        "exec {params.command:q}"

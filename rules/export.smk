@@ -16,9 +16,8 @@ rule export:
     resources:
         **pipeline.resources("export"),
     params:
-        script=pipeline.script("job", keep_going=pipeline.shares_jobs),
-        job=pipeline.job_file("export"),
+        command=pipeline.command("export"),
     message:
         "Exporting {wildcards.artifact}"
     shell:
-        "exec {params.script:q} {params.job:q}"
+        "exec {params.command:q}"

@@ -11,9 +11,8 @@ rule fetch:
     resources:
         **pipeline.resources("fetch"),
     params:
-        script=pipeline.script("job", keep_going=pipeline.shares_jobs),
-        job=pipeline.job_file("fetch"),
+        command=pipeline.command("fetch"),
     message:
         "Fetching {wildcards.artifact}"
     shell:
-        "exec {params.script:q} {params.job:q}"
+        "exec {params.command:q}"

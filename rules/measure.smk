@@ -10,18 +10,17 @@ rule measure:
     log:
         pipeline.run / "targets/{target}/{key}/log",
         pipeline.run / "targets/{target}/{key}/status.json",
-    priority: pipeline.priority
+    priority: pipeline.priority("measure")
     conda:
         pipeline.conda
     resources:
         **pipeline.resources("measure"),
     params:
-        script=pipeline.script("job"),
-        job=pipeline.job_file("measure"),
+        command=pipeline.command("measure"),
     message:
         "Measuring {wildcards.target}"
     shell:
-        "exec {params.script:q} {params.job:q}"
+        "exec {params.command:q}"
 
 
 rule measure_group:
@@ -34,19 +33,18 @@ rule measure_group:
         touch(pipeline.state.queue / "groups/{target}/done"),
     log:
         pipeline.state.folder / "groups/{target}.log",
-    priority: pipeline.pool_priority("measure_group")
+    priority: pipeline.priority("measure_group")
     conda:
         pipeline.conda
     resources:
         **pipeline.resources("measure_group"),
     params:
-        script=pipeline.script("measure_many"),
-        jobs=pipeline.job_file("measure_group"),
+        command=pipeline.command("measure_group"),
         message=pipeline.group_message,
     message:
         "{params.message}"
     shell:
-        "exec {params.script:q} {params.jobs:q} >{log:q}"
+        "exec {params.command:q} >{log:q}"
 
 
 rule measure_nodes:
@@ -59,18 +57,17 @@ rule measure_nodes:
         touch(pipeline.state.queue / "nodes/{allocation}/done"),
     log:
         pipeline.state.folder / "nodes/{allocation}.log",
-    priority: pipeline.round_priority
+    priority: pipeline.priority("measure_nodes")
     conda:
         pipeline.conda
     resources:
         **pipeline.resources("measure_nodes"),
     params:
-        script=pipeline.script("measure_many"),
-        jobs=pipeline.job_file("measure_nodes"),
+        command=pipeline.command("measure_nodes"),
     message:
         "Measuring on {wildcards.allocation}"
     shell:
-        "exec {params.script:q} {params.jobs:q} 2>{log:q}"
+        "exec {params.command:q} 2>{log:q}"
 
 
 rule fresh:

@@ -17,9 +17,8 @@ rule quantize:
     resources:
         **pipeline.resources("quantize"),
     params:
-        script=pipeline.script("job", keep_going=pipeline.shares_jobs),
-        job=pipeline.job_file("quantize"),
+        command=pipeline.command("quantize"),
     message:
         "Quantizing {wildcards.artifact}"
     shell:
-        "exec {params.script:q} {params.job:q}"
+        "exec {params.command:q}"

@@ -4,7 +4,7 @@ rule write_report:
         results=pipeline.run / "results.csv",
         details=pipeline.run / "run.json",
     output:
-        [report(page, category="benchmill") for page in pipeline.reports],
+        [report(page, category="benchmill") for page in pipeline.state.reports],
     log:
         pipeline.state.folder / "report.log",
     localrule: True

@@ -81,7 +81,7 @@ def planned(tmp_path, monkeypatch):
 
 
 def asked(plan, job):
-    return request_for(plan, plan.survey, job).resources
+    return request_for(plan, [job]).resources
 
 
 def test_sinfo_is_read():

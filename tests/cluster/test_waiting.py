@@ -12,7 +12,7 @@ from benchmill.config import ConfigError
 from benchmill.machine import host, probe, slurm
 from benchmill.pipeline.compat import SlurmExecutor
 from benchmill.pipeline.slurm import environment, probes, watch
-from benchmill.pipeline.slurm.requests import Request
+from benchmill.pipeline.slurm.requests import SlurmRequest
 from benchmill.pipeline.slurm.suspects import choose_partners
 from benchmill.pipeline.slurm.waiting import Waiting
 from benchmill.plan.site import Site
@@ -86,7 +86,7 @@ def test_the_probes_survive_a_failed_squeue(tmp_path, monkeypatch):
 
 
 def test_a_job_that_vanishes_or_never_completes_is_ended(tmp_path, monkeypatch):
-    work = {n: watch.Submission(Request({}), [tmp_path / n]) for n in ("n1", "n2")}
+    work = {n: watch.Submission(SlurmRequest({}), [tmp_path / n]) for n in ("n1", "n2")}
     watcher = watch.Watcher("run", work, tmp_path, Site(), Waiting(None, 0))
     monkeypatch.setattr(slurm, "jobs", lambda _: [job("n1", "RUNNING"), job("n2", "COMPLETING")])
     watcher.poll()

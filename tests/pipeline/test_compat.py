@@ -39,7 +39,7 @@ def test_every_attribute_that_compat_reads_is_checked():
         node.attr
         for adapter in adapters
         for node in attributes(adapter)
-        if ast.unparse(node.value) not in ("self", "sys")
+        if ast.unparse(node.value) not in ("self", "sys", "re")
     }
     checked = " ".join(compat.INTERNALS.values()).split()
     assert read - {*checked, *dir(dict), *dir(str)} == set()

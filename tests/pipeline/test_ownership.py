@@ -7,8 +7,8 @@ from typer.testing import CliRunner
 
 from benchmill.cli import app
 from benchmill.config import ConfigError, load_suite
-from benchmill.pipeline import lifecycle
-from benchmill.pipeline.ownership import require_own_folder
+from benchmill.plan.folder import retire_results
+from benchmill.plan.ownership import require_own_folder
 from benchmill.report import write_reports
 from benchmill.results.csvfile import read_rows
 from benchmill.table.wide import write_tables
@@ -72,7 +72,7 @@ def test_the_users_files_in_our_folder_outlive_its_results(tmp_path, earlier_run
         write(earlier_run / name)
     shutil.copy(earlier_run / "tables" / "matmul.csv", earlier_run / "tables" / "matmul-old.csv")
     before = contents(earlier_run)
-    lifecycle.retire_results(plan_of(write_config(tmp_path, MATMUL)))
+    retire_results(plan_of(write_config(tmp_path, MATMUL)))
     gone = {str(path.relative_to(earlier_run)) for path in before.keys() - contents(earlier_run)}
     tables = {f"tables/{row.task}.csv" for row in read_rows(RELEASED)}
     ours = {"results.csv", "run.json", "report.md", "report.html", *tables}

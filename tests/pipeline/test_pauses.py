@@ -14,7 +14,7 @@ from tests.support import wait_until
 PARENT = """
 import signal, subprocess, sys, time
 from benchmill.pipeline import launch
-from benchmill.pipeline import pauses
+from benchmill.runner import pauses
 
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
 start = subprocess.Popen

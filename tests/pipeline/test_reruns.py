@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from benchmarks import kills
 from benchmill.cli import app
-from benchmill.pipeline import lifecycle
+from benchmill.plan import integrity
 from benchmill.results.csvfile import read_rows
 from benchmill.results.outcome import RESULT_FILE
 from benchmill.runner import guard
@@ -106,7 +106,7 @@ def test_damaged_files_are_made_again_and_a_clean_cache_costs_no_result(tmp_path
     for name in ("samples.json", "status.json"):
         whole = {path: path.read_bytes() for path in (result, job.folder / name)}
         cut(job.folder / name)
-        lifecycle.repair(plan)
+        integrity.repair(plan)
         assert not result.exists()
         for path, content in whole.items():
             path.write_bytes(content)

@@ -16,11 +16,11 @@ from typer.testing import CliRunner
 
 import benchmill as api
 from benchmill.cli import app
-from benchmill.pipeline import lifecycle
-from benchmill.pipeline.display import Tracker
+from benchmill.pipeline.run import print_summary, write_missing_results
 from benchmill.plan import estimate
 from benchmill.plan.aggregate import manifest_of
 from benchmill.plan.state import State
+from benchmill.report.display import Tracker
 from benchmill.results.csvfile import write_rows
 from benchmill.results.files import reserved
 from benchmill.results.rows import COLUMNS, Row
@@ -185,9 +185,9 @@ def test_a_disk_that_was_full_is_named_for_targets_that_left_nothing(tmp_path, m
     with reserved(tmp_path, 2**23):
         assert (tmp_path / ".reserved").stat().st_size == 2**19  # The jobs get the other half.
     plan = plan_of(write_config(tmp_path, {"s": SKIPPED | {"seed": [0, 1, 2, 3]}}))
-    lifecycle.finish(plan, stopped=False, disk_was_full=True)
+    write_missing_results(plan, disk_was_full=True)
     assert set(api.load_results(plan.folder)["reason"]) == {"the disk is full"}
-    lifecycle.print_summary(plan)
+    print_summary(plan)
     assert capsys.readouterr().out.splitlines()[0].endswith(" and 1 more: the disk is full")
 
 

@@ -14,8 +14,8 @@ import yaml
 
 from benchmill.config import ConfigError, load_suite, parse_overrides
 from benchmill.deploy.quick import load_argument, save_config
-from benchmill.pipeline import lifecycle
 from benchmill.plan import cache
+from benchmill.plan.folder import retire_results
 from benchmill.report import write_reports
 from benchmill.results.csvfile import read_rows, write_rows
 from benchmill.results.status import Status
@@ -202,6 +202,6 @@ def test_what_an_earlier_release_saved_reaches_no_report_or_history(tmp_path):
     assert all(text in page for text in ("NCCL_ALGO: Ring", "logging in with *", "* was refused"))
     assert "MADEUP" not in page + (folder / "report.md").read_text()
     (folder / "results.csv").write_bytes(before)
-    lifecycle.retire_results(plan_of(write_config(tmp_path, {"b": MATMUL})))
+    retire_results(plan_of(write_config(tmp_path, {"b": MATMUL})))
     assert len(list(folder.glob("history/*"))) == 2
     assert holding(folder / "history") == []

@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from benchmill.machine.lock import machine_lock
-from benchmill.pipeline import lifecycle
 from benchmill.plan.aggregate import aggregate, manifest_of
+from benchmill.plan.folder import prepare_jobs
 from benchmill.results.outcome import Outcome, read_outcome
 from benchmill.runner import entry, failures, guard
 from benchmill.runner.processes import Process
@@ -58,7 +58,7 @@ def test_a_retry_keeps_a_wrong_output_and_flags_any_other_failure(tmp_path, monk
             (job.folder / "log").write_text("the first attempt")
             return first
 
-        lifecycle.start(plan, [job.folder], gathering=True)
+        prepare_jobs(plan, [job.folder])
         for attempt in (fail, supervise):
             monkeypatch.setattr(guard, "_supervise", attempt)
             for name in ("log", "status.json"):  # As Snakemake does.

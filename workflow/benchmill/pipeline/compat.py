@@ -195,6 +195,8 @@ class Snakemake:
         self.is_module: bool = not workflow.modifier.is_main_snakefile()
         self.flags = _parsed_flags()
         """Its command line, with its profiles applied. It is empty under its Python API."""
+        self.runs_jobs = runs_jobs(self.flags) if self.flags else None
+        """Its Python API says so only later, and gives None."""
         self.module_config: dict[str, Any] = dict(workflow.config)
 
     def rule_name(self, name: str) -> str:
@@ -220,15 +222,15 @@ class Snakemake:
 
     def keep_config_from_nodes(self) -> None:
         """Slurm jobs have no use for the pairs of `--config`, and would get them badly quoted."""
-        self._workflow.config_settings.config_args = None
+        if not self.is_module:
+            self._workflow.config_settings.config_args = None
 
     def keep_secrets_from_log(self) -> None:
         """Snakemake logs its command line, and that of a job which fails."""
         for place, word in enumerate(sys.argv):
-            if "=" in word and _may_hold_secret(word):
+            if "=" in word and re.search(r"\b(env|extra.body)\b", word, re.IGNORECASE):
                 sys.argv[place] = f"{word.partition('=')[0]}=..."
-                if not self.is_module:
-                    self.keep_config_from_nodes()
+                self.keep_config_from_nodes()
 
     def deployment_methods(self) -> set[str]:
         """Return the values of `--sdm`, also where an older flag such as `--use-conda` set them."""
@@ -326,7 +328,3 @@ def _parsed_flags() -> dict[str, Any]:
     while frame and frame.f_code is not snakemake.cli.args_to_api.__code__:
         frame = frame.f_back
     return vars(frame.f_locals["args"]) if frame else {}
-
-
-def _may_hold_secret(argument: str) -> bool:
-    return bool(re.search(r"\b(env|extra.body)\b", argument, re.IGNORECASE))

@@ -1,67 +1,52 @@
 """What the user asked of Snakemake: which config, whether jobs will run, and where."""
 
+import os
 import re
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from benchmill.config import ConfigError, load_mapping, load_suite, parse_overrides
-from benchmill.pipeline.compat import Snakemake, runs_jobs
-from benchmill.pipeline.resources import CONFIG_KEY, default_profile, find_config
+from benchmill.pipeline.compat import Snakemake
+from benchmill.pipeline.resources import default_profile, find_config, workflow_folder
 from benchmill.plan.site import Site
+from benchmill.results.files import is_full
 from benchmill.spec.target import Suite
 
+# The key that names the config file, or a shipped config, for a module or Snakemake's API.
+CONFIG_KEY = "config_file"
 _PLACED_RULES = ("measure", "measure_nodes", "engine")
 _UNSUPPORTED_FLAGS = {
     "slurm_array_jobs": "an array's jobs share one request and one comment, and ours each need "
     "their own",
     "no_hooks": "benchmill's `onstart` writes the files that its jobs read",
 }
+_EXECUTORS = (None, "local", "slurm", "dryrun", "touch")
 _PROFILE_FLAGS = ("keep_going", "nolock", "ignore_incomplete")
 
 
-@dataclass(frozen=True)
-class Invocation:
-    runs: bool | None
-    """Whether jobs will really run. Snakemake's Python API says so only later, and gives None."""
-    site: Site | None
-    """Where to submit jobs. It is None unless the executor is Slurm."""
-    conda: Path | None
-    """With `--sdm conda`, the folder for environments."""
-    creates_environment: bool
-    lints: bool
-    deletes_outputs: bool
-    is_dry_run: bool
-
-    @classmethod
-    def of(cls, snakemake: Snakemake) -> "Invocation":
-        snakemake.keep_secrets_from_log()
-        flags = snakemake.flags
-        executor = flags.get("executor") or "local"
-        if executor not in ("local", "slurm", "dryrun", "touch"):
-            raise ConfigError(f"benchmill runs on this machine or under Slurm, not with {executor}")
-        # A larger workflow may want them for its own rules.
-        if not snakemake.is_module and (others := snakemake.deployment_methods() - {"conda"}):
-            raise ConfigError(
-                f"--sdm {min(others)} cannot be used: benchmill's jobs would run outside it. Start "
-                "benchmill in that environment, or use --sdm conda"
-            )
-        runs = runs_jobs(flags) if flags else None
-        if runs:
-            _check_flags(snakemake)
-        return cls(
-            runs=runs,
-            site=_site(snakemake) if executor == "slurm" else None,
-            conda=snakemake.conda_folder(),
-            creates_environment=runs is not False or bool(flags["conda_create_envs_only"]),
-            lints=bool(flags.get("lint")),
-            deletes_outputs=bool(flags.get("delete_all_output")) and not flags["dryrun"],
-            is_dry_run=bool(flags.get("dryrun")),
+def check(snakemake: Snakemake) -> None:
+    """Refuse the flags, and the working folder, with which a run would go wrong."""
+    snakemake.keep_secrets_from_log()
+    if (executor := snakemake.flags.get("executor")) not in _EXECUTORS:
+        raise ConfigError(f"benchmill runs on this machine or under Slurm, not with {executor}")
+    # A larger workflow may want them for its own rules.
+    if not snakemake.is_module and (others := snakemake.deployment_methods() - {"conda"}):
+        raise ConfigError(
+            f"--sdm {min(others)} cannot be used: benchmill's jobs would run outside it. Start "
+            "benchmill in that environment, or use --sdm conda"
         )
-
-
-def _check_flags(snakemake: Snakemake) -> None:
+    # Snakemake keeps its records in the working folder, and ends in a traceback if it cannot.
+    records = Path(".snakemake")
+    writable = os.access(records if records.exists() else ".", os.W_OK)
+    if (not writable or is_full(records)) and not snakemake.flags.get("lint"):
+        problem = "is on a full disk" if writable else "cannot be written to"
+        raise ConfigError(
+            f"the working folder {Path.cwd()} {problem}, and Snakemake keeps its records there; "
+            "run from another folder, or give one with --directory"
+        )
+    if not snakemake.runs_jobs:
+        return
     for name, reason in _UNSUPPORTED_FLAGS.items():
         # An unset flag of a plugin is a sentinel object.
         if (value := snakemake.flags[name]) and isinstance(value, str | bool):
@@ -74,8 +59,19 @@ def _check_flags(snakemake: Snakemake) -> None:
         )
 
 
-def _site(snakemake: Snakemake) -> Site:
-    """Read the site from the resources of the rule `measure`, and the plugin's flags."""
+def site_of(snakemake: Snakemake, suite: Suite) -> Site | None:
+    """Under Slurm, read where to submit from the rule `measure` and the plugin's flags."""
+    if snakemake.flags.get("executor") != "slurm":
+        return None
+    for path in (Path.cwd(), suite.folder, workflow_folder()):
+        if match := re.search(r"""['"\\\n]""", str(path)):
+            raise ConfigError(f"Snakemake cannot pass {path} to Slurm, as it holds {match[0]!r}")
+    if served := [target.name for target in suite.selected if target.settings.remote]:
+        raise ConfigError(
+            f"{served[0]} measures a server, which Slurm's jobs would all load at once; "
+            "run it without Slurm, or leave it out with `only`"
+        )
+    snakemake.keep_config_from_nodes()
     for rule in _PLACED_RULES:
         if "slurm_extra" in snakemake.overridden_resources(rule):
             raise ConfigError(
@@ -121,9 +117,3 @@ def suite_of(snakemake: Snakemake) -> Suite:
 def require_one_config(count: int) -> None:
     if count > 1:
         raise ConfigError(f"give one config file, not {count}; `x-` keys and anchors share parts")
-
-
-def require_plain_paths(*paths: Path) -> None:
-    for path in paths:
-        if match := re.search(r"""['"\\\n]""", str(path)):
-            raise ConfigError(f"Snakemake cannot pass {path} to Slurm, as it holds {match[0]!r}")

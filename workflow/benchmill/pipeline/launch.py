@@ -7,18 +7,19 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from benchmill.config import ConfigError, exit_on_bad_input
-from benchmill.pipeline.pauses import pausing
 from benchmill.pipeline.resources import default_profile, workflow_folder
 from benchmill.runner.lifetime import PARENT, die_with_starter
+from benchmill.runner.pauses import pausing
 from benchmill.runner.startup import importing
 from benchmill.spec.target import Suite
 
 _POLL_SECONDS = 0.5
+_STOPPED = "The run was stopped. The same command measures what is left."
 
 
 @dataclass(frozen=True)
@@ -43,32 +44,37 @@ def launch(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with importing():
         from benchmill.pipeline.compat import CommandLine
-        from benchmill.pipeline.display import Display
+        from benchmill.pipeline.run import Run, print_summary
         from benchmill.pipeline.snakefile import LAUNCHED
+        from benchmill.report.display import LiveDisplay
     # By its full path, since Snakemake would prefer a profiles/default in the working folder.
     ours = [f"--snakefile={workflow_folder() / 'Snakefile'}"]
     ours += [f"--workflow-profile={default_profile()}"]
-    display = None
     try:
-        with exit_on_bad_input():
+        with exit_on_bad_input(), importing():
             command = CommandLine([*ours, *_with_shipped_profile(flags)])
-        display = Display(verbose) if command.runs_jobs else None
-        LAUNCHED.set((suite, display))
-        try:
+        with closing(LiveDisplay(verbose)) if command.runs_jobs else nullcontext() as display:
+            LAUNCHED.set(run := Run(suite, display))
             succeeded = command.run()
-        finally:
-            if display:
-                display.close()
     except SystemExit as exit:
         refusal = str(exit.__context__) if isinstance(exit.__context__, ConfigError) else None
         return Ending(int(exit.code or 0), refusal=refusal)
     except KeyboardInterrupt:
-        print("The run was stopped. The same command measures what is left.", file=sys.stderr)
+        print(_STOPPED, file=sys.stderr)
         return Ending(1)
     if display is None:
         return Ending(int(not succeeded))
-    display.conclude(succeeded, summary)
-    results = display.plan.folder if display.plan and display.gathered else None
+    if not (succeeded or (run.gathered and (run.stopped or display.explains_failure()))):
+        display.show_log()
+    nothing_due = succeeded and not run.gathered and run.plan.gathered.exists()
+    if nothing_due:
+        again = " `--set fresh=true` does it again." if summary else ""
+        print(f"Nothing to be done: every target is measured.{again}")
+    if run.stopped and summary:
+        print(_STOPPED)
+    results = run.plan.folder if run.gathered or nothing_due else None
+    if results and summary:
+        print_summary(run.plan)
     return Ending(int(not succeeded), results)
 
 

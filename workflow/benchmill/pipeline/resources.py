@@ -1,11 +1,9 @@
 """Find the Snakefile and its folders, in a checkout or inside the installed package."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from benchmill.config.document import ConfigError, nearest
-
-# The config key that names the config file, or a shipped config, for a module or Snakemake's API.
-CONFIG_KEY = "config_file"
 
 
 def workflow_folder() -> Path:
@@ -16,6 +14,10 @@ def workflow_folder() -> Path:
 
 def default_profile() -> Path:
     return workflow_folder() / "profiles" / "default"
+
+
+def script_command(python: Sequence[str], name: str) -> list[str]:
+    return [*python, "-P", str(workflow_folder() / "scripts" / f"{name}.py")]
 
 
 def shipped_configs() -> dict[str, Path]:

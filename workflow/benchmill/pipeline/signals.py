@@ -14,7 +14,7 @@ _RESEND_SECONDS = 0.2
 
 
 @contextmanager
-def stop_jobs_on_signal(on_signal: Callable[[], None] = lambda: None) -> Iterator[None]:
+def stop_jobs_on_signal(on_signal: Callable[[], None]) -> Iterator[None]:
     """Replace Snakemake's handler, which would wait for the running jobs however long they take."""
     over = threading.Event()
 

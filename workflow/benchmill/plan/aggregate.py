@@ -1,6 +1,7 @@
 """Gather every target's rows into results.csv, tables/ and run.json."""
 
 import json
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from benchmill.machine.software import version
 from benchmill.plan.plan import Plan
+from benchmill.results.cells import list_cell
 from benchmill.results.csvfile import RESULTS_FILE, read_rows, write_rows
 from benchmill.results.files import is_full, write_text
 from benchmill.results.outcome import (
@@ -25,12 +27,14 @@ from benchmill.spec.secrets import redacted
 from benchmill.summary.saved import current_rows
 from benchmill.table.wide import TABLES_FOLDER, write_tables
 
+# After Ctrl-C, a rule's thread may still be writing when the run's end gathers what there is.
+WRITING_RESULTS = threading.Lock()
 _UNFINISHED = "it had not finished when these results were gathered, during the run"
 RowsAndLog = tuple[list[Row], Path | None]
 """A target's rows, and the log that explains them."""
 
 
-class Entry(BaseModel):
+class TargetEntry(BaseModel):
     """Where to find one target's rows. In a fleet, there is one for each node or group."""
 
     folder: Path | None
@@ -55,21 +59,21 @@ class Entry(BaseModel):
         return self.selected or (self.kept and outcome is not None)
 
 
-class Manifest(BaseModel):
+class RunManifest(BaseModel):
     """All that gathering needs to know about a plan."""
 
     folder: Path
     stamp: Path
     fleet: bool
     run: RunInfo
-    entries: list[Entry]
+    entries: list[TargetEntry]
     summary: dict[str, Any] | None = None
     disk_was_full: bool = False
     live: bool = False
     """The run is still going on."""
 
 
-def manifest_of(plan: Plan) -> Manifest:
+def manifest_of(plan: Plan) -> RunManifest:
     selected = {job.folder for job in plan.selected}
     machines = plan.survey.machines.values() if plan.survey else [plan.machine]
     run = RunInfo(
@@ -84,10 +88,10 @@ def manifest_of(plan: Plan) -> Manifest:
         run.software["benchmill"] = our_version
     entries = [_entry(plan, job, job.folder in selected) for job in plan.measures]
     for each in plan.blocked:
-        row = status_row(each.target, Status.NOT_RUN, each.reason, node=";".join(each.nodes))
-        entries.append(Entry(folder=None, selected=True, fallback=row))
+        row = status_row(each.target, Status.NOT_RUN, each.reason, node=list_cell(each.nodes))
+        entries.append(TargetEntry(folder=None, selected=True, fallback=row))
     order = {target.name: place for place, target in enumerate(plan.suite.targets)}
-    return Manifest(
+    return RunManifest(
         folder=plan.folder,
         stamp=plan.gathered,
         fleet=plan.fleet,
@@ -97,7 +101,7 @@ def manifest_of(plan: Plan) -> Manifest:
     )
 
 
-def aggregate(manifest: Manifest) -> list[Row]:
+def aggregate(manifest: RunManifest) -> list[Row]:
     """Write results.csv and the files beside it, and return its rows."""
     from benchmill.table.derived import with_derived  # A dry run need not import this.
 
@@ -134,7 +138,7 @@ def aggregate(manifest: Manifest) -> list[Row]:
 
 def gather(manifest_file: Path) -> None:
     """Run the rule `aggregate`. It fails if a row fails the run, even though no job failed."""
-    manifest = Manifest.model_validate_json(manifest_file.read_bytes())
+    manifest = RunManifest.model_validate_json(manifest_file.read_bytes())
     if failed := {(row.target, row.node) for row in aggregate(manifest) if row.fails}:
         raise TargetError(f"{len(failed)} targets could not be measured")
     sizes = {name: (manifest.folder / name).stat().st_size for name in (RESULTS_FILE, RUN_FILE)}
@@ -145,7 +149,7 @@ def rewrite_tables(folder: Path) -> None:
     write_tables(folder / TABLES_FOLDER, read_rows(folder))
 
 
-def _entry(plan: Plan, job: MeasureJob, selected: bool) -> Entry:
+def _entry(plan: Plan, job: MeasureJob, selected: bool) -> TargetEntry:
     def builds_for(needing: Job) -> list[tuple[str, Path]]:
         direct = [plan.jobs[path.parent] for path in needs(needing)]
         return [
@@ -154,8 +158,8 @@ def _entry(plan: Plan, job: MeasureJob, selected: bool) -> Entry:
 
     machine = plan.survey.machines[job.nodes[0]] if plan.survey and job.nodes else plan.machine
     where = {"device": "cpu", "device_name": machine.cpu} if job.device == "cpu" else {}
-    node = ";".join(job.nodes) if job.queued else machine.node
-    return Entry(
+    node = list_cell(job.nodes) if job.queued else machine.node
+    return TargetEntry(
         folder=job.folder,
         selected=selected,
         kept=job.target.name in plan.wanted,
@@ -164,13 +168,12 @@ def _entry(plan: Plan, job: MeasureJob, selected: bool) -> Entry:
     )
 
 
-def rows_of(entry: Entry, disk_was_full: bool = False) -> RowsAndLog | None:
+def rows_of(entry: TargetEntry, disk_was_full: bool = False) -> RowsAndLog | None:
     """Return a target's rows, whether or not it succeeded. None means that it gets no row."""
     if entry.folder and (entry.folder / RESULT_FILE).exists():
         rows = current_rows(entry.folder)
         if (entry.folder / FAILED_STATUS_FILE).exists():
-            for row in rows:
-                row.flags = ";".join(sorted({*row.flags.split(";"), "retried"} - {""}))
+            rows = [row.flagged(["retried"]) for row in rows]
         return rows, entry.folder / LOG_FILE
     if not entry.counts(read_outcome(entry.folder) if entry.folder else None):
         return None
@@ -179,7 +182,7 @@ def rows_of(entry: Entry, disk_was_full: bool = False) -> RowsAndLog | None:
     return failure_of(entry) or ([entry.fallback.model_copy(update={"reason": reason})], None)
 
 
-def failure_of(entry: Entry, ended_only: bool = False) -> RowsAndLog | None:
+def failure_of(entry: TargetEntry, ended_only: bool = False) -> RowsAndLog | None:
     """Explain why a target has no result.csv, or return None if nothing has gone wrong so far."""
     row = entry.fallback
     if entry.folder is None:

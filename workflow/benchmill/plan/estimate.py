@@ -23,15 +23,9 @@ from benchmill.plan.pool import shared_jobs
 from benchmill.plan.sizes import weights_mib
 from benchmill.runner.members import STAND_IN, with_baselines
 from benchmill.spec.jobs import (
-    EngineJob,
-    ExportJob,
     Job,
     MeasureJob,
-    QuantizeJob,
-    StoredModel,
-    model_of,
     needs,
-    units,
 )
 from benchmill.spec.target import Suite, Target
 from benchmill.table.measurements import pluralize
@@ -54,8 +48,6 @@ _BUILD_SECONDS = {
 _REPEAT_SECONDS, _REPEAT_SECONDS_PER_MIB = {"cpu": 0.25, "cuda": 6.5}, 0.0022
 _COMPILE_SECONDS_PER_LAYER, _TYPICAL_LAYERS = 43.0, 12
 _CPUS_PER_BUILD = 4
-# The host memory of a job on a GPU: CUDA's libraries, and this many copies of the weights.
-_GPU_PROCESS_MIB, _GPU_COPIES = 3000, 3
 _TYPICAL_REPEATS, _SWEEP_FACTOR = 9, 2
 # With automatic warm-up and steps, a repeat's calls take about this long, whatever the budget.
 _CALLING_SECONDS = {"cpu": 1.2, "cuda": 2.0}
@@ -142,7 +134,7 @@ def _wall_seconds(plan: Plan, jobs: Sequence[Job]) -> dict[Path, float]:
     ]
     for width, parts in (stage for stage in stages if stage[1]):
         lengths = [sum(seconds[job.folder] for job in part) for part in parts]
-        mean_mib = fmean([host_mib(plan, part) for part in parts], lengths)
+        mean_mib = fmean([plan.host_mib(part) for part in parts], lengths)
         lanes = [0.0] * max(min(width, int(plan.usable_mib / mean_mib)), 1)
         for length in sorted(lengths, reverse=True):
             heapq.heapreplace(lanes, lanes[0] + length)
@@ -151,28 +143,14 @@ def _wall_seconds(plan: Plan, jobs: Sequence[Job]) -> dict[Path, float]:
     return seconds
 
 
-def host_mib(plan: Plan, jobs: Sequence[Job]) -> int:
-    """Estimate the peak host memory of a build, or of a workload's targets on a GPU."""
-    if isinstance(first := jobs[0], ExportJob | QuantizeJob):
-        return plan.memory_mib(first)
-    model = _model_behind(plan, first)
-    each = _GPU_PROCESS_MIB + _GPU_COPIES * (weights_mib(model.instance) if model else 0)
-    measured = [job for job in jobs if isinstance(job, MeasureJob)]
-    return int(each * max((len(with_baselines(unit)) for unit in units(measured)), default=1))
-
-
-def _model_behind(plan: Plan, job: Job) -> StoredModel | None:
-    return model_of(plan.jobs[job.graph.parent] if isinstance(job, EngineJob) else job)
-
-
 def job_seconds(plan: Plan, job: Job) -> float:
     """Estimate how long a job takes from its start to its end."""
     if isinstance(job, MeasureJob) and job.skip:
         return _SKIP_SECONDS
-    model, imports = _model_behind(plan, job), _IMPORT_SECONDS["torch"]
-    mib = weights_mib(model.instance) if model else 0
-    if model and model.instance.spec.family != "factory":  # A factory may import none of them.
-        packages = FAMILIES[model.instance.spec.family].packages
+    model, imports = plan.model_behind(job), _IMPORT_SECONDS["torch"]
+    mib = weights_mib(model) if model else 0
+    if model and model.spec.family != "factory":  # A factory may import none of them.
+        packages = FAMILIES[model.spec.family].packages
         imports += sum(_IMPORT_SECONDS.get(package, 0) for package in packages)
     if isinstance(job, MeasureJob):
         seconds = imports + _compiling(job) + _turns(plan, job) * _measuring(job, mib)

@@ -3,17 +3,13 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from benchmill.plan.sizes import weights_mib
+from benchmill.plan.sizes import process_mib
 from benchmill.runner.members import plainest_first
 from benchmill.spec.hashing import digest
 from benchmill.spec.jobs import MeasureJob
 from benchmill.spec.target import Suite
 from benchmill.table.measurements import group_by
 
-# The host memory of a member's processes with their imports, and with CUDA's libraries too.
-_PROCESS_MIB = {"cpu": 500, "cuda": 2000}
-# A loaded model holds its weights, a runtime's packed copy or the gradients, and activations.
-_COPIES_OF_WEIGHTS = 3
 _USABLE_MEMORY = 0.6
 
 
@@ -44,9 +40,7 @@ def _parts(
     baseline: MeasureJob, others: list[MeasureJob], memory_mib: int
 ) -> Iterator[list[MeasureJob]]:
     """Split the other members so that each part fits in memory beside the baseline."""
-    each: float = _PROCESS_MIB[baseline.device]
-    if others and baseline.stored and baseline.device == "cpu":
-        each += _COPIES_OF_WEIGHTS * weights_mib(baseline.stored.instance)
+    each = process_mib(baseline.stored.instance if baseline.stored else None, baseline.device)
     size = max(int(_USABLE_MEMORY * memory_mib / each) - 1, 1)
     return (others[start : start + size] for start in range(0, len(others), size))
 

@@ -1,6 +1,7 @@
 """Find the files that were cut short or outdated after they were made, to make them again."""
 
 import json
+import sys
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +12,27 @@ from benchmill.results.outcome import RESULT_FILE, have_sizes, is_whole
 from benchmill.spec.jobs import FACTS_FILE, FetchJob, MeasureJob
 
 
-def damaged(plan: Plan) -> Iterator[tuple[Path, list[Path]]]:
+def repair(plan: Plan) -> None:
+    """Remove what is damaged or outdated before Snakemake looks, so that it is seen as missing."""
+    for subject, files in _damaged(plan):
+        print(f"note: {subject} is damaged, and will be made again", file=sys.stderr)
+        for path in files:
+            path.unlink(missing_ok=True)
+    remove_outdated(plan)
+    for job in plan.outdated_states():
+        (job.folder / RESULT_FILE).unlink(missing_ok=True)
+    if not plan.gathered.exists():
+        return
+    if not _gathered_is_whole(plan):
+        plan.gathered.unlink()
+        if plan.results_file.exists():  # Not into history/, where it would pass for a whole one.
+            aside = plan.results_file.replace(plan.results_file.with_suffix(".csv.damaged"))
+            print(f"note: gathering the results again; what was there is {aside}", file=sys.stderr)
+    elif plan.state.is_reported():  # A run that left the marker was killed with nothing left to do.
+        plan.state.fresh.unlink(missing_ok=True)
+
+
+def _damaged(plan: Plan) -> Iterator[tuple[Path, list[Path]]]:
     """Yield each damaged folder or file, with the files to remove for it."""
     for job in plan.jobs.values():
         made = not isinstance(job, FetchJob) and (job.folder / job.products[0]).exists()
@@ -32,7 +53,7 @@ def remove_outdated(plan: Plan) -> None:
                 (job.folder / name).unlink(missing_ok=True)
 
 
-def gathered_is_whole(plan: Plan) -> bool:
+def _gathered_is_whole(plan: Plan) -> bool:
     """Check results.csv and run.json against the sizes that the stamp file holds."""
     try:
         return have_sizes(plan.folder, json.loads(plan.gathered.read_bytes()))

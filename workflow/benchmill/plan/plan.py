@@ -1,29 +1,37 @@
 """A suite on a machine or a cluster: every job, and where its files go."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from benchmill.config import ConfigError
 from benchmill.machine.fingerprint import Machine, code_digest
-from benchmill.models.catalog import FAMILIES, built_in
 from benchmill.plan.cluster import Survey
 from benchmill.plan.devices import gpu_shortage, resolved_on
 from benchmill.plan.groups import form_groups
 from benchmill.plan.jobs import JobMaker, Placing
 from benchmill.plan.node_groups import Group, read_partners, rounds_of
 from benchmill.plan.pool import fits_pool, home_of, pooled_gpus, workloads
-from benchmill.plan.sizes import least_weights_mib, mib_on_disk
+from benchmill.plan.sizes import BUILD_COPIES, build_mib, least_weights_mib, process_mib
 from benchmill.plan.state import State
 from benchmill.results.csvfile import RESULTS_FILE
+from benchmill.runner.members import with_baselines
 from benchmill.spec.hashing import digest
-from benchmill.spec.jobs import EngineJob, ExportJob, GpuPool, Job, MeasureJob, QuantizeJob
+from benchmill.spec.jobs import (
+    EngineJob,
+    ExportJob,
+    GpuPool,
+    Job,
+    MeasureJob,
+    QuantizeJob,
+    model_of,
+    units,
+)
+from benchmill.spec.model import ModelInstance
 from benchmill.spec.target import Suite, Target
 from benchmill.summary.saved import SUMMARY_CODE
 
-# Peak memory of an export or a quantization: the imports, and this many copies of the weights.
-_BASE_MIB, _COPIES = 1500, {"export": 3, "quantize": 10}
-_HUB_MODEL_MIB = 1000
 _USABLE_MEMORY = 0.8
 
 _GATHERING_CODE = ("accept", "config", "pipeline", "plan", "regress", "report", "table")
@@ -206,21 +214,21 @@ class Plan:
         has = self.machine.memory_mib
         for job in self.selected:
             for build in (build for build in job.builds if isinstance(build, QuantizeJob)):
-                needs = _COPIES["quantize"] * least_weights_mib(build.model.instance)
+                needs = BUILD_COPIES["quantize"] * least_weights_mib(build.model.instance)
                 if needs > has and self.is_due(job) and self.is_due(build):
                     raise ConfigError(
                         f"quantizing for {job.target.name} takes about {needs / 1024:,.1f} GiB of "
                         f"memory, and the host has {has / 1024:,.1f}; `only` can leave it out"
                     )
 
-    def memory_mib(self, job: ExportJob | QuantizeJob) -> int:
-        """Estimate a build's peak memory, erring on the large side."""
-        instance = job.model.instance
-        spec = instance.spec
-        if entry := built_in(spec.family, spec.source):
-            weights = (min(entry.millions, 150) if instance.shallow else entry.millions) * 4
-        else:
-            weights = max(
-                mib_on_disk(spec), 0 if FAMILIES[spec.family].one_file else _HUB_MODEL_MIB
-            )
-        return _BASE_MIB + _COPIES[job.kind] * weights
+    def model_behind(self, job: Job) -> ModelInstance | None:
+        stored = model_of(self.jobs[job.graph.parent] if isinstance(job, EngineJob) else job)
+        return stored.instance if stored else None
+
+    def host_mib(self, jobs: Sequence[Job]) -> int:
+        """Estimate the peak host memory of a build, or of a workload's targets on a GPU."""
+        if isinstance(first := jobs[0], ExportJob | QuantizeJob):
+            return build_mib(first.model.instance, first.kind)
+        groups = units(job for job in jobs if isinstance(job, MeasureJob))
+        loaded = max((len(with_baselines(group)) for group in groups), default=1)
+        return int(loaded * process_mib(self.model_behind(first), "cuda"))

@@ -7,6 +7,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from benchmill.config import ConfigError
+from benchmill.results.csvfile import RESULTS_FILE
 
 # `benchmill status` and `clean` hold a lock for an instant, and must not turn a run away.
 _LOCK_WAIT_SECONDS = 2
@@ -16,6 +17,7 @@ _NO_FLOCK = "its file system has no flock; mount Lustre with `flock`, or set `re
 class State:
     def __init__(self, run: Path) -> None:
         self.run = run
+        self.reports = [run / "report.html", run / "report.md"]
         self.folder = folder = run / ".state"
         self.lock_file = folder / "lock"
         self.manifest = folder / "manifest.json"
@@ -32,6 +34,9 @@ class State:
 
     def gathered(self, stamp: str) -> Path:
         return self.folder / f"{stamp}.gathered"
+
+    def is_reported(self) -> bool:
+        return all(path.exists() for path in (self.run / RESULTS_FILE, *self.reports))
 
     def lock(self) -> FileLock:
         """Lock the run's folder. The kernel releases the lock when the process ends."""

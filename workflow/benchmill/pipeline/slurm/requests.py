@@ -4,17 +4,19 @@ import math
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from benchmill.plan.bounds import measuring_seconds
 from benchmill.plan.cluster import Survey
 from benchmill.plan.plan import Plan
 from benchmill.runner.members import with_baselines
 from benchmill.spec.hashing import digest, slug
-from benchmill.spec.jobs import EngineJob, ExportJob, Job, MeasureJob, QuantizeJob, needs, units
+from benchmill.spec.jobs import EngineJob, Job, MeasureJob, needs, units
 from benchmill.timing.stopping import USUAL_REPEATS
 
 Resources = dict[str, int | str | None]
 
+REQUEST_FILE = "request.json"
 # Every queued rule sets all of these. None unsets one, so that `gpu_model` among the default
 # resources gives no GPU to an export.
 RESOURCE_NAMES = (
@@ -35,7 +37,7 @@ _USABLE_MEMORY = 0.9
 
 
 @dataclass(frozen=True)
-class Request:
+class SlurmRequest:
     resources: Resources
     nodes: Sequence[str] = ()
     """The job cannot start unless all of these nodes are up."""
@@ -43,21 +45,24 @@ class Request:
     """The job cannot start unless one of these nodes is up."""
 
 
-def request_for(plan: Plan, survey: Survey, job: Job) -> Request:
-    """Return what a build, or a target that has a Slurm job to itself, asks of Slurm."""
+def request_for(plan: Plan, jobs: Sequence[Job]) -> SlurmRequest:
+    """Return what one build, or the targets that share a Slurm job, ask of Slurm."""
+    survey, job = plan.survey, jobs[0]
+    assert survey
     if isinstance(job, MeasureJob):
-        return allocation_request(survey, [job])
+        return allocation_request(survey, cast(Sequence[MeasureJob], jobs))
     minutes = _minutes(survey, _allowed_seconds(job))
     if isinstance(job, EngineJob):
         among = sorted(plan.builders[job.folder]) if survey.fleet else survey.nodes
         names = [[gpu.name for gpu in m.gpus.usable] for m in survey.machines.values()]
         gpus = max((node.index(job.gpu) + 1 for node in names if job.gpu in node), default=1)
-        return Request(_whole_nodes(survey, among, False, gpus) | {"runtime": minutes}, among=among)
-    assert isinstance(job, ExportJob | QuantizeJob)
+        return SlurmRequest(
+            _whole_nodes(survey, among, False, gpus) | {"runtime": minutes}, among=among
+        )
     largest = max(survey.partition.nodes.values(), key=lambda node: node.memory_mib)
-    return Request(
+    return SlurmRequest(
         {
-            "mem_mb": min(plan.memory_mib(job), int(largest.memory_mib * _USABLE_MEMORY)),
+            "mem_mb": min(plan.host_mib(jobs), int(largest.memory_mib * _USABLE_MEMORY)),
             "runtime": minutes,
             "cpus_per_task": min(_BUILD_CPUS, largest.cpus),
             "slurm_partition": survey.partition.name,
@@ -66,7 +71,7 @@ def request_for(plan: Plan, survey: Survey, job: Job) -> Request:
     )
 
 
-def allocation_request(survey: Survey, jobs: Sequence[MeasureJob]) -> Request:
+def allocation_request(survey: Survey, jobs: Sequence[MeasureJob]) -> SlurmRequest:
     """Return the request for targets that run one after another on the same nodes."""
     named, count = jobs[0].nodes, jobs[0].node_count
     nodes = named or survey.nodes
@@ -81,7 +86,7 @@ def allocation_request(survey: Survey, jobs: Sequence[MeasureJob]) -> Request:
         # With `mpi` the plugin starts the rule once, and leaves srun to it. Without the zero it
         # would ask for that many tasks on each GPU.
         resources |= {"nodes": count, "tasks": count, "tasks_per_gpu": 0, "mpi": "srun"}
-    return Request(resources, nodes=named, among=() if named else nodes)
+    return SlurmRequest(resources, nodes=named, among=() if named else nodes)
 
 
 def allocations(survey: Survey, jobs: Iterable[MeasureJob]) -> dict[str, list[MeasureJob]]:

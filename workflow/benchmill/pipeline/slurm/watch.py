@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmill.config import ConfigError
 from benchmill.machine import slurm
-from benchmill.pipeline.slurm.requests import Request
+from benchmill.pipeline.slurm.requests import SlurmRequest
 from benchmill.pipeline.slurm.waiting import Waiting
 from benchmill.plan.site import Site
 from benchmill.results.outcome import RESULT_FILE, Outcome, read_outcome
@@ -17,8 +17,6 @@ from benchmill.results.status import Status
 
 # Our name for the state of a job that Slurm dropped from its lists between two polls.
 FORGOTTEN = "FORGOTTEN"
-# After these, only a job's files can tell whether it did its work.
-UNCERTAIN_STATES = (FORGOTTEN, "COMPLETING")
 # In seconds. A job stays COMPLETING for as long as a hung driver keeps its processes alive.
 _MAX_COMPLETING = 600
 _ENDINGS = {
@@ -37,7 +35,7 @@ _ENDINGS = {
 class Submission:
     """A Slurm job of this run: what it asked for, and the folders of the work that it does."""
 
-    request: Request
+    request: SlurmRequest
     folders: Sequence[Path]
 
 
@@ -73,6 +71,11 @@ class Watcher:
 
         self._thread = threading.Thread(target=follow, daemon=True)
         self._thread.start()
+
+    def succeeded(self, job: str) -> bool | None:
+        """Return None for a live job. Where Slurm does not say, its files are left to decide."""
+        state = self.ended.get(job)
+        return None if state is None else state in ("COMPLETED", "COMPLETING", FORGOTTEN)
 
     def interrupt(self) -> None:
         self._stop.set()

@@ -1,28 +1,24 @@
-"""What `benchmill run` shows: a progress bar, a line for each finished target, and the summary."""
+"""What `benchmill run` shows: a progress bar, and a line for each finished target."""
 
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
-from benchmill.pipeline import lifecycle
-from benchmill.pipeline.capture import Capture
-from benchmill.plan.aggregate import Entry, Manifest, rows_of
+from benchmill.plan.aggregate import RunManifest, TargetEntry, rows_of
 from benchmill.plan.bounds import format_duration
 from benchmill.plan.estimate import TimeLeft, estimate_jobs
 from benchmill.plan.plan import Plan
 from benchmill.report import terminal
+from benchmill.report.capture import Capture
 from benchmill.results.outcome import LOG_FILE, RESULT_FILE, Outcome, read_outcome
 from benchmill.spec.text import printable
 from benchmill.table.varied import varied_settings
-
-if TYPE_CHECKING:
-    from benchmill.pipeline.compat import DagJob, Snakemake
 
 LOG_NAME = "snakemake.log"
 # A job's lines that start like this are for the user.
@@ -31,47 +27,48 @@ _SHOWN_LINES = ("note: ", "  epoch ")
 _REFRESH_SECONDS, _SLURM_REFRESH_SECONDS = 1, 5
 
 
-class Display:
+# The folders of the builds and targets that each of Snakemake's jobs runs.
+Work = Mapping[Any, Sequence[Path]]
+Jobs = Collection[Hashable]
+
+
+class LiveDisplay:
     """With `verbose`, Snakemake prints to the terminal too, and there is no bar."""
 
     def __init__(self, verbose: bool) -> None:
-        self.plan: Plan | None = None
-        self.gathered = False
-        """Whether results.csv is this run's."""
-        self._capture = None if verbose else Capture(self._on_line)
         self._wake, self._over = threading.Event(), threading.Event()
+        self._capture = None if verbose else Capture(self._on_line)
         self._thread: threading.Thread | None = None
         self._tracker: Tracker | None = None
-        self._stopped = False
+        self._log: Path | None = None
 
     def take_streams(self) -> None:
         """Send our own messages to the terminal again. Snakemake's logger keeps the old streams."""
         if self._capture:
             sys.stdout, sys.stderr = self._capture.stdout, self._capture.stderr
 
-    def start(
-        self, snakemake: "Snakemake", manifest: Manifest, work: Mapping["DagJob", Sequence[Path]]
+    def follow(
+        self,
+        plan: Plan,
+        manifest: RunManifest,
+        work: Work,
+        running: Callable[[], Jobs],
+        ended: Callable[[], Jobs],
     ) -> None:
-        """Follow the run. `work` has the folders of the builds and targets that each job runs."""
-        assert self.plan
         if self._capture:
-            self._capture.log_to(self.plan.folder / LOG_NAME)
-        self._tracker = tracker = Tracker(self.plan, manifest, work, bar=bool(self._capture))
-        seconds = _SLURM_REFRESH_SECONDS if self.plan.survey else _REFRESH_SECONDS
+            self._log = plan.folder / LOG_NAME
+            self._capture.log_to(self._log)
+        self._tracker = tracker = Tracker(plan, manifest, work, bar=bool(self._capture))
 
-        def follow() -> None:
+        def refresh() -> None:
             while not self._over.is_set():
-                tracker.update(snakemake.running_jobs(), snakemake.ended_jobs())
-                self._wake.wait(seconds)
+                tracker.update(running(), ended())
+                self._wake.wait(_SLURM_REFRESH_SECONDS if plan.survey else _REFRESH_SECONDS)
                 self._wake.clear()
-            tracker.update(set(), snakemake.ended_jobs())
+            tracker.update((), ended())
 
-        self._thread = threading.Thread(target=follow, daemon=True)
+        self._thread = threading.Thread(target=refresh, daemon=True)
         self._thread.start()
-
-    def finish(self, stopped: bool) -> None:
-        """Note that the results have been gathered. `stopped` is for a run with jobs left."""
-        self.gathered, self._stopped = True, stopped
 
     def close(self) -> None:
         """Remove the bar, and end the capture."""
@@ -85,21 +82,15 @@ class Display:
             self._capture.close()
             self.take_streams()
 
-    def conclude(self, succeeded: bool, summary: bool = True) -> None:
-        """Print what is left to say once Snakemake has returned, and the summary last."""
-        explained = self._stopped or (self._tracker and self._tracker.explains_failure())
-        if self._capture and not (succeeded or (explained and self.gathered)):
-            log = f" ({self.plan.folder / LOG_NAME})" if self._tracker and self.plan else ""
+    def explains_failure(self) -> bool:
+        return bool(self._tracker and self._tracker.explains_failure())
+
+    def show_log(self) -> None:
+        """Print the end of what Snakemake said, unless the user has seen it."""
+        if self._capture:
+            log = f" ({self._log})" if self._log else ""
             print(f"error: Snakemake failed. Its log{log} ends with:", file=sys.stderr)
             sys.stderr.writelines(map(printable, self._capture.tail))
-        if self._stopped and summary:
-            print("The run was stopped. The same command measures what is left.")
-        if succeeded and self.plan and not self._tracker and self.plan.gathered.exists():
-            again = " `--set fresh=true` does it again." if summary else ""
-            print(f"Nothing to be done: every target is measured.{again}")
-            self.gathered = True
-        if self.gathered and self.plan and summary:
-            lifecycle.print_summary(self.plan)
 
     def _on_line(self, line: str) -> None:
         if line.startswith(_SHOWN_LINES):
@@ -110,9 +101,7 @@ class Display:
 class Tracker:
     """Prints a line for each build and target as it ends, and keeps the bar up to date."""
 
-    def __init__(
-        self, plan: Plan, manifest: Manifest, work: Mapping["DagJob", Sequence[Path]], bar: bool
-    ) -> None:
+    def __init__(self, plan: Plan, manifest: RunManifest, work: Work, bar: bool) -> None:
         self._plan, self._out = plan, terminal.console(sys.stdout)
         self._pending = {job: list(folders) for job, folders in work.items()}
         folders = {folder for each in work.values() for folder in each}
@@ -137,7 +126,7 @@ class Tracker:
         self._task = self._bar.add_task("", total=self._time.total or None)
         self._bar.start()
 
-    def update(self, running: set["DagJob"], ended: set["DagJob"]) -> None:
+    def update(self, running: Jobs, ended: Jobs) -> None:
         doing = []
         for job in [job for job in self._pending if job in running or job in ended]:
             folders = self._pending[job]
@@ -167,7 +156,7 @@ class Tracker:
         """Check that a target failed, and that no job ended without saving its status."""
         return self._failed and not self._lost
 
-    def _is_final(self, job: "DagJob", outcome: Outcome, ended: set["DagJob"]) -> bool:
+    def _is_final(self, job: Hashable, outcome: Outcome, ended: Jobs) -> bool:
         """Check the outcome of the job's next folder."""
         folder, *later = self._pending[job]
         if outcome.status.fails:  # Snakemake may retry it, unless the job goes on to other targets.
@@ -200,7 +189,7 @@ class Tracker:
                 if folder in builds and self._time.drop([*builds, target]):
                     self._report_target(entry)
 
-    def _report_target(self, entry: Entry) -> None:
+    def _report_target(self, entry: TargetEntry) -> None:
         self._done += 1
         rows, log = rows_of(entry) or ([entry.fallback], None)
         varied = self._varied(entry.fallback)
