@@ -3,6 +3,8 @@
 import ast
 import inspect
 import re
+import subprocess
+import sys
 import tomllib
 from importlib import metadata
 from pathlib import Path
@@ -74,6 +76,19 @@ def test_the_look_only_flags_are_those_that_keep_snakemake_from_executing():
     runs = {"": True, "-F": True, "-n": False, "--report": False, "--executor=touch": False}
     runs["--report --report-after-run"] = True
     assert {line: compat.runs_jobs(vars(parser.parse_args(line.split()))) for line in runs} == runs
+
+
+def test_pandas_is_imported_only_for_the_plugins_efficiency_report():
+    code = """
+import sys
+from benchmill.pipeline import compat
+from snakemake_executor_plugin_slurm import create_efficiency_report
+print("pandas" in sys.modules)
+create_efficiency_report()
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout == "False\n"
+    assert "TypeError: create_efficiency_report() missing 4 required" in done.stderr
 
 
 def test_the_pins_allow_only_the_tested_minor_versions():

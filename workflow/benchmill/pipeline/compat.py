@@ -14,16 +14,29 @@ from functools import partial
 from io import StringIO
 from pathlib import Path
 from pkgutil import resolve_name
+from types import SimpleNamespace
 from typing import Any
-
-import snakemake.cli
-from snakemake.io import ancient, touch
 
 from benchmill.config import ConfigError
 
+_PLUGIN = "snakemake_executor_plugin_slurm"
+_EFFICIENCY = f"{_PLUGIN}.efficiency_report"
+
+
+def _report_efficiency(*arguments: Any, **keys: Any) -> None:
+    del sys.modules[_EFFICIENCY]
+    resolve_name(f"{_EFFICIENCY}:create_efficiency_report")(*arguments, **keys)
+
+
+# Snakemake loads every plugin, and this optional report would import pandas: a third of the time.
+_deferred: Any = SimpleNamespace(create_efficiency_report=_report_efficiency)
+sys.modules.setdefault(_EFFICIENCY, _deferred)
+
+import snakemake.cli  # noqa: E402
+from snakemake.io import ancient, touch  # noqa: E402
+
 __all__ = ["CommandLine", "DagJob", "SlurmExecutor", "Snakemake", "ancient", "touch"]
 
-_PLUGIN = "snakemake_executor_plugin_slurm"
 # What this module needs of each owner: a class's attributes, or a function's variables and strings.
 INTERNALS = {
     "snakemake.cli": "args_to_api parse_args",

@@ -10,14 +10,17 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import mode
 
 from benchmill.config import ConfigError, exit_on_bad_input
 from benchmill.pipeline.resources import default_profile, workflow_folder
+from benchmill.runner import forkserver
 from benchmill.runner.lifetime import PARENT, die_with_starter
 from benchmill.runner.pauses import pausing
 from benchmill.runner.startup import importing
 from benchmill.spec.target import Suite
 
+DRY_RUN_FLAGS = {"-n", "--dry-run", "--dryrun"}
 _POLL_SECONDS = 0.5
 _STOPPED = "The run was stopped. The same command measures what is left."
 
@@ -37,11 +40,19 @@ def launch(
     suite: Suite, flags: Sequence[str], verbose: bool = False, summary: bool = True
 ) -> Ending:
     """Run the suite with these flags for Snakemake. This takes over the process's signals."""
-    if not _may_use_slurm(flags):
+    if local := not _may_use_slurm(flags):
         # Snakemake's plugin runs scontrol as it loads. That asks the controller, or on a host
         # with no slurm.conf the DNS, unless it is given an empty config.
         os.environ["SLURM_CONF"] = os.devnull
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    threads = mode(target.settings.threads for target in suite.selected)
+    # Started here, the server imports torch while this process loads Snakemake and plans.
+    early = local and DRY_RUN_FLAGS.isdisjoint(flags)
+    with forkserver.serving(threads) if early else nullcontext():
+        return _launch(suite, flags, verbose, summary)
+
+
+def _launch(suite: Suite, flags: Sequence[str], verbose: bool, summary: bool) -> Ending:
     with importing():
         from benchmill.pipeline.compat import CommandLine
         from benchmill.pipeline.run import Run, print_summary

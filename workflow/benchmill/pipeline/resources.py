@@ -16,8 +16,8 @@ def default_profile() -> Path:
     return workflow_folder() / "profiles" / "default"
 
 
-def script_command(python: Sequence[str], name: str) -> list[str]:
-    return [*python, "-P", str(workflow_folder() / "scripts" / f"{name}.py")]
+def script_command(python: Sequence[str]) -> list[str]:
+    return [*python, "-P", str(workflow_folder() / "scripts" / "job.py")]
 
 
 def shipped_configs() -> dict[str, Path]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
+from statistics import mode
 
 from filelock import FileLock
 
@@ -35,6 +36,8 @@ from benchmill.report import terminal, write_reports
 from benchmill.report.display import LiveDisplay
 from benchmill.results.csvfile import read_rows
 from benchmill.results.files import is_full, reserved, write_text
+from benchmill.runner import forkserver
+from benchmill.runner.startup import importing
 from benchmill.spec.jobs import JOB_FILE, Job, MeasureJob
 from benchmill.spec.target import Suite
 
@@ -71,7 +74,7 @@ class Run:
         self._started = self.stopped = self.gathered = False
         self._lock: FileLock | None = None
         self._queue: Queue | None = None
-        self._signals, self._reserve = ExitStack(), ExitStack()
+        self._signals, self._for_jobs = ExitStack(), ExitStack()
 
     def open(self, snakemake: Snakemake) -> None:
         """Make the plan. If it is known that jobs will run, also admit the run."""
@@ -126,6 +129,12 @@ class Run:
         plan.require_memory()
         self._take_lock()
         integrity.repair(plan)
+        if plan.survey is None and any(plan.is_due(job) for job in plan.selected if not job.skip):
+            if not self.environment:
+                threads = mode(target.settings.threads for target in targets)
+                self._for_jobs.enter_context(forkserver.serving(threads))
+            with importing():  # Until the server has torch, there is nothing else to do.
+                import benchmill.report.pages  # noqa: F401
         require_runtimes(plan, self.python)
         cache.discard_distrusted(plan)
 
@@ -170,7 +179,7 @@ class Run:
         manifest = prepare_jobs(plan, {folder for each in work.values() for folder in each})
         for job in (job for job in folders if folders[job] in self.allocations):
             write_text(folders[job] / JOB_FILE, json.dumps(list(map(str, work[job]))))
-        self._reserve.enter_context(reserved(self.state.folder, _ROOM_FOR_RESULTS))
+        self._for_jobs.enter_context(reserved(self.state.folder, _ROOM_FOR_RESULTS))
         self._started = True
         if plan.survey:
             queued = {job: at for job, at in folders.items() if not job.is_local}
@@ -202,7 +211,7 @@ class Run:
             except KeyboardInterrupt:
                 self.stopped = True
             disk_was_full = is_full(self.state.folder)
-            self._reserve.close()
+            self._for_jobs.close()
             if self._queue:
                 self._queue.watcher.stop(last_poll=not self.stopped)
                 self.plan = self._queue.plan  # It has the second round's jobs.

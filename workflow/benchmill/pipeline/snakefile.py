@@ -32,8 +32,7 @@ from benchmill.spec.jobs import JOB_FILE, KEEP_GOING, Job, MeasureJob, needs
 # Every other job takes 1.
 WHOLE_MACHINE = 1000
 _FOLDER_OF = {"fetch": "models", "export": "onnx", "quantize": "int8", "engine": "engines"}
-_SHARED = ("measure_group", "measure_nodes")
-_QUEUED = ("export", "quantize", "engine", "measure", *_SHARED)
+_QUEUED = ("export", "quantize", "engine", "measure", "measure_group", "measure_nodes")
 
 # `benchmill run` starts Snakemake in its own process, and passes the Snakefile this.
 LAUNCHED: ContextVar[Run | None] = ContextVar("launched", default=None)
@@ -105,7 +104,7 @@ class Rules:
         return [self.cache / _FOLDER_OF[rule] / "{artifact}" / name for name in names]
 
     def command(self, rule: str) -> Callable[[Any], list[str]]:
-        script = script_command(self.handoff.python, "measure_many" if rule in _SHARED else "job")
+        script = script_command(self.handoff.python)
         script += [KEEP_GOING] if self.handoff.marks_builds and rule in _FOLDER_OF else []
         return lambda wildcards: [*script, f"{self.folder(rule, wildcards)}/{JOB_FILE}"]
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from benchmill.machine import slurm
 from benchmill.results.files import write_text
+from benchmill.runner.client import SERVER
 
 _CONF, _COMMANDS = "BENCHMILL_SLURM_CONF", "BENCHMILL_SLURM_COMMANDS"
 _WRAPPER = f'#!/bin/sh\nSLURM_CONF="${_CONF}" exec "${_COMMANDS}/${{0##*/}}" "$@"\n'
@@ -14,7 +15,7 @@ _WRAPPER = f'#!/bin/sh\nSLURM_CONF="${_CONF}" exec "${_COMMANDS}/${{0##*/}}" "$@
 def prepare_login_process() -> None:
     """Let the plugin's squeue see all the run's jobs, since it takes an absent one as running."""
     # Inside an allocation the plugin would drop these itself, and SLURM_CONF with them.
-    dropped = (*slurm.FILTER_PREFIXES, *(["SLURM_"] if slurm.own_job() else []), _CONF)
+    dropped = (*slurm.FILTER_PREFIXES, *(["SLURM_"] if slurm.own_job() else []), _CONF, SERVER)
     for name in [name for name in os.environ if name.startswith(dropped) and name != "SLURM_CONF"]:
         del os.environ[name]
     os.environ["SQUEUE_ALL"] = "1"  # Or jobs in a hidden partition are left out.

@@ -89,7 +89,7 @@ class Queue:
             log = plan.state.folder / "nodes" / f"{name}.log"
             log.parent.mkdir(exist_ok=True)
             options = [*plan.survey.site.sbatch_options(), *_options(work.request.resources, log)]
-            command = shlex.join([*script_command(python, "measure_many"), str(listing)])
+            command = shlex.join([*script_command(python), str(listing)])
             self.watcher.submit(f"second_round_{name}", work, f"unset {PARENT}\n{command}", options)
         self._live = LiveResults(plan)
         self.watcher.wait_for_own_jobs()
