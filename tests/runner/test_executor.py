@@ -27,6 +27,7 @@ def look(job, *arguments):
         "locks": [file for file in files if file.endswith(".lock")],
         "variable": os.environ.get("OWN"),
         "arguments": arguments,
+        "modules": list(sys.modules),
     }
     torch.left = True
     (job.folder / "seen").write_text(json.dumps(seen))
@@ -72,6 +73,11 @@ def test_each_job_is_a_fresh_fork_that_holds_no_lock(tmp_path):
         seen = seen_by(matmul(tmp_path))
         assert (seen["forked"], seen["left_by_others"], seen["locks"]) == (True, False, [])
         assert seen["arguments"] == ["a b"]
+
+
+def test_the_server_imports_what_a_target_needs(tmp_path):
+    job = job_for(tmp_path, task="training", model="resnet18")[1]
+    assert "torchvision" in seen_by(job)["modules"]
 
 
 def test_a_job_with_its_own_environment_gets_a_new_interpreter(tmp_path):

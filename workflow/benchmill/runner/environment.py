@@ -79,6 +79,7 @@ def _inherited() -> dict[str, str]:
 
 
 def _for_measuring(threads: int) -> dict[str, str]:
-    tunables = ":".join(filter(None, (_FEW_CACHED_SLIVERS, os.environ.get("GLIBC_TUNABLES"))))
+    users = os.environ.get("GLIBC_TUNABLES", "").removeprefix(_FEW_CACHED_SLIVERS)
+    tunables = ":".join(filter(None, (_FEW_CACHED_SLIVERS, users.removeprefix(":"))))
     counts = dict.fromkeys(_THREAD_COUNTS, str(threads))
     return counts | _KEEP_FREED_MEMORY | {"GLIBC_TUNABLES": tunables}

@@ -1,5 +1,6 @@
 """`vector`: a vector times a scalar, into another. Past the caches, this is the speed of memory."""
 
+import math
 from contextlib import ExitStack
 from functools import partial
 
@@ -13,7 +14,8 @@ from benchmill.tasks.vector.spec import VectorSettings
 
 _SCALAR = 1.2
 _FIRST_SIZE = 2**16
-_CHUNK = 2**22
+# The operand repeats after this many elements. It is prime, so a wrong address bit shows.
+_PERIOD = 65521
 
 
 def default_sizes(width: int, last_cache: int) -> list[int]:
@@ -32,16 +34,21 @@ def sweep(settings: VectorSettings, bench: Bench) -> Sweep:
 
 
 def _build(bench: Bench, precision: str, size: int, _: ExitStack) -> Operation:
-    x = random((size,), precision, bench.device.place)
+    # Drawing and checking each element by itself would take far longer than the timed calls.
+    period = min(size, _PERIOD)
+    pattern = random((period,), precision, bench.device.place)
+    x = pattern.repeat(math.ceil(size / period))[:size]
     out = torch.empty_like(x)
     call = partial(torch.mul, x, _SCALAR, out=out)
 
     def check() -> float:
         out.zero_()
         call()
-        parts = zip(out.split(_CHUNK), x.split(_CHUNK), strict=True)
-        errors = [(y.double() - part.double() * _SCALAR).abs().max() for y, part in parts]
-        return float(torch.stack(errors).max())
+        whole = size - size % period
+        rows = out[:whole].view(-1, period)
+        found = torch.cat([rows.amin(0), rows.amax(0), out[whole:]])
+        expected = (pattern.double() * _SCALAR).repeat(3)[: len(found)]
+        return float((found - expected).abs().max())
 
     moved = x.nbytes + out.nbytes
     findings = bench.compute_in(precision) | Findings(
