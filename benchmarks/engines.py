@@ -68,7 +68,7 @@ def _build_needs(plan: Plan, job: Job) -> str | None:
 
 
 if __name__ == "__main__":
-    from benchmill.runtimes.tensor_rt_engine import build_engine
+    from benchmill.runtimes.tensorrt.build import build_engine
 
     sys.modules["tensorrt"] = rtx.as_tensorrt(sys.argv[2])
     engine = read_job(Path(sys.argv[1]))

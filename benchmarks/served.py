@@ -22,10 +22,10 @@ from benchmill.config import load_suite
 from benchmill.machine.fingerprint import this_machine
 from benchmill.plan.plan import Plan
 from benchmill.results.status import TargetError
-from benchmill.runner.drivers.served import run_round
 from benchmill.spec.jobs import MeasureJob
 from benchmill.tasks.generation import replies, served
 from benchmill.tasks.generation.load import Extent, Load, closed_loop
+from benchmill.tasks.generation.served_driver import run_round
 
 _DIALECTS = ("vllm", "sglang", "tensorrt-llm", "llama.cpp", "ollama", "transformers", "tools")
 _TTFT, _TPOT = 0.2, 0.02

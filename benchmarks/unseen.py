@@ -19,7 +19,7 @@ import torch
 from PIL import Image
 
 from benchmarks.targets import job_for, load
-from benchmill.runtimes.open_vino_library import import_openvino
+from benchmill.runtimes.openvino.library import import_openvino
 
 _MODELS = {
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "hf",

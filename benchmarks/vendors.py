@@ -22,7 +22,7 @@ from benchmill.models.reference import Reference
 from benchmill.models.tensors import Tensors
 from benchmill.results.csvfile import read_rows
 from benchmill.results.outcome import RESULT_FILE
-from benchmill.runtimes.open_vino_library import import_openvino
+from benchmill.runtimes.openvino.library import import_openvino
 from benchmill.spec.jobs import MeasureJob
 from benchmill.timing.intervals import student
 
@@ -31,7 +31,7 @@ _DISTILBERT = {"distilbert": {"hf": "distilbert/distilbert-base-uncased-finetune
 _TURNS = 10
 # The program's own entry point, with OpenVINO imported as benchmill does it: with no telemetry.
 _BENCHMARK_APP = (
-    "from benchmill.runtimes.open_vino_library import import_openvino; import_openvino(); "
+    "from benchmill.runtimes.openvino.library import import_openvino; import_openvino(); "
     "from openvino.tools.benchmark.main import main; main()"
 )
 

@@ -25,13 +25,19 @@ def build(job: Job, python: Sequence[str] = (sys.executable,)) -> Outcome:
     return _guarded(job, python)
 
 
-def call(function: str, job: Job, *arguments: object, purpose: str) -> Outcome:
+def call(
+    function: str,
+    job: Job,
+    *arguments: object,
+    purpose: str,
+    python: Sequence[str] = (sys.executable,),
+) -> Outcome:
     """Run `function(job, *arguments)`, named as `module:function`, as if it were the job's work.
 
     It has the machine to itself. Its log and its status go to the job's folder, which should
     therefore be a new one. `purpose` is shown to the runs that wait for it.
     """
-    return _guarded(job, [sys.executable], purpose, function, *arguments)
+    return _guarded(job, python, purpose, function, *arguments)
 
 
 def run_module(

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from itertools import chain
 
+from benchmill.runtimes.registry import BASELINE
 from benchmill.spec.jobs import MeasureJob, units
 
 # A baseline that has its result runs again in this subfolder of a member, and is not recorded.
@@ -17,7 +18,7 @@ def plainest_first(jobs: Iterable[MeasureJob]) -> list[MeasureJob]:
         return (
             settings.get("precision") != "fp32",
             bool(settings.get("compile")),
-            settings.get("runtime", "pytorch") != "pytorch",
+            settings.get("runtime", BASELINE) != BASELINE,
         )
 
     return sorted(jobs, key=departures)

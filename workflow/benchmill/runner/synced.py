@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmill.machine import ranks
 from benchmill.timing.loop import Calls, Loop
-from benchmill.timing.remeasuring import Watch
+from benchmill.timing.remeasuring import DisturbanceWatch
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class RankSyncedLoop:
 class RankSyncedWatch:
     """All ranks get the worst rank's disturbance, so they all measure again or none does."""
 
-    watch: Watch
+    watch: DisturbanceWatch
 
     def start(self) -> None:
         self.watch.start()

@@ -32,7 +32,7 @@ from benchmill.runner.members import STAND_IN
 from benchmill.runner.peer import LINK, TIMED_OUT_FILE
 from benchmill.runner.processes import Process
 from benchmill.spec.jobs import JOB_FILE, MeasureJob
-from benchmill.timing.remeasuring import MAX_ATTEMPTS, Remeasurer, Unwatched, Watch
+from benchmill.timing.remeasuring import MAX_ATTEMPTS, DisturbanceWatch, Remeasurer, Unwatched
 from benchmill.timing.stopping import USUAL_REPEATS
 
 _STOP_SECONDS = 1.0
@@ -199,7 +199,7 @@ class _Group:
             case = min(ready, key=lambda member: member.message["index"]).message["case"]
             self._alternate([m for m in ready if m.message["case"] == case], case, watch)
 
-    def _alternate(self, members: Sequence[Member], case: str, watch: Watch) -> None:
+    def _alternate(self, members: Sequence[Member], case: str, watch: DisturbanceWatch) -> None:
         """The first member has a block in every slot, and a slower one in only some of them."""
         self._cases += 1
         slot_count, blocks = members[0].message["blocks"], {}
@@ -279,7 +279,7 @@ def _fitting(members: Sequence[Member]) -> int | None:
     return room if room < len(members) else None
 
 
-def _watch_over(ready: Sequence[Member]) -> Watch:
+def _watch_over(ready: Sequence[Member]) -> DisturbanceWatch:
     if not ready or ready[0].job.device != "cpu":
         return Unwatched()
     cpus: set[int] = set()

@@ -12,11 +12,12 @@ from benchmill.machine import host, reads
 from benchmill.models.tracing import record_imports
 from benchmill.results.csvfile import write_rows
 from benchmill.results.outcome import RESULT_FILE, Outcome, read_outcome
-from benchmill.results.status import Cause, Status, TargetError
+from benchmill.results.status import Cause, Status
 from benchmill.runner import environment, failures, forkserver
 from benchmill.runner.lifetime import adopt_orphans, kill_descendants
 from benchmill.runner.processes import exit_with
 from benchmill.runner.startup import importing
+from benchmill.runtimes.registry import RUNTIMES
 from benchmill.spec.jobs import (
     EngineJob,
     ExportJob,
@@ -49,6 +50,8 @@ def work(job: Job) -> None:
 
             store.preload(job.model.instance)
             store.ensure(job.model)
+        case ExportJob() | EngineJob() if job.runtime:
+            RUNTIMES[job.runtime].part("build").build(job)
         case ExportJob():
             from benchmill.graphs.export import export
 
@@ -59,8 +62,6 @@ def work(job: Job) -> None:
             from benchmill.graphs.int8 import quantize
 
             quantize(job)
-        case EngineJob():
-            _build_engine(job)
 
 
 def _measure(job: MeasureJob, node: str) -> Cause | None:
@@ -72,18 +73,6 @@ def _measure(job: MeasureJob, node: str) -> Cause | None:
         reads.copy_record(reads.record_of(job.stored.folder), job.folder)
     write_rows(job.scratch / RESULT_FILE, rows_from_samples(job, job.folder, node))
     return next((device.cause for device in samples.devices if device.cause), None)
-
-
-def _build_engine(job: EngineJob) -> None:
-    from benchmill.machine.cuda_probe import list_gpus
-    from benchmill.machine.device import Cuda
-    from benchmill.runtimes.tensor_rt_engine import build_engine
-
-    gpus = list_gpus()
-    if (gpu := next((gpu for gpu in gpus.usable if gpu.name == job.gpu), None)) is None:
-        raise TargetError(gpus.problem or f"the engine is for a {job.gpu}, and there is none here")
-    Cuda(gpu)  # TensorRT builds on the current device.
-    build_engine(job)
 
 
 def preload(job: Job) -> None:

@@ -2,7 +2,6 @@
 
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import cast
 
@@ -14,8 +13,9 @@ from benchmill.results.outcome import LOG_FILE, Outcome
 from benchmill.results.run import Run
 from benchmill.results.status import Skipped, Status, TargetError
 from benchmill.runner import execute, forkserver
+from benchmill.runtimes.registry import BASELINE, RUNTIMES
 from benchmill.selftest.relations import Relation, relations
-from benchmill.selftest.verdict import Line, in_turns, judged
+from benchmill.selftest.verdict import Check, in_turns, judged
 from benchmill.spec.hashing import slug
 from benchmill.spec.jobs import JOB_FILE, Job, MeasureJob, needs, read_job
 from benchmill.spec.values import DeviceKind
@@ -31,7 +31,7 @@ def run_selftest(
     device: DeviceKind,
     folder: Path,
     say: Callable[[str], None],
-) -> Iterator[Line]:
+) -> Iterator[Check]:
     """The cache is that of the runs beside `folder`."""
     parts = {
         f"r{n}s{k}": side.keys for n, one in enumerate(chosen) for k, side in enumerate(one.sides)
@@ -49,14 +49,14 @@ def run_selftest(
 
 def _lines(
     chosen: Sequence[Relation], plan: Plan, folder: Path, say: Callable[[str], None]
-) -> Iterator[Line]:
+) -> Iterator[Check]:
     jobs = iter(plan.selected)
     for relation in chosen:
         own, sides = folder / slug(relation.name), [next(jobs) for _ in relation.sides]
         own.mkdir()
         try:
             for job in sides:
-                _require_runnable(job)
+                _require_runnable(job, plan.machine)
                 _build_for(plan, job, own, say)
                 write_text(job.folder / JOB_FILE, job.model_dump_json())
             files = [job.folder.absolute() / JOB_FILE for job in sides]
@@ -66,19 +66,19 @@ def _lines(
             ended = Outcome(status=error.status, reason=str(error))
         if ended.status != Status.OK:
             verdict = "skipped" if ended.status == Status.SKIPPED else "fail"
-            line = Line.of(relation, verdict=verdict, reason=ended.reason)
+            line = Check.of(relation, verdict=verdict, reason=ended.reason)
             write_text(own / _RESULT_FILE, line.model_dump_json(indent=1))
         for engine in (path for job in sides for path in job.engines.values()):
             for report in engine.parent.glob("layers.json"):
                 shutil.copy(report, own / f"{engine.parent.name}.json")
         shutil.rmtree(folder / "targets", ignore_errors=True)
-        yield Line.model_validate_json((own / _RESULT_FILE).read_bytes())
+        yield Check.model_validate_json((own / _RESULT_FILE).read_bytes())
 
 
-def _require_runnable(job: MeasureJob) -> None:
-    runtime = job.target.settings.columns().get("runtime", "pytorch")
-    if job.skip or (runtime != "pytorch" and not find_spec(runtime)):
-        raise Skipped(job.skip or f"{runtime} is not installed")
+def _require_runnable(job: MeasureJob, machine: Machine) -> None:
+    name = job.target.settings.columns().get("runtime", BASELINE)
+    if job.skip or not RUNTIMES[name].is_installed(machine):
+        raise Skipped(job.skip or f"{name} is not installed")
 
 
 def _build_for(plan: Plan, job: Job, evidence: Path, say: Callable[[str], None]) -> None:

@@ -16,7 +16,7 @@ _MIN_ROUNDS = 6
 _MAX_SECONDS = 20
 
 
-class Line(BaseModel):
+class Check(BaseModel):
     """The answer for one relation, with all that it was computed from."""
 
     relation: str
@@ -32,19 +32,19 @@ class Line(BaseModel):
     findings: list[Findings] = Field(default_factory=list)
 
     @classmethod
-    def of(cls, relation: Relation, **fields: object) -> "Line":
+    def of(cls, relation: Relation, **fields: object) -> "Check":
         fixed = {"relation": relation.name, "expected": relation.expected}
         return cls.model_validate(fixed | {"source": relation.source} | fields)
 
 
-def judged(relation: Relation, ratio: float, **fields: object) -> Line:
+def judged(relation: Relation, ratio: float, **fields: object) -> Check:
     verdict = "pass" if relation.low <= ratio <= relation.high else "fail"
-    return Line.of(relation, verdict=verdict, ratio=ratio, **fields)
+    return Check.of(relation, verdict=verdict, ratio=ratio, **fields)
 
 
 def in_turns(
     relation: Relation, subject: Callable[[], float], baseline: Callable[[], float]
-) -> Line:
+) -> Check:
     """Add rounds until the median ratio's interval is inside the range or outside it, or the time
     is up. The median then decides."""
     rounds: list[tuple[float, float]] = []

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from benchmill.machine import host
+from benchmill.runtimes.registry import RUNTIMES
 from benchmill.spec.jobs import MeasureJob
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -35,7 +36,7 @@ class UpcastMatmuls(TorchDispatchMode):
 def upcast_if_smoke(job: MeasureJob) -> None:
     """Compute 16-bit matmuls in fp32 from now on, if this smoke run would emulate them."""
     settings: Any = job.target.settings
-    eager = settings.columns()["runtime"] == "pytorch" and not settings.compile
+    eager = RUNTIMES[settings.columns()["runtime"]].takes == "module" and not settings.compile
     imitated = job.device == "cpu" and not host.cpu_computes_in(settings.precision)
     if job.target.smoke and eager and imitated:
         UpcastMatmuls().__enter__()

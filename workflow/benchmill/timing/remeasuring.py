@@ -9,7 +9,7 @@ T = TypeVar("T")
 MAX_ATTEMPTS = 8
 
 
-class Watch(Protocol):
+class DisturbanceWatch(Protocol):
     def start(self) -> None: ...
     def disturbance(self) -> float:
         """Return the time lost to neighbours since `start`, over the most that is tolerated."""
@@ -26,7 +26,9 @@ class Unwatched:
 class Remeasurer:
     """The times of the calls never decide what is kept, so a model's own stalls always stay."""
 
-    def __init__(self, watch: Watch, spare_seconds: float, clock: Callable[[], int]) -> None:
+    def __init__(
+        self, watch: DisturbanceWatch, spare_seconds: float, clock: Callable[[], int]
+    ) -> None:
         self._watch, self._spare, self._clock = watch, spare_seconds, clock
         self.remeasured = 0
         self.seconds = self.disturbance = 0.0

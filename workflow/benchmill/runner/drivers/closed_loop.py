@@ -15,7 +15,7 @@ from benchmill.runner.synced import RankSyncedLoop
 from benchmill.spec.jobs import MeasureJob
 from benchmill.spec.settings import Effort
 from benchmill.timing.loop import Loop, nothing
-from benchmill.timing.remeasuring import Remeasurer, Unwatched, Watch
+from benchmill.timing.remeasuring import DisturbanceWatch, Remeasurer, Unwatched
 from benchmill.timing.sampling import Sampler, WarmUp
 
 
@@ -29,7 +29,7 @@ class Round:
     threads: int
     barrier: Barrier
     sensor: Sensor
-    neighbours: Watch = field(default_factory=Unwatched)
+    neighbours: DisturbanceWatch = field(default_factory=Unwatched)
     peer: Peer | None = None
     """It is set where the timed calls alternate with those of other targets."""
     case: str = ""

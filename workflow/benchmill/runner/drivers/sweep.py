@@ -46,7 +46,7 @@ def run_round(turn: Round) -> dict[str, CaseSamples]:
     if not (count := len(sweep.cases)) == len({case.name for case in sweep.cases}) > 0:
         raise TargetError("a sweep needs at least one case, and a different name for each")
     each = {"budget": effort.budget / count, "duration": effort.duration / count}
-    timer = _Timer(turn, settings, effort.model_copy(update=each), device)
+    timer = _CaseTimer(turn, settings, effort.model_copy(update=each), device)
     cases = {}
     for number, case in enumerate(sweep.cases):
         turn.case = case.name
@@ -60,7 +60,7 @@ def run_round(turn: Round) -> dict[str, CaseSamples]:
     return {**cases, "": cases.get("", CaseSamples())}
 
 
-class _Timer:
+class _CaseTimer:
     def __init__(self, turn: Round, settings: Micro, effort: Effort, device: Device) -> None:
         self._turn, self._settings, self._effort, self._device = turn, settings, effort, device
 
@@ -90,8 +90,11 @@ class _Timer:
         wait = operation.synchronize or device.synchronize
         stopwatch = device.stopwatch() if operation.by_events else None
         single = Loop(operation.call, operation.stage, nothing, wait, stopwatch)
-        if operation.check:  # Its first call also takes the tuning of kernels out of the budget.
+        # Every process checks its last result. The first also does so before it spends any time.
+        if operation.check and (effort.duration or not self._turn.number):
             self._check(operation)
+        elif operation.check:
+            single.run(1)  # This takes the tuning of kernels out of the budget.
         watch = OutputWatch(operation, self._limit(operation)) if effort.duration else None
         start = time.perf_counter()
         count = self._calls_per_step(single)

@@ -77,7 +77,7 @@ class Synthetic:
         return tuple(x.to(self._place, non_blocking=True, copy=True) for x in inputs), labels
 
 
-class Loaded:
+class LoaderFeed:
     def __init__(
         self, job: MeasureJob, settings: TrainingSettings, device: Device, training: bool
     ) -> None:
@@ -138,7 +138,7 @@ def open_feed(
 ) -> Feed:
     if settings.data == "synthetic":
         return Synthetic(job, settings, module, device, training)
-    return Loaded(job, settings, device, training)
+    return LoaderFeed(job, settings, device, training)
 
 
 def _dataset(

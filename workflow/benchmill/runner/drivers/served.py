@@ -1,1 +1,0 @@
-from benchmill.tasks.generation.served_driver import run_round  # noqa: F401

@@ -1,1 +1,0 @@
-from benchmill.runtimes.openvino.library import import_openvino  # noqa: F401

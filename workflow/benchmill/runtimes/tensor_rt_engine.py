@@ -1,1 +1,0 @@
-from benchmill.runtimes.tensorrt.build import build_engine  # noqa: F401
