@@ -1,6 +1,7 @@
 """What a speed-up is measured against, and what may be compared or chosen at all."""
 
 import json
+import re
 
 import pytest
 
@@ -38,9 +39,9 @@ def test_the_baseline_is_the_fastest_plain_fp32_that_does_the_job(tmp_path):
     bounded = command("recommend", file, "--max-latency", 20).stdout
     assert "5.00 times as fast as pytorch fp32, batch 1, threads=1 (" in bounded
     command("report", tmp_path)
-    latency, throughput = (tmp_path / "report.md").read_text().split("highest throughput", 1)
-    assert "4.00 times as fast as pytorch fp32, threads=1 (" in latency
-    assert "4.00 times as fast as pytorch fp32, batch 64 (" in throughput
+    page = (tmp_path / "report.md").read_text()
+    assert "4.00 times as fast as pytorch fp32, batch 64 (" in page
+    assert re.search(r"4.00 \(.*\| pytorch fp32, batch 1, threads=1 \|", page)
 
 
 def test_without_pytorch_it_is_another_fp32_and_without_fp32_there_is_no_ratio():
@@ -87,7 +88,7 @@ def test_a_trained_model_that_was_calibrated_on_noise_is_never_chosen(tmp_path, 
     command("report", tmp_path)
     page = (tmp_path / "report.md").read_text().replace("\\", "")
     assert text.startswith(f"m on NVIDIA L4: onnxruntime {best}, batch 1\n")
-    assert f"lowest latency with onnxruntime {best}" in page
+    assert f"**m: onnxruntime {best}, batch 1**" in page
     assert ("run --data" in text) == ("Run it with --data" in page) == (best == "fp32")
 
 

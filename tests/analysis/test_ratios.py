@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from benchmill.report import terminal
+from benchmill.report.targets import show_run
 from benchmill.results.csvfile import read_rows
 from benchmill.table.derived import with_derived
 from benchmill.table.measurements import group
@@ -57,9 +57,11 @@ def test_other_groups_are_not_paired(other):
 )
 def test_recommend_and_the_report_give_the_interval(tmp_path, narrow, words):
     file = saved(tmp_path, [*member("fp32", 100, 1), *narrow])
-    assert words.format("pytorch fp32, batch 8") in command("recommend", file).stdout
+    assert words.format("pytorch fp32, batch 8") in " ".join(
+        command("recommend", file).stdout.split()
+    )
     command("report", tmp_path)
-    assert words.format("pytorch fp32") in (tmp_path / "report.md").read_text()
+    assert words.format("pytorch fp32, batch 8")[1:] in (tmp_path / "report.md").read_text()
 
 
 @pytest.mark.parametrize(("rate", "speedup", "flagged"), [(90, 1.03, False), (200, 1.005, True)])
@@ -73,8 +75,8 @@ def test_tables_show_the_speedup_and_compare_ignores_it(tmp_path, capsys):
     rows[-1].flags = "split-group"
     save(tmp_path / "a", rows)
     save(tmp_path / "b", [*member("fp32", 100, 1), *member("fp16", 150, 9)])
-    terminal.show(tmp_path / "a", rows)
-    assert "2.00 (1.98 to 2.02)" in capsys.readouterr().out
+    show_run(tmp_path / "a", rows)
+    assert "2.00 ±1%" in capsys.readouterr().out
     command("report", tmp_path / "a", tmp_path / "b", "--output", tmp_path)
     for name in ("report.md", "report.html"):
         page = (tmp_path / name).read_text()

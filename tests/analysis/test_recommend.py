@@ -63,10 +63,18 @@ def test_when_nothing_fits_it_names_the_bound_and_how_far_it_must_give(recommend
     assert "smoke, invalid" in record["note"]
 
 
-@pytest.mark.parametrize(("spread", "tied"), [(0.01, ""), (0.1, "onnxruntime-fp32-1")])
-def test_ties(recommend, spread, tied):
-    rows = option("pytorch-fp32-1", 105, spread) + option("onnxruntime-fp32-1", 100, spread)
-    assert recommend(rows)[0]["tied_with"] == tied
+@pytest.mark.parametrize(
+    ("rate", "spread", "tied", "note"),
+    [
+        (105, 0.01, "", ""),
+        (101, 0.01, "onnxruntime-fp32-1", "tied with (onnxruntime fp32, batch 1)"),
+        (105, 0.1, "", "too few repeats to tell it from (onnxruntime fp32, batch 1)"),
+    ],
+)
+def test_too_few_repeats_is_no_tie(recommend, rate, spread, tied, note):
+    rows = option("pytorch-fp32-1", rate, spread) + option("onnxruntime-fp32-1", 100, spread)
+    (record,) = recommend(rows)
+    assert (record["tied_with"], record["note"].partition("copies")[0].strip(". ")) == (tied, note)
 
 
 def test_other_workloads_are_no_rivals_and_untimed_copies_are_said(recommend):

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from benchmill.results.run import Run, TargetFiles
+from benchmill.results.run import RunInfo, TargetFiles
 from benchmill.spec.jobs import JOB_FILE
 from tests.analysis.made import command, ended, figure, records, saved
 from tests.support import job_for
@@ -21,14 +21,15 @@ def offer(tmp_path):
     plan, job = job_for(tmp_path, model="m", models=models)
     (job.folder / JOB_FILE).write_text(job.model_dump_json())
     files = {"the one": TargetFiles.of(plan.folder, job.folder, None)}
-    Run(name="r", config={}, software={}, machines=[], targets=files).save(plan.folder)
+    RunInfo(name="r", config={}, software={}, machines=[], targets=files).save(plan.folder)
 
     def offer(**columns):
         row = figure("the one", 10, precision="fp32", **SHARED)
         saved(plan.folder, [row.model_copy(update=columns)])
         result = command("recommend", plan.folder)
         assert result.exit_code == 0
-        return shlex.split(result.stdout.partition("to ship it: ")[2])
+        offered = result.stdout.partition("to ship it: ")[2].replace("\\\n", "")
+        return shlex.split(offered.partition("\n")[0])
 
     return offer
 

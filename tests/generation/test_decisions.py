@@ -99,8 +99,14 @@ def test_the_report_plots_each_user_against_the_total_and_ttft_over_the_prompt(t
     measurements = group(rows)
     (section,) = generation.sections(measurements, Machines(measurements))
     lines = {chart.title.rpartition(": ")[2]: chart.data[0] for chart in section.charts}
-    users, first = lines["each user against the total"], lines["time to first token"]
+    users, first = lines["each user against the total"], lines["TTFT over the prompt"]
+    loads = next(chart for chart in section.charts if chart.title.endswith("time to first token"))
+    bars = dict(zip(loads.layout["yaxis"]["ticktext"], loads.data[0]["x"], strict=True))
+    assert bars == {"endpoint, 1 user": 50, "endpoint, 8 users": 150, "endpoint, 64 users": 900}
     assert (users["x"], users["y"]) == ([100, 50, 20], [95, 380, 1000])
     assert (first["x"], first["y"]) == ([512, 4096], [50, 400])
     command("report", saved(tmp_path, rows))
-    assert "generates most with 64 users: 1,000" in (tmp_path / "report.md").read_text()
+    assert (
+        "64 users**\n  - 1,000 ±0.9% tokens/s, slowest TTFT 2,700 ms"
+        in (tmp_path / "report.md").read_text()
+    )

@@ -6,7 +6,7 @@ import random
 
 from benchmarks.invented import Inventor
 from benchmill.results.csvfile import write_rows
-from benchmill.results.run import Run, TargetFiles
+from benchmill.results.run import RunInfo, TargetFiles
 from benchmill.results.samples import CaseSamples, DeviceSamples, Reading, Repeat, Samples, Series
 from tests.analysis.made import ended, figure
 
@@ -38,7 +38,7 @@ def save(folder, rows, name=None, software=None, config=None, nodes=False):
             own.log = f"{own.folder}/log"
             (folder / own.folder).mkdir(parents=True, exist_ok=True)
             (folder / own.log).write_text(f"{LOG}{row.node}: {row.reason}\n")
-    run = Run(
+    run = RunInfo(
         name=name or folder.name,
         config=config or {"benchmarks": {"b": {"task": "matmul"}}},
         software=software or {"torch": "2.14.1"},

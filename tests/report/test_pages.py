@@ -65,10 +65,8 @@ def test_the_findings_and_their_evidence(tmp_path):
     page = report(saved(tmp_path, rows).parent)
     for text in (page.text, page.markdown):
         assert "2 targets: 2 ok" in text
-        assert (
-            "has the lowest latency with tensorrt fp32: 2 ms, 4.00 times as fast as pytorch fp32 "
-            "(95% interval 3.95 to 4.05, unpaired)" in text
-        )
+        assert "tensorrt fp32, batch 1" in text
+        assert "4.00 times as fast as pytorch fp32, batch 1 (95% interval 3.95 to 4.05" in text
         assert "Copies were not timed" in text
     assert list(page.data) == ["inference", "figures"]
     bars = page.data["inference"][0]["data"][0]

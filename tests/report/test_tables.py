@@ -4,7 +4,7 @@ import csv
 
 import pytest
 
-from benchmill.report.terminal import show, target_line
+from benchmill.report.targets import show_run, target_line
 from benchmill.table.wide import write_tables
 from benchmill.table.words import tally
 from tests.analysis.made import ended, figure
@@ -53,9 +53,9 @@ def test_the_terminal_shows_a_sweeps_best_case_and_the_log_of_the_node_that_fail
 ):
     rows = [*SWEEP, figure("t", 250), ended("t", "failed", node="n1", reason="[red]on purpose")]
     save(tmp_path, rows, nodes=True)
-    show(tmp_path, rows)
+    show_run(tmp_path, rows)
     printed = capsys.readouterr().out
-    assert "9 TFLOP/s ±0.9% at size=2, of 2 cases" in printed
+    assert "9 TFLOP/s ±0.9%  size=2, of 2 cases" in printed
     assert "oom: mm: too large for memory, no failure: size=3" in printed
     assert f"failed: t n1 cuda:0: [red]on purpose (log: {tmp_path}/t/1/n1/log)" in printed
 

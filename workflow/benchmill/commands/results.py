@@ -11,7 +11,6 @@ from typing import Annotated, Any
 import typer
 
 from benchmill.commands import Csv
-from benchmill.report import foreign_reports
 from benchmill.results.csvfile import RESULTS_FILE, ResultsError, collector_paused
 from benchmill.spec.text import printable
 from benchmill.table.sources import load_source, load_sources
@@ -86,6 +85,7 @@ def report(
     ] = None,
 ) -> None:
     """Write report.html and report.md for one run, or for several side by side."""
+    from benchmill.plan.ownership import foreign_reports
     from benchmill.report.pages import write_pages
 
     with exit_on_bad_results():
@@ -126,20 +126,18 @@ def recommend(
     csv: Csv = False,
 ) -> None:
     """Name each model's fastest runtime, precision and batch size within your bounds."""
-    from benchmill.commands.advice import show_with_exports
-    from benchmill.table import choices as analysis
-    from benchmill.table.generation_choices import recommend_generation
+    from benchmill.deploy.recommend import advice_for, show_advice, write_advice
+    from benchmill.table.choices import Bounds
+    from benchmill.table.sources import load_source
 
-    bounds = analysis.Bounds(max_latency, max_error, max_top1_loss, max_memory, max_ttft, max_tpot)
+    bounds = Bounds(max_latency, max_error, max_top1_loss, max_memory, max_ttft, max_tpot)
     with exit_on_bad_results():
         source = load_source(results)
-        advice = analysis.recommend(source.measurements, bounds)
-        advice += recommend_generation(source.measurements, bounds)
-        if not advice:
-            raise ResultsError(
-                f"{source.file}: has no inference results, and none of generation, to choose from"
-            )
-    show_with_exports(advice, source, csv)
+        advice = advice_for(source, bounds)
+    if csv:
+        write_advice(advice)
+    else:
+        show_advice(advice, source)
     raise typer.Exit(int(any(one.best is None for one in advice)))
 
 

@@ -1,6 +1,5 @@
 """Commands that plan and run a config."""
 
-import json
 import sys
 import time
 from collections import Counter
@@ -50,7 +49,7 @@ def run(
     from benchmill.config.quick import require_data_used, with_data
     from benchmill.deploy.quick import load_argument, require_loadable, save_config
     from benchmill.pipeline.launch import launch
-    from benchmill.pipeline.ownership import require_own_folder
+    from benchmill.plan.ownership import require_own_folder
 
     flags, more_pairs = _take_config_pairs(context.args)
     with exit_on_bad_input():
@@ -63,7 +62,7 @@ def run(
             print(f"The config of this run is {save_config(native)}; edit it to measure more.")
     ending = launch(suite, flags, verbose)
     if model and ending.results:
-        from benchmill.commands.advice import show_fastest
+        from benchmill.deploy.recommend import show_fastest
 
         show_fastest(ending.results)
     raise typer.Exit(ending.exit_code)
@@ -74,7 +73,9 @@ def plan(config: ConfigOrModel, pairs: Pairs = None, csv: Csv = False) -> None:
     """List a config's targets and estimate how long a run takes, without running anything."""
     from benchmill.deploy.quick import load_argument
     from benchmill.plan.estimate import describe_estimate, describe_shortages
-    from benchmill.table.measurements import chosen_settings
+    from benchmill.report.terminal import console, say
+    from benchmill.table.measurements import chosen_settings, pluralize
+    from benchmill.table.words import setting_text
 
     with exit_on_bad_input():
         suite = load_argument(config, parse_overrides(pairs or [])).suite
@@ -87,15 +88,15 @@ def plan(config: ConfigOrModel, pairs: Pairs = None, csv: Csv = False) -> None:
     if csv:
         print_csv(PLAN_COLUMNS, records)
         return
-    width = max(len(record["target"]) for record in records)
+    out = console()
     for record in records:
         chosen = chosen_settings(record["task"], record["params"])
-        params = json.dumps(chosen, ensure_ascii=False) if chosen else ""
-        print(f"{record['target']:{width}}  {printable(params)}".rstrip())
+        words = (setting_text(key, value) for key, value in chosen.items())
+        say(out, "  ".join([record["target"], *words]))
     bound = describe_bound(selected, fleet=suite.fleet is not None)
-    print(f"{len(records)} target{'s' if len(records) != 1 else ''}: {bound}", flush=True)
+    say(out, f"{pluralize(len(records), 'target')}: {bound}")
     with exit_on_bad_input():
-        print(describe_estimate(suite))
+        say(out, describe_estimate(suite))
 
 
 @commands.command()
@@ -103,7 +104,7 @@ def status(
     results: Annotated[Path, typer.Argument(help="A run's folder, or its results.csv.")],
 ) -> None:
     """Count the targets that are done, running, failed and left, during a run or after it."""
-    from benchmill.pipeline.progress import STAGES, progress_of
+    from benchmill.plan.progress import STAGES, progress_of
 
     with exit_on_bad_input():
         try:
@@ -156,18 +157,14 @@ def clean(
 @commands.command()
 def doctor() -> None:
     """Say what this machine can run, and why not."""
-    from rich import box
-    from rich.table import Table
-
     from benchmill.doctor import examine
-    from benchmill.report.terminal import console
+    from benchmill.report.terminal import console, say
 
-    findings = list(examine())
-    table = Table(box=box.SIMPLE, show_header=False, pad_edge=False, show_edge=False)
+    out, findings = console(), list(examine())
+    width = max(len(finding.subject) for finding in findings)
     for finding in findings:
-        style = "red" if finding.verdict == "problem" else None
-        table.add_row(finding.subject, finding.verdict, finding.detail, style=style)
-    console().print(table)
+        start = f"{finding.subject:{width}}  {finding.verdict:7}  "
+        say(out, start + finding.detail, "red" * (finding.verdict == "problem"), hang=len(start))
     raise typer.Exit(int(any(finding.verdict == "problem" for finding in findings)))
 
 

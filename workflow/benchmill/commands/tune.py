@@ -12,7 +12,7 @@ from benchmill.commands import ConfigOrModel, Data, Pairs
 from benchmill.commands.results import MaxError, MaxLatency, MaxMemory, MaxTop1Loss
 from benchmill.commands.shipping import exit_on_failure
 from benchmill.config import parse_overrides
-from benchmill.pipeline.pauses import active_time, pausing
+from benchmill.runner.pauses import active_time, pausing
 
 commands = typer.Typer()
 
@@ -66,9 +66,9 @@ def tune(
       benchmill tune hf:ID --data sentences.csv --max-top1-loss 1 --output shipped
     """
     deadline = active_time() + budget
-    from benchmill.commands.advice import export_offer
     from benchmill.deploy.export import package
     from benchmill.deploy.export.terminal import show_package
+    from benchmill.deploy.recommend import export_offer
     from benchmill.deploy.tune import answer, space
     from benchmill.deploy.tune.start import start
     from benchmill.table.choices import Bounds, has_random_weights

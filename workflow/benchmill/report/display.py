@@ -14,7 +14,7 @@ from benchmill.plan.aggregate import RunManifest, TargetEntry, rows_of
 from benchmill.plan.bounds import format_duration
 from benchmill.plan.estimate import TimeLeft, estimate_jobs
 from benchmill.plan.plan import Plan
-from benchmill.report import terminal
+from benchmill.report import targets, terminal
 from benchmill.report.capture import Capture
 from benchmill.results.outcome import LOG_FILE, RESULT_FILE, Outcome, read_outcome
 from benchmill.spec.text import printable
@@ -181,7 +181,7 @@ class Tracker:
             seconds = (outcome.ended or 0) - (outcome.started or 0)
             self._print(f"built: {name}, in {format_duration(seconds)}", "dim")
             return
-        line = terminal.failure_line(outcome.status, name, outcome.reason, folder / LOG_FILE)
+        line = targets.failure_line(outcome.status, name, outcome.reason, folder / LOG_FILE)
         self._print(line, "red")
         if not self._plan.shares_jobs:  # There, the targets' own jobs still run, and say so.
             for target, entry in self._targets.items():
@@ -193,9 +193,12 @@ class Tracker:
         self._done += 1
         rows, log = rows_of(entry) or ([entry.fallback], None)
         varied = self._varied(entry.fallback)
-        line = terminal.target_line(rows, varied, log, with_node=self._plan.fleet)
+        line = targets.target_line(rows, varied, log, with_node=self._plan.fleet)
         style = "red" if any(row.fails for row in rows) else None
         self._print(f"[{self._done}/{self._count}] {line}", style)
 
     def _print(self, line: str, style: str | None = None) -> None:
-        self._out.print(line, style=style, soft_wrap=True)
+        if style == "red":  # A failure stays on one line, for grep.
+            self._out.print(line, style=style, soft_wrap=True)
+        else:
+            terminal.say(self._out, line, style or "")

@@ -10,9 +10,11 @@ from benchmill.accept.verdicts import Verdict
 from benchmill.report.charts.drawing import Machines
 from benchmill.report.evidence import Evidence
 from benchmill.results.rows import UNITS
+from benchmill.spec.cases import CaseKind
+from benchmill.table.choices import Speedups
 from benchmill.table.measurements import Measurement, group_by, list_text, unit_of, value_text
 from benchmill.table.ratios import baseline_of, speed_ratio, speedup_text
-from benchmill.table.words import device_text, metric_title, operation_of
+from benchmill.table.words import device_text, metric_title, operation_of, short_names
 
 _METRICS = (
     "latency_mean", "latency_p99", "step_time", "throughput", "busbw", "algbw", "bandwidth",
@@ -63,15 +65,16 @@ class Failure:
         return list_text(self.targets)
 
 
-def metric_tables(measurements: Sequence[Measurement]) -> Iterator[Table]:
+def metric_tables(measurements: Sequence[Measurement], speedups: Speedups) -> Iterator[Table]:
     """One for each task. Epochs are left to their curves."""
     shown = [
         m
         for m in measurements
         if m.ok
-        and not m.row.case.startswith("epoch=")
+        and m.row.kind != CaseKind.EPOCH
         and any(name in _METRICS or name not in UNITS for name in m.metrics)
     ]
+    short = short_names({m.row.target for m in measurements})
     for task, own in group_by(shown, lambda m: m.row.task).items():
         texts = {"run": [m.source for m in own], "operation": list(map(operation_of, own))}
         texts |= {name: [str(getattr(m.row, name) or "") for m in own] for name in _SETTINGS}
@@ -81,18 +84,27 @@ def metric_tables(measurements: Sequence[Measurement]) -> Iterator[Table]:
             texts[name] = cells if len(set(cells)) > 1 or cells[0].startswith("median of") else []
         if set(texts["ranks"]) <= {"1", ""}:
             del texts["ranks"]
-        texts["flags"] = [" ".join(m.flags) for m in own]
-        units = {name: row.unit for m in own for name, row in m.metrics.items()}
+        units = {name: row.unit for m in own for name, row in m.metrics.items()} | {"speedup": ""}
         names = [*(x for x in units if x not in UNITS), *(x for x in _METRICS if x in units)]
         titles = {name: metric_title(name, units[name]) for name in names}
         if "flops" in titles and any(m.row.precision == "int8" for m in own):
             titles["flops"] = "flops (TFLOP/s, TOP/s)"
         metrics = {title: [m.shown(name) for m in own] for name, title in titles.items()}
-        if "speedup" in titles:
-            metrics[titles["speedup"]] = list(map(speedup_text, own))
-        texts |= metrics | {"paired with": list(map(baseline_of, own))}
-        texts["target"] = [m.row.target for m in own]
+        ratios, baselines = zip(*(_speedup_cells(m, speedups) for m in own), strict=True)
+        metrics[titles["speedup"]] = list(ratios)
+        texts |= metrics | {"against": list(baselines), "flags": [" ".join(m.flags) for m in own]}
+        # A model's row has its settings in columns, so the end of its name is enough.
+        texts["target"] = [short[m.row.target] if m.row.model else m.row.target for m in own]
         yield Table.of(task.capitalize(), texts, [*metrics, "batch_size", "ranks"])
+
+
+def _speedup_cells(m: Measurement, speedups: Speedups) -> tuple[str, str]:
+    """Return its speed-up, and the baseline of that."""
+    if speedups.is_baseline(m):
+        return "1 (baseline)", ""
+    if found := speedups.of(m):
+        return found.ratio.cell, found.baseline
+    return speedup_text(m), baseline_of(m)
 
 
 def _place(m: Measurement, column: str) -> str:

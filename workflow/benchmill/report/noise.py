@@ -1,4 +1,4 @@
-"""How wide the intervals of `noisy` targets are, and which setting limits them."""
+"""Say how wide the intervals of `noisy` targets are, and the one step that narrows them."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,10 @@ from collections.abc import Sequence
 from benchmill.report.evidence import Evidence
 from benchmill.spec.settings import Effort
 from benchmill.table.measurements import Measurement, pluralize, relative_width
-from benchmill.timing.stopping import MAX_REPEATS, USUAL_REPEATS
+from benchmill.timing.stopping import MAX_REPEATS
+
+# Nobody waits longer than this many times the first run for a narrower interval.
+_MAX_FACTOR = 5
 
 
 def noise_advice(measurements: Sequence[Measurement], evidence: Evidence) -> str:
@@ -16,23 +19,22 @@ def noise_advice(measurements: Sequence[Measurement], evidence: Evidence) -> str
     if not widths:
         return ""
     widest = max(widths, key=widths.__getitem__)
-    width, repeats = widths[widest], widest.row.repeats or 1
     count = len({(m.source, m.row.target) for m in widths})
-    span = " to ".join(dict.fromkeys(f"±{x:.1%}" for x in (min(widths.values()), width)))
-    return (
-        f"{pluralize(count, 'target')} at {span}. The widest is {widest.row.target}, after "
-        f"{repeats} processes: {_remedy(evidence.effort(widest), width, repeats)}."
-    )
+    span = " to ".join(dict.fromkeys(f"±{x:.1%}" for x in (min(widths.values()), widths[widest])))
+    step = _next_step(widest, evidence.effort(widest) or Effort(), widths[widest])
+    return f"{pluralize(count, 'target')} at {span}. {step}"
 
 
-def _remedy(effort: Effort | None, width: float, repeats: int) -> str:
-    if effort is None:
-        return "raise `repeats` if it is a number, and otherwise `budget`"
-    if effort.repeats != "auto" or repeats >= MAX_REPEATS:
-        setting = "raise `repeats`"
-    else:
-        setting = f"raise `budget` above {effort.budget:g} s"
-        if effort.timeout and repeats >= USUAL_REPEATS:
-            setting += ", and keep `timeout` over twice the budget"
-    needed = max(math.ceil(repeats * (width / effort.tolerance) ** 2), repeats + 1)
-    return f"{setting}; ±{effort.tolerance * 100:g}% would take up to about {needed:,} processes"
+def _next_step(m: Measurement, effort: Effort, width: float) -> str:
+    goal, repeats = f"±{effort.tolerance * 100:g}%", m.row.repeats or 1
+    if "shared-device" in m.flags:
+        return "Another process was using the device: stop it, and measure again."
+    # With few repeats, most of the width is Student's t, which a few more bring down.
+    factor = 3 if repeats < 4 else max(math.ceil((width / effort.tolerance) ** 2), 2)
+    if factor > _MAX_FACTOR or repeats * factor > MAX_REPEATS:
+        return f"This machine is too noisy for {goal}: measure again on an idle one."
+    if effort.repeats != "auto":
+        return f"To come closer to {goal}, set repeats to {repeats * factor}."
+    budget = effort.budget * factor
+    timeout = f" and timeout to {2 * budget:g}" * (0 < (effort.timeout or 0) < 2 * budget)
+    return f"To come closer to {goal}, set budget to {budget:g}{timeout}."

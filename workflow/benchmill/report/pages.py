@@ -10,7 +10,6 @@ from typing import Any
 import jinja2
 import yaml
 from markupsafe import Markup
-from plotly.offline import get_plotlyjs
 
 from benchmill.accept.expected import Expected
 from benchmill.accept.findings import Kind
@@ -28,15 +27,13 @@ from benchmill.report.charts import (
 )
 from benchmill.report.charts.drawing import Machines
 from benchmill.report.evidence import Evidence
-from benchmill.report.generation import about_generation
 from benchmill.report.noise import noise_advice
 from benchmill.results.csvfile import collector_paused
 from benchmill.results.files import write_text
 from benchmill.spec.secrets import masked, redacted
 from benchmill.spec.text import printable
-from benchmill.table.choices import Bounds, recommend
-from benchmill.table.measurements import list_text, median_devices
-from benchmill.table.ratios import baseline_of
+from benchmill.table.choices import Bounds, Speedups, recommend
+from benchmill.table.measurements import group_by, list_text, median_devices
 from benchmill.table.sources import Source
 from benchmill.table.words import FLAG_MEANINGS, devices_text, tally
 
@@ -44,6 +41,7 @@ from benchmill.table.words import FLAG_MEANINGS, devices_text, tally
 _MAX_LINES = 30_000
 _MAX_MODELS = 300
 _MAX_CARDS = 10
+_MAX_ANSWERS = 6
 # GitHub takes 65,536 characters in a pull request's text or a comment.
 _MARKDOWN_CHARACTERS = 60_000
 _MARKDOWN_LINES = (60, 20, 5, 1)
@@ -94,9 +92,6 @@ def _content(sources: Sequence[Source], folder: Path) -> dict[str, Any]:
         *summary.about_failures([f for f in failures if not explained.issuperset(f.targets)]),
         *summary.about_devices(findings, inspections),
         *summary.about_machines(shared),
-        *summary.about_models(advice, machines),
-        *about_generation(everything, machines),
-        *summary.about_training(middle, machines),
         *summary.about_hardware(middle, machines),
         *history.about_steps(past),
         *summary.cautions(everything, advice),
@@ -106,18 +101,19 @@ def _content(sources: Sequence[Source], folder: Path) -> dict[str, Any]:
     by_device = list(devices.sections(everything, [finding for _, finding in findings], evidence))
     models = list(dict.fromkeys(m.row.model for m in middle if m.row.model))
     first = set(models[:_MAX_MODELS])
-    charted = [m for m in middle if m.row.model in first]
+    charted = group_by((m for m in middle if m.row.model in first), lambda m: m.display.section)
+    speedups = Speedups(advice)
     by_task = [
-        *inference.sections(charted, [a for a in advice if a.model in first], machines, evidence),
-        *operators.sections(charted, machines, evidence),
-        *generation.sections(charted, machines),
-        *training.sections(charted, machines),
+        *inference.sections(charted.get("inference", []), speedups, machines, evidence),
+        *operators.sections(charted.get("inference", []), machines, evidence),
+        *generation.sections(charted.get("generation", []), machines),
+        *training.sections(charted.get("training", []), machines),
         *sweeps.sections(middle, machines),
         *roofline.sections(middle, machines),
         history.trend_section(past),
     ]
     sections = [*by_device, *by_task] if findings else [*by_task, *by_device]
-    brief = list(listings.metric_tables(middle))
+    brief = list(listings.metric_tables(middle, speedups))
     in_full = len(middle) < sum(m.ok for m in everything) <= _MAX_LINES
     listed = any(sentence.section == "findings" for sentence in sentences)
     return {
@@ -125,8 +121,11 @@ def _content(sources: Sequence[Source], folder: Path) -> dict[str, Any]:
         "runs": [_about(source, past.warnings) for source in sources],
         "sentences": [
             *summary.about_verdicts(judged),
-            *sorted(sentences, key=lambda sentence: sentence.tone != "problem"),
+            *(sentence for sentence in sentences if sentence.tone == "problem"),
         ],
+        "answers": summary.answers(advice, machines),
+        "most_answers": _MAX_ANSWERS,
+        "remarks": [sentence for sentence in sentences if sentence.tone != "problem"],
         "verdicts": listings.verdicts_table([(name, one.verdicts) for name, one in judged]),
         "findings": listings.findings_table(findings if listed else []),
         "failures": failures,
@@ -135,9 +134,8 @@ def _content(sources: Sequence[Source], folder: Path) -> dict[str, Any]:
         "trend": history.trend_table(past),
         "sections": [section for section in sections if section.charts],
         "uncharted": len(models) - len(first),
-        "paired": any(map(baseline_of, middle)),
         "brief_tables": brief,
-        "tables": list(listings.metric_tables(everything)) if in_full else brief,
+        "tables": list(listings.metric_tables(everything, speedups)) if in_full else brief,
         "unmeasured": listings.unmeasured_table(everything),
         "flags": {f: FLAG_MEANINGS.get(f, "") for f in summary.flag_counts(everything)},
     }
@@ -188,7 +186,7 @@ def _machines(machines: Sequence[dict[str, Any]]) -> list[str]:
 
 
 def _environment(**options: Any) -> jinja2.Environment:
-    return jinja2.Environment(
+    environment = jinja2.Environment(
         loader=jinja2.PackageLoader("benchmill.report"),
         trim_blocks=True,
         lstrip_blocks=True,
@@ -196,19 +194,32 @@ def _environment(**options: Any) -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
         **options,
     )
+    environment.filters |= {"script_json": _script_json, "sentence": _sentence}
+    return environment
+
+
+def _sentence(text: str) -> str:
+    """Make a sentence of a terminal's line, without the backticks that mark its keys."""
+    return text and f"{text[0].upper()}{text[1:]}.".replace("`", "")
 
 
 def _html(content: dict[str, Any]) -> str:
-    environment = _environment(autoescape=True)
-    environment.filters["script_json"] = _script_json
     assets = resources.files("benchmill.report") / "templates"
-    return environment.get_template("report.html.j2").render(
-        content,
-        most_cards=_MAX_CARDS,
-        plotly=Markup(get_plotlyjs()) if content["sections"] else "",
-        style=Markup((assets / "report.css").read_text(encoding="utf-8")),
-        script=Markup((assets / "report.js").read_text(encoding="utf-8")),
+    return (
+        _environment(autoescape=True)
+        .get_template("report.html.j2")
+        .render(
+            content,
+            most_cards=_MAX_CARDS,
+            plotly=Markup(_plotly_script()) if content["sections"] else "",
+            style=Markup((assets / "report.css").read_text(encoding="utf-8")),
+            script=Markup((assets / "report.js").read_text(encoding="utf-8")),
+        )
     )
+
+
+def _plotly_script() -> str:
+    return (resources.files("plotly") / "package_data/plotly.min.js").read_text(encoding="utf-8")
 
 
 def _script_json(value: object) -> Markup:

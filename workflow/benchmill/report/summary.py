@@ -9,19 +9,19 @@ from typing import Literal
 from benchmill.accept.findings import Finding, Kind
 from benchmill.accept.fleet import Inspection
 from benchmill.accept.verdicts import host_list
+from benchmill.report.advice import Answer, answer_to, title_of
 from benchmill.report.charts.drawing import Machines
 from benchmill.report.inspection import sensitivity_text
 from benchmill.report.listings import Failure
 from benchmill.report.verdicts import tally_text
 from benchmill.results.rows import Row
 from benchmill.table.ceilings import peak_share
-from benchmill.table.choices import Advice, Option, data_note, has_random_weights, tied
+from benchmill.table.choices import Advice, data_note, untimed_copies
 from benchmill.table.measurements import (
     Measurement,
     amount_text,
     group_by,
     list_text,
-    number_text,
     pluralize,
     relative_width,
 )
@@ -32,6 +32,8 @@ from benchmill.table.words import FLAG_MEANINGS
 _MAX_MODELS = 4
 _MAX_PROBLEMS = 4
 _LONGEST_REASON = 160
+# These have sentences of their own, but for the last: a sweep starts in the caches on purpose.
+_TOLD_ELSEWHERE = ("smoke", "noisy", "no-speedup", "cache-resident")
 _EVIDENCE = {Kind.FAILING: "failures", Kind.THROTTLED: "power", Kind.ECC: ""}
 _EVIDENCE |= dict.fromkeys((Kind.UNHEALTHY, Kind.WRONG_RESULT, Kind.ODD), "findings")
 
@@ -114,66 +116,14 @@ def about_machines(metrics: Sequence[dict[str, Measurement]]) -> Iterator[Senten
             yield Sentence("result", name, text, "side-by-side")
 
 
-def about_models(advice: Sequence[Advice], machines: Machines) -> Iterator[Sentence]:
-    """Of several machines, each model is given on its fastest."""
-    models = list(
-        group_by((one for one in advice if one.best), lambda a: (a.model, a.workload)).values()
-    )
-    for alternatives in models[:_MAX_MODELS]:
-        one = max(alternatives, key=lambda one: one.options[0].throughput)
-        options = one.options
-        single = [o for o in options if o.measurement.row.scenario == "online"]
-        clauses = []
-        if single and single[0].measurement.positive("latency_mean"):
-            time = amount_text(single[0].measurement.metrics["latency_mean"])
-            clause = f"has the lowest latency with {single[0].name}: {time}{_against(one, single)}"
-            clauses.append(clause.replace(", batch 1", ""))
-        if not clauses or single[0] is not options[0]:
-            rate = f"{number_text(options[0].throughput)} samples/s"
-            against = _against(one, options)
-            clauses.append(f"has its highest throughput with {options[0].name}: {rate}{against}")
-        lead = one.model + (f" ({one.workload})" if one.workload else "")
-        lead += f" on {machines.name(options[0].measurement)}" * machines.several
-        if "forward-pass" in options[0].measurement.flags:
-            lead += ", in one forward pass that generates no text,"
-        yield Sentence("result", lead, f"{'. It '.join(clauses)}.", "inference")
-    if (rest := len(models) - _MAX_MODELS) > 0:
-        text = "below. The command benchmill recommend chooses for each, within your bounds."
-        yield Sentence("result", pluralize(rest, "more model"), text, "inference")
-
-
-def _against(advice: Advice, options: Sequence[Option]) -> str:
-    """How the first stands to plain fp32, and to the next best."""
-    best, parts = options[0], [""]
-    plain = advice.baseline_for(best)
-    if plain and plain is not best:
-        batch = f"batch {best.measurement.row.batch_size or 1}"
-        name = ", ".join(part for part in plain.name.split(", ") if part != batch)
-        parts.append(best.over(plain).against(name))
-    if best.error and best.measurement.row.precision != "fp32":
-        weights = " on random weights" * has_random_weights(best.measurement)
-        parts.append(f"with an output error of {best.error:.2g}{weights}")
-    if len(options) > 1 and options[1] is not plain and tied(best, options[1]):
-        parts.append(f"though it is tied with {options[1].name}")
-    return ", ".join(parts)
-
-
-def about_training(measurements: Sequence[Measurement], machines: Machines) -> Iterator[Sentence]:
-    trained = [
-        m for m in measurements if m.display.section == "training" and m.headline and not m.smoke
-    ]
-    for model, own in list(group_by(trained, lambda m: m.row.model).items())[: _MAX_MODELS // 2]:
-        best = max(own, key=lambda m: m.speed)
-        assert best.headline
-        ranks = best.row.ranks or 1
-        text = f"trains at {'up to ' * (len(own) > 1)}{amount_text(best.headline)}"
-        text += f" in {best.row.precision}, batch {best.row.batch_size}"
-        text += f", on {ranks} ranks" * (ranks > 1)
-        if share := best.positive("scaling_efficiency"):
-            ends = _share_interval(share, best.metrics["scaling_efficiency"])
-            text += f", which is {share:.0%} of perfect scaling ({ends})"
-        lead = model + f" on {machines.name(best)}" * machines.several
-        yield Sentence("result", lead, f"{text}.", "training")
+def answers(advice: Sequence[Advice], machines: Machines) -> list[Answer]:
+    """Return the choice for each model and workload. Of several machines, the fastest counts."""
+    chosen = {one.best: one for one in advice if one.best}
+    found = []
+    for own in group_by(chosen, lambda best: title_of(best.measurement, "")).values():
+        best = max(own, key=lambda option: option.throughput)
+        found.append(answer_to(chosen[best], machines.name(best.measurement) * machines.several))
+    return found
 
 
 def about_hardware(measurements: Sequence[Measurement], machines: Machines) -> Iterator[Sentence]:
@@ -206,7 +156,7 @@ def cautions(measurements: Sequence[Measurement], advice: Sequence[Advice]) -> I
         text = "Its sizes are tiny, so its metrics mean nothing and nothing is recommended."
         yield Sentence("problem", "This is a smoke run.", text)
     chosen = [one.best.measurement for one in advice if one.best]
-    if any(m.row.device != "cpu" and m.settings.get("boundary") != "host" for m in chosen):
+    if any(map(untimed_copies, chosen)):
         text = "Set “boundary: host” to include the time to and from the GPU."
         yield Sentence("caution", "Copies were not timed.", text)
     for one in [one for one in advice if one.unchecked][:_MAX_MODELS]:
@@ -216,8 +166,7 @@ def cautions(measurements: Sequence[Measurement], advice: Sequence[Advice]) -> I
         yield Sentence(
             "caution", "A narrower precision gained nothing:", f"{list_text(slow)}.", "flags"
         )
-    # A sweep starts inside the caches on purpose.
-    if doubts := {f: n for f, n in counts.items() if f not in ("smoke", "cache-resident")}:
+    if doubts := {f: n for f, n in counts.items() if f not in _TOLD_ELSEWHERE}:
         listed = list_text(
             (f"{flag} ({pluralize(n, 'target')})" for flag, n in doubts.items()), most=6
         )

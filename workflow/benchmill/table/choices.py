@@ -1,9 +1,11 @@
-"""What to deploy: the highest throughput within the user's bounds. See docs/deploy.md."""
+"""Rank the ways to run each model, and choose the fastest within the user's bounds."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from statistics import median
+from typing import NamedTuple
 
 from benchmill.results.status import Status
 from benchmill.table.baselines import can_replace, plain
@@ -18,7 +20,8 @@ from benchmill.table.measurements import (
 )
 from benchmill.table.ratios import Ratio, group_of, paired_ratio
 from benchmill.table.speedups import missing_speedups
-from benchmill.table.workloads import name_of, samples_of, workload_of
+from benchmill.table.words import name_of
+from benchmill.table.workloads import samples_of, workload_of
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Bounds:
     tpot: float | None = None
 
 
+TIMES = ("latency", "ttft", "tpot")
 BOUND_WORDS = {
     "latency": ("latency", " ms"),
     "error": ("output error", ""),
@@ -45,9 +49,9 @@ BOUND_WORDS = {
 class Option:
     measurement: Measurement
     throughput: float
+    """Tokens a second where the task counts them, and otherwise samples."""
     width: float | None
     latency: float | None
-    latency_metric: str
     error: float | None
     top1_loss: float | None
     memory: float | None
@@ -57,6 +61,14 @@ class Option:
     @property
     def name(self) -> str:
         return name_of(self.measurement)
+
+    @property
+    def target(self) -> str:
+        return self.measurement.row.target
+
+    @property
+    def unit(self) -> str:
+        return "tokens/s" if self.measurement.positive("token_throughput") else "samples/s"
 
     def over(self, other: "Option") -> Ratio:
         """Return the ratio of the two throughputs, paired if the two took turns."""
@@ -83,25 +95,65 @@ class Advice:
     """The fastest first."""
     best: Option | None = None
     tied: list[Option] = field(default_factory=list)
+    """Those that the best is not shown to beat: ties, and those with too few repeats to tell."""
     notes: list[str] = field(default_factory=list)
     bounds: Bounds = Bounds()
     unchecked: list[Option] = field(default_factory=list)
     """Those that were timed, but cannot be chosen without real inputs."""
 
-    @property
-    def baseline(self) -> Option | None:
-        return self.baseline_for(self.best) if self.best else None
-
     def baseline_for(self, option: Option) -> Option | None:
         """Return the fastest plain fp32 that does an option's job, within the bounds if any is."""
-        rivals = {o.measurement: o for o in self.options}
-        able = (m for m in rivals if can_replace(m, option.measurement))
-        found = [rivals[m] for m in plain(able)]
+        able = (m for m in self._fp32 if can_replace(m, option.measurement))
+        found = [self._fp32[m] for m in plain(able)]
         return min(found, key=lambda o: bool(o.breaks(self.bounds)), default=None)
+
+    @cached_property
+    def _fp32(self) -> dict[Measurement, Option]:
+        return {o.measurement: o for o in self.options if o.measurement.row.precision == "fp32"}
+
+    def speedup(self, option: Option) -> "Speedup | None":
+        """Return an option's speed over its baseline's. Every page and table prints this one."""
+        baseline = self.baseline_for(option)
+        if baseline is None or baseline.target == option.target:
+            return None
+        return Speedup(baseline.name, option.over(baseline))
+
+
+class Speedup(NamedTuple):
+    baseline: str
+    """The settings of the fp32 that it is measured against."""
+    ratio: Ratio
+
+
+class Speedups:
+    """The speed-up of each model's target, on the median of its devices."""
+
+    def __init__(self, advice: Iterable[Advice]) -> None:
+        self._options = {
+            (one.source, option.target, one.device_name): (one, option)
+            for one in advice
+            for option in (*one.options, *one.unchecked)
+        }
+
+    def of(self, m: Measurement) -> Speedup | None:
+        found = self._options.get((m.source, m.row.target, m.row.device_name))
+        return found[0].speedup(found[1]) if found else None
+
+    def is_baseline(self, m: Measurement) -> bool:
+        """Tell whether it is the plain fp32 that its rivals are measured against."""
+        found = self._options.get((m.source, m.row.target, m.row.device_name))
+        rivals = found and len(found[0].options) + len(found[0].unchecked) > 1
+        return bool(found and rivals and found[0].baseline_for(found[1]) is found[1])
 
 
 def has_random_weights(m: Measurement) -> bool:
     return m.settings.get("weights") == "random"
+
+
+def untimed_copies(m: Measurement) -> bool:
+    """Tell whether the time to move a request to or from a GPU is missing from its row."""
+    applies = "boundary" in m.task.model_fields and m.row.device != "cpu"
+    return applies and m.settings.get("boundary") != "host"
 
 
 def needs_data(m: Measurement) -> bool:
@@ -119,59 +171,61 @@ def data_note(unchecked: Sequence[Option]) -> str:
 
 def speedup_over_plain(
     m: Measurement, measurements: Sequence[Measurement], bounds: Bounds = Bounds()
-) -> tuple[str, Ratio] | None:
+) -> Speedup | None:
     """Return the name of a target's baseline in its run, and its speed over that one's."""
-    for advice in recommend(measurements, bounds):
-        for option in advice.options:
-            row = option.measurement.row
-            if (row.target, row.device_name) == (m.row.target, m.row.device_name):
-                baseline = advice.baseline_for(option)
-                if baseline and baseline is not option:
-                    return baseline.name, option.over(baseline)
-    return None
+    return Speedups(recommend(measurements, bounds)).of(m)
+
+
+def serves(m: Measurement) -> bool:
+    """Tell whether its task answers requests, so that there is something to deploy."""
+    return "latency_p99" in m.task.metrics
 
 
 def recommend(measurements: Sequence[Measurement], bounds: Bounds) -> list[Advice]:
-    """One piece of advice for each model, workload and kind of device."""
-    inference = [m for m in measurements if m.display.section == "inference" and not m.row.case]
-    found = []
-    for (source, model), own in group_by(inference, lambda m: (m.source, m.row.model)).items():
-        invalid = [m for m in own if m.row.status == Status.INVALID]
-        wrong = {m.row.target for m in invalid}
-        usable = median_devices(
-            m for m in own if not m.smoke and m.row.target not in wrong and _rate(m)
-        )
-        for (workload, device), alternatives in group_by(
-            usable, lambda m: (workload_of(m), m.row.device_name)
-        ).items():
-            references = _top1_references(alternatives)
-            ranked = fastest_first([_option(m, references) for m in alternatives])
-            options = [option for option in ranked if not needs_data(option.measurement)]
-            advice = advise(Advice(model, workload, device, source, options), bounds)
-            advice.unchecked = [option for option in ranked if option not in options]
-            if advice.unchecked:
-                advice.notes.append(
-                    f"{data_note(advice.unchecked)}. Give real ones, with `benchmill run --data`"
-                )
-            found.append(advice)
-            if left_out := [name_of(m) for m in invalid if workload_of(m) == workload]:
-                advice.notes.append(f"left out as invalid: {list_text(map(_boxed, left_out))}")
-        answered = set(map(workload_of, usable))
-        for workload, rows in (group_by(own, workload_of) if usable else {"": own}).items():
-            if not usable or (workload not in answered and any(m.row.fails for m in rows)):
-                states = list_text("smoke" if m.ok and m.smoke else str(m.row.status) for m in rows)
-                note = f"it has no valid, real measurement; its rows are: {states}"
-                device = rows[0].row.device_name
-                found.append(Advice(model, workload, device, source, [], notes=[note]))
-    return found
+    """Return one piece of advice for each task, model, workload and kind of device or server."""
+    whole = (m for m in measurements if m.row.model and not m.row.case)
+    models = group_by(whole, lambda m: (m.source, m.row.task, m.row.model))
+    return [advice for own in models.values() for advice in _advice_for_model(own, bounds)]
+
+
+def _advice_for_model(own: Sequence[Measurement], bounds: Bounds) -> Iterator[Advice]:
+    source, model = own[0].source, own[0].row.model
+    wrong = {m.row.target for m in own if m.row.status == Status.INVALID}
+    usable = median_devices(m for m in own if not m.smoke and m.row.target not in wrong and rate(m))
+    timed = {m.row.target for m in usable}
+    failed = group_by((m for m in own if m.row.fails and m.row.target not in timed), workload_of)
+    for (workload, device), alternatives in group_by(
+        usable, lambda m: (workload_of(m), m.row.device_name)
+    ).items():
+        ranked = rank(alternatives)
+        options = [option for option in ranked if not needs_data(option.measurement)]
+        advice = advise(Advice(model, workload, device, source, options), bounds)
+        advice.unchecked = [option for option in ranked if needs_data(option.measurement)]
+        if advice.unchecked:
+            note = f"{data_note(advice.unchecked)}. Give real ones, with `benchmill run --data`"
+            advice.notes.append(note)
+        for status, ms in group_by(failed.get(workload, ()), lambda m: m.row.status).items():
+            advice.notes.append(
+                f"left out as {status}: {list_text(_boxed(name_of(m)) for m in ms)}"
+            )
+        yield advice
+    answered = set(map(workload_of, usable))
+    for workload, ms in (group_by(own, workload_of) if usable else {"": list(own)}).items():
+        if not usable or (workload in failed and workload not in answered):
+            states = list_text("smoke" if m.ok and m.smoke else str(m.row.status) for m in ms)
+            note = f"it has no valid, real measurement; its rows are: {states}"
+            yield Advice(model, workload, ms[0].row.device_name, source, [], notes=[note])
 
 
 def _boxed(name: str) -> str:
     return f"({name})"
 
 
-def fastest_first(options: list[Option]) -> list[Option]:
-    """Sort by throughput, but order those that took turns by their paired ratios."""
+def rank(alternatives: Sequence[Measurement]) -> list[Option]:
+    """Sort by throughput, but order those that were interleaved by their paired ratios."""
+    scored = group_by((m for m in alternatives if m.value("top1") is not None), samples_of)
+    top1 = {key: fp32[-1].value("top1") for key, ms in scored.items() if (fp32 := plain(ms))}
+    options = [_option(m, top1) for m in alternatives]
     rates = {option: option.throughput for option in options}
     for key, members in group_by(options, lambda o: group_of(o.measurement)).items():
         if key:
@@ -181,16 +235,12 @@ def fastest_first(options: list[Option]) -> list[Option]:
     return sorted(options, key=lambda option: -rates[option])
 
 
-def _rate(m: Measurement) -> float:
-    if m.positive("throughput") or m.row.scenario == "server" or not m.positive("latency_mean"):
-        return m.positive("throughput")
+def rate(m: Measurement) -> float:
+    """Return its tokens or samples a second, or 0 if they are unknown."""
+    known = m.positive("token_throughput") or m.positive("throughput")
+    if known or m.row.scenario == "server" or not m.positive("latency_mean"):
+        return known
     return 1e3 * (m.row.batch_size or 1) / m.positive("latency_mean")
-
-
-def _top1_references(alternatives: Sequence[Measurement]) -> dict[str, float | None]:
-    exact = [m for m in alternatives if m.row.precision == "fp32" and m.value("top1") is not None]
-    exact.sort(key=lambda m: m.row.runtime == "pytorch")
-    return {samples_of(m): m.value("top1") for m in exact}
 
 
 def tail_metric(m: Measurement, time: str) -> str:
@@ -199,18 +249,17 @@ def tail_metric(m: Measurement, time: str) -> str:
 
 
 def _option(m: Measurement, references: dict[str, float | None]) -> Option:
-    tail = tail_metric(m, "latency")
     top1 = m.value("top1")
     reference = None if top1 is None else references.get(samples_of(m))
+    speed = next(x for x in ("token_throughput", "throughput", "latency_mean") if m.positive(x))
     return Option(
         m,
-        throughput=_rate(m),
-        width=relative_width(m.metrics.get("throughput") or m.metrics["latency_mean"]),
-        latency=m.positive(tail) or None,
-        latency_metric=tail,
+        throughput=rate(m),
+        width=relative_width(m.metrics[speed]),
         error=m.value("output_error"),
         top1_loss=None if top1 is None or reference is None else round(reference - top1, 9),
         memory=m.value("peak_memory"),
+        **{time: m.positive(tail_metric(m, time)) or None for time in TIMES},
     )
 
 
@@ -222,7 +271,7 @@ def advise(advice: Advice, bounds: Bounds) -> Advice:
         advice.notes += _why_not(advice.options, bounds)
         return advice
     advice.best = best = fitting[0]
-    advice.tied = [option for option in fitting[1:] if tied(best, option)]
+    advice.tied = [option for option in fitting[1:] if not best.over(option).distinct]
     advice.notes += _cautions(best, bounds)
     slow = missing_speedups(option.measurement for option in advice.options)
     advice.notes += dict.fromkeys(found.sentence for found in slow)
@@ -233,34 +282,20 @@ def advise(advice: Advice, bounds: Bounds) -> Advice:
     return advice
 
 
-def tied(first: Option, second: Option) -> bool:
-    """Whether the 95% interval of their ratio holds 1."""
-    return first.over(second).tied
-
-
 def _cautions(best: Option, bounds: Bounds) -> Iterator[str]:
     m = best.measurement
-    boundary = m.settings.get("boundary", "device")
-    if boundary != "host" and "boundary" in m.task.model_fields:
-        which = "copies to and" if boundary == "device" else "copies"
+    if untimed_copies(m):
+        which = "copies to and" if m.settings.get("boundary", "device") == "device" else "copies"
         yield f"{which} from the device were not timed; `boundary: host` includes them"
-    for time in ("latency", "ttft", "tpot"):
+    for time in TIMES:
         tail, most = m.metrics.get(tail_metric(m, time)), getattr(bounds, time)
         if most is not None and tail and (high := tail.ci_high or 0) > most:
             words = f"p99 {BOUND_WORDS[time][0]}"
             yield f"the interval of its {words} reaches {number_text(high)} ms, past the bound"
-    if has_random_weights(m):
-        yield "its weights are random, so a trained model has its speed, but not its error"
     if best.width is None:
         yield "it was measured in one process, so it has no interval"
     if m.peers > 1:
         yield f"the metrics are those of the median of {m.peers:,} devices"
-    if m.flags:
-        yield f"it is flagged {', '.join(m.flags)}"
-    if "forward-pass" in m.flags:
-        yield "this times one forward pass, and generates no text; see `task: generation`"
-    if "unfused-attention" in m.flags:
-        yield "its attention is not fused, so this runtime could be faster than it was measured"
 
 
 def _why_not(options: Sequence[Option], bounds: Bounds) -> Iterator[str]:

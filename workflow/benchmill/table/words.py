@@ -1,18 +1,22 @@
-"""Words for measurements: what flags mean, and how a run went."""
+"""Words for measurements: their settings, what flags mean, and how a run went."""
 
+import json
+import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cache
+from itertools import product
 
+from benchmill.results.cells import items_of
 from benchmill.results.rows import UNITS, Row
 from benchmill.results.status import Status
 from benchmill.spec.registry import task_named
-from benchmill.table.measurements import Measurement, pluralize
+from benchmill.table.measurements import Measurement, number_text, pluralize
+from benchmill.table.workloads import workload_keys
 
 FLAG_MEANINGS = {
     "smoke": "a smoke run at tiny sizes; the numbers mean nothing",
-    "noisy": "noise could change which row is best, or whether its speed-up is real; raise "
-    "`budget`, or `repeats` if you set it",
+    "noisy": "noise could change which row is best, or whether its speed-up is real",
     "unsteady": "the budget ended the warm-up before the time was steady; raise budget",
     "throttled": "the GPU slowed itself for heat or a hardware fault",
     "shared-device": "another process was using the GPU, or the CPUs",
@@ -61,7 +65,68 @@ FLAG_MEANINGS = {
 }
 # A sweep of which no case fits has no metric, and is no failure either.
 _TOO_LARGE = "too large"
+# These say which samples or requests count, and are no way to run a model.
+_UNNAMED = (
+    "data_dir", "calibration_samples", "scored_half", "seed", "concurrency", "request_rate",
+    "stall_timeout", "max_error_rate",
+)  # fmt: skip
+ELLIPSIS = "..."
+_HASH = re.compile("[0-9a-f]{8,}")
 OPERATION_KEYS = ("operation", "direction")
+
+
+def settings_of(m: Measurement) -> dict[str, str]:
+    """Return the words for each setting that it takes to run a model's workload in this way."""
+    row, hidden = m.row, {*workload_keys(m), *_UNNAMED}
+    if rate := m.settings.get("request_rate"):
+        words = {"load": f"{rate:g} requests/s"}
+    elif users := users_of(m):
+        words = {"load": users_text(users) + " by search" * (row.scenario == "search")}
+    else:
+        words = {"runtime": f"{row.runtime} {row.precision}".strip()}
+        words |= {"load": f"batch {row.batch_size or 1}"}
+        words |= {"scenario": "server"} if row.scenario == "server" else {}
+    if (row.ranks or 1) > 1:
+        words["ranks"] = f"{row.ranks} ranks"
+    chosen = {key: value for key, value in m.chosen.items() if key not in {*hidden, *words}}
+    return words | {key: setting_text(key, value) for key, value in chosen.items()}
+
+
+def setting_text(key: str, value: object) -> str:
+    """Write a setting as --set takes it."""
+    return f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
+
+
+def name_of(m: Measurement) -> str:
+    """Describe how a target is run, such as "onnxruntime int8, batch 1, threads=2" or "8 users"."""
+    return ", ".join(settings_of(m).values())
+
+
+def users_of(m: Measurement) -> float:
+    """Return the requests that a server had in flight together, or 0 if that was not set."""
+    users = m.settings.get("concurrency")
+    return m.positive("users") or (users if isinstance(users, int) else 0)
+
+
+def users_text(users: float) -> str:
+    """The mean of several searches need not be a whole number."""
+    return pluralize(int(users), "user") if users == int(users) else f"{number_text(users)} users"
+
+
+def short_names(names: Collection[str]) -> dict[str, str]:
+    """Map each target to the hash that ends its name, which is enough for `export` and `profile`.
+
+    A name stays whole if it has no such end, or if another name holds it too.
+    """
+    hashes = Counter(found for name in names for found in set(_HASH.findall(name)))
+    ends = {name: name.rpartition("-")[2] for name in names}
+    return {name: end if hashes[end] == 1 else name for name, end in ends.items()}
+
+
+def matching(part: str, names: Collection[str]) -> list[str]:
+    """Return the names that a user means by `part`, in which "..." stands for any text."""
+    pattern = re.compile(".*".join(map(re.escape, part.split(ELLIPSIS))))
+    return [part] if part in names else list(filter(pattern.search, names))
 
 
 def metric_title(metric: str, unit: str = "") -> str:
@@ -91,14 +156,14 @@ def tally(rows: Iterable[Row]) -> str:
     parts = ", ".join(f"{counts[name]:,} {name}" for name in (*Status, _TOO_LARGE) if counts[name])
     cases = f"; {pluralize(len(unfit), 'case')} did not fit in memory" if unfit else ""
     # One bad node fails every target of a fleet, which would otherwise read as a total loss.
-    hosts = {node for node in nodes if node and ";" not in node}
+    hosts = {node for node in nodes if len(items_of(node)) == 1}
     sound = hosts - failing if failing & hosts else set()
     spared = f"; {len(sound):,} of {len(hosts):,} nodes had no failure of their own" * bool(sound)
     return f"{pluralize(len(states), 'target')}: {parts}{cases}{spared}"
 
 
 def device_text(device: str) -> str:
-    return f"{device.count(';') + 1} GPUs" if ";" in device else device
+    return f"{count} GPUs" if (count := len(items_of(device))) > 1 else device
 
 
 def operation_of(m: Measurement) -> str:
@@ -118,15 +183,15 @@ def devices_text(measurements: Iterable[Measurement]) -> str:
     places = {(m.row.device_name, m.row.node, m.row.device, m.row.device_id) for m in measurements}
     devices: dict[str, set[object]] = {}
     for name, nodes, labels, uuids in places:
-        if name and ";" not in name:
+        if len(items_of(name)) == 1:
             # Which of several nodes holds a GPU is not in the row, but its UUID is.
-            each = uuids.split(";") if uuids else labels.split(";")
-            own = each if uuids else [(node, one) for node in nodes.split(";") for one in each]
-            devices.setdefault(name, set()).update(own)
+            devices.setdefault(name, set()).update(
+                items_of(uuids) or product(items_of(nodes) or [""], items_of(labels) or [""])
+            )
     kinds = [
         name if len(own) == 1 else f"{len(own):,} \N{MULTIPLICATION SIGN} {name}"
         for name, own in sorted(devices.items(), key=lambda item: (-len(item[1]), item[0]))
     ]
-    hosts = sorted({node for _, nodes, _, _ in places for node in nodes.split(";") if node})
+    hosts = sorted({node for _, nodes, _, _ in places for node in items_of(nodes)})
     where = hosts[0] if len(hosts) == 1 else pluralize(len(hosts), "node")
     return " on ".join(filter(None, [" and ".join(kinds), where if hosts else ""]))

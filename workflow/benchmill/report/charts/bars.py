@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from benchmill.report.charts import drawing
 from benchmill.report.charts.drawing import Chart, Machines, Trace, short
 from benchmill.table.ceilings import peak_of, peak_share
+from benchmill.table.choices import Speedups
 from benchmill.table.measurements import (
     Measurement,
     group_by,
@@ -20,7 +21,13 @@ Bar = tuple[float, str, Measurement]
 """Its line, counted from the top, and its name."""
 
 
-def bars(title: str, measurements: Sequence[Measurement], metric: str, machines: Machines) -> Chart:
+def bars(
+    title: str,
+    measurements: Sequence[Measurement],
+    metric: str,
+    machines: Machines,
+    speedups: Speedups | None = None,
+) -> Chart:
     """The fastest first. Several machines' bars for the same settings stand together."""
     named = list(zip(drawing.names(measurements), measurements, strict=True))
     groups = sorted(
@@ -39,8 +46,8 @@ def bars(title: str, measurements: Sequence[Measurement], metric: str, machines:
         _trace(own, metric, machine, machines.colour(machine) if mixed else None)
         for machine, own in group_by(placed, lambda bar: machines.name(bar[2])).items()
     ]
-    marks = _marks(placed, metric)
-    reach = max(marks[0]["x"]) * (1.8 if len(marks) > 1 else 1.22)
+    marks = _marks(placed, metric, speedups or Speedups([]))
+    reach = max(marks[0]["x"]) * (1.8 if len(marks) > 1 else 1.5 if speedups else 1.22)
     units = " or ".join(dict.fromkeys(unit_of(m.metrics[metric]) for _, _, m in placed))
     better = "longer" if is_rate(measurements[0].row.task, metric) else "shorter"
     layout = {
@@ -71,7 +78,7 @@ def _trace(own: Sequence[Bar], metric: str, machine: str, colour: str | None) ->
     }
 
 
-def _marks(placed: Sequence[Bar], metric: str) -> list[Trace]:
+def _marks(placed: Sequence[Bar], metric: str, speedups: Speedups) -> list[Trace]:
     """Each value in words, past its whisker and its peak; and then the peaks."""
     ends, words, peaks = [], [], {}
     for y, _, m in placed:
@@ -81,7 +88,10 @@ def _marks(placed: Sequence[Bar], metric: str) -> list[Trace]:
         width = relative_width(m.metrics[metric])
         ends.append(short(max(value * (1 + (width or 0)), peaks.get(y, 0))))
         of_peak = f", {drawing.share_text(share, width)} of peak" if share else ""
-        words.append(f"  {number_text(value)}{of_peak}")
+        gain = (
+            f" ({speedup.ratio.text}\N{MULTIPLICATION SIGN})" if (speedup := speedups.of(m)) else ""
+        )
+        words.append(f"  {number_text(value)}{gain}{of_peak}")
     quiet = {"showlegend": False, "hoverinfo": "skip", "cliponaxis": False}
     labels = {"x": ends, "y": [y for y, _, _ in placed], "text": words}
     found = [quiet | labels | {"mode": "text", "textposition": "middle right"}]

@@ -65,7 +65,7 @@ def _merit(peers: Sequence[Measurement]) -> tuple[bool, float]:
 
 def _map(source: str, timed: Sequence[Measurement], failed: Sequence[Measurement]) -> Chart:
     def slot(m: Measurement) -> str:
-        return "all" if ";" in m.row.device else m.row.device
+        return "all" if len(m.row.devices) > 1 else m.row.device
 
     models = group_by(timed, lambda m: m.row.device_name)
     middle = {name: median(m.speed for m in ms) for name, ms in models.items()}
@@ -139,13 +139,13 @@ def _timelines(measurements: Sequence[Measurement], evidence: Evidence) -> Itera
         (m for m in measurements if m.row.device_id), lambda m: (m.source, m.row.target, m.row.node)
     )
     watched = [(own, size) for own in jobs.values() if (size := evidence.monitor_bytes(own[0]))]
-    watched.sort(key=lambda job: (not any("throttled" in m.row.flags for m in job[0]), -job[1]))
+    watched.sort(key=lambda job: (not any("throttled" in m.flags for m in job[0]), -job[1]))
     for own, _ in watched[:_MAX_TIMELINES]:
         rows = {m.row.device_id: m.row for m in own}.values()
         labels = {
             uuid: device
             for row in rows
-            for uuid, device in zip(row.device_id.split(";"), row.device.split(";"), strict=False)
+            for uuid, device in zip(row.device_ids, row.devices, strict=False)
         }
         readings = [reading for reading in evidence.readings(own[0]) if reading.device_id]
         note = "; ".join(filter(None, [own[0].source, own[0].row.target]))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from html import escape
 from typing import Any
 
-from benchmill.spec.cases import parse_case
+from benchmill.runtimes.registry import RUNTIMES
 from benchmill.table.measurements import (
     Measurement,
     group_by,
@@ -16,17 +16,12 @@ from benchmill.table.measurements import (
     unit_of,
     value_text,
 )
-from benchmill.table.words import OPERATION_KEYS, operation_of
+from benchmill.table.words import OPERATION_KEYS, operation_of, settings_of
 
 Trace = dict[str, Any]
 
 # Okabe and Ito's colours, which colour-blind eyes can tell apart. Shapes and names repeat them.
-RUNTIME_COLOURS = {
-    "pytorch": "#E69F00",
-    "onnxruntime": "#56B4E9",
-    "tensorrt": "#009E73",
-    "openvino": "#CC79A7",
-}
+_RUNTIME_COLOURS = ("#E69F00", "#56B4E9", "#009E73", "#CC79A7", "#D55E00", "#b3a200")
 COLOURS = ("#2b8ccc", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#b3a200", "#8c8c8c")
 SHAPES = ("circle", "square", "diamond", "triangle-up", "x", "triangle-down", "cross", "star")
 GREY = "#858b94"
@@ -106,14 +101,16 @@ def precision_index(precision: str) -> int:
 
 
 def runtime_colour(m: Measurement) -> str:
-    return RUNTIME_COLOURS.get(m.row.runtime, COLOURS[0])
+    """A runtime has the same colour in every report, by its place among those that are known."""
+    colours = dict(zip(RUNTIMES, _RUNTIME_COLOURS, strict=False))
+    return colours.get(m.row.runtime, COLOURS[0])
 
 
 def names(measurements: Sequence[Measurement], without: Sequence[str] = ()) -> list[str]:
     """Runtime and precision, and whatever else tells these measurements apart."""
     without = (*without, *OPERATION_KEYS)
     keys = dict.fromkeys(k for m in measurements for k in m.chosen if k not in without)
-    cases = [parse_case(m.row.case).items() for m in measurements]
+    cases = [m.row.point.items() for m in measurements]
     plain = set(cases[0]).intersection(*cases)
     parts: dict[str, Callable[[Measurement], str]] = {
         "batch_size": lambda m: f"batch {m.row.batch_size}" if m.row.batch_size else "",
@@ -136,12 +133,14 @@ def names(measurements: Sequence[Measurement], without: Sequence[str] = ()) -> l
 
 def _case_words(m: Measurement, shared: Collection[tuple[str, str]]) -> str:
     """Without what all have, or what the name holds already."""
-    pairs = [pair for pair in parse_case(m.row.case).items() if pair not in shared]
+    pairs = [pair for pair in m.row.point.items() if pair not in shared]
     return " ".join(v if k in _BARE_KEYS else f"{k}={v}" for k, v in pairs if k != "precision")
 
 
 def _setting(m: Measurement, key: str) -> str:
     value = m.chosen.get(key)
+    if key in ("concurrency", "request_rate") and value:
+        return settings_of(m)["load"]
     if value is None or value is True:
         return key if value else ""
     return str(value) if key in _BARE_KEYS else f"{key}={value}"

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from benchmill.report.charts import drawing
 from benchmill.report.charts.bars import bars
 from benchmill.report.charts.drawing import Chart, Machines, Section
-from benchmill.table.generation_choices import generated, load_of, users_text
 from benchmill.table.measurements import Measurement, group_by, relative_width
+from benchmill.table.words import settings_of, users_of
 from benchmill.table.workloads import workload_of
 
 _LOAD_KEYS = ("batch_size", "concurrency", "request_rate")
@@ -16,7 +16,7 @@ Lines = dict[str, list[Measurement]]
 
 
 def sections(measurements: Sequence[Measurement], machines: Machines) -> Iterator[Section]:
-    own = [m for m in generated(measurements) if m.positive("token_throughput")]
+    own = [m for m in measurements if m.positive("token_throughput")]
     charts = []
     for (model, _), alike in group_by(own, lambda m: (m.row.model, machines.name(m))).items():
         # A search has no one load, and its repeats may each have found another.
@@ -27,6 +27,8 @@ def sections(measurements: Sequence[Measurement], machines: Machines) -> Iterato
             charts += [_trade_off(title, part, machines) for part in _parts(lines)]
             if sum(map(len, lines.values())) < len(ms):
                 charts.append(bars(f"{title}: throughput", ms, "token_throughput", machines))
+            if timed := [m for m in ms if m.positive("ttft_mean")]:
+                charts.append(bars(f"{title}: time to first token", timed, "ttft_mean", machines))
         lines = _lines([m for m in fixed if "prompt_len" in m.settings], ("prompt_len",))
         charts += [_first_token(model, part, machines) for part in _parts(lines)]
     if searches := [m for m in own if m.positive("users")]:
@@ -56,7 +58,7 @@ def _parts(lines: Lines) -> Iterator[Lines]:
 def _trade_off(title: str, lines: Lines, machines: Machines) -> Chart:
     data = []
     for index, (name, ms) in enumerate(lines.items()):
-        ms = sorted(ms, key=lambda m: load_of(m) or m.settings.get("request_rate", 0))
+        ms = sorted(ms, key=_load)
         each = [1e3 / m.positive("tpot_mean") for m in ms]
         widths = [(relative_width(m.metrics["tpot_mean"]) or 0) for m in ms]
         across = [drawing.short(speed * width) for speed, width in zip(each, widths, strict=True)]
@@ -82,10 +84,12 @@ def _trade_off(title: str, lines: Lines, machines: Machines) -> Chart:
     return Chart(f"{title}: each user against the total", machines.note(ms[0]), data, layout)
 
 
+def _load(m: Measurement) -> float:
+    return float(m.settings.get("request_rate") or users_of(m) or m.row.batch_size or 0)
+
+
 def _load_text(m: Measurement) -> str:
-    if m.row.batch_size:
-        return f"batch {m.row.batch_size}"
-    return users_text(users) if (users := load_of(m)) else f"{m.settings['request_rate']:g}/s"
+    return settings_of(m)["load"]
 
 
 def _first_token(model: str, lines: Lines, machines: Machines) -> Chart:
@@ -102,4 +106,4 @@ def _first_token(model: str, lines: Lines, machines: Machines) -> Chart:
         "yaxis": drawing.log_axis("TTFT, ms", [y for trace in data for y in trace["y"]]),
         "showlegend": True,
     }
-    return Chart(f"{model}: time to first token", machines.note(ms[0]), data, layout)
+    return Chart(f"{model}: TTFT over the prompt", machines.note(ms[0]), data, layout)

@@ -7,9 +7,10 @@ from benchmill.report.charts import drawing
 from benchmill.report.charts.bars import bars
 from benchmill.report.charts.drawing import GREY, SHAPES, Chart, Machines, Section, Trace, short
 from benchmill.report.evidence import Evidence
-from benchmill.table.choices import Advice
+from benchmill.table.choices import Speedups
 from benchmill.table.measurements import Measurement, group_by
 from benchmill.table.ratios import Ratio
+from benchmill.table.words import name_of
 from benchmill.table.workloads import workload_keys, workload_of
 
 _SCENARIOS = {
@@ -32,19 +33,19 @@ _MAX_LABELS = 5
 
 def sections(
     measurements: Sequence[Measurement],
-    advice: Sequence[Advice],
+    speedups: Speedups,
     machines: Machines,
     evidence: Evidence,
 ) -> Iterator[Section]:
-    own = [m for m in measurements if m.display.section == "inference"]
-    models = group_by(own, lambda m: (m.row.model, workload_of(m)))
+    models = group_by(measurements, lambda m: (m.row.model, workload_of(m)))
     titled = {f"{model} ({work})" if work else model: ms for (model, work), ms in models.items()}
     yield Section(
         "inference",
         "Inference",
-        "Whiskers are 95% intervals between processes.",
+        "Whiskers are 95% intervals. In brackets is the speed-up over the fastest plain fp32 that "
+        "does the same job; interleaved, it is more exact than a ratio of two bars.",
         [
-            bars(f"{title}: {words}", found, metric, machines)
+            bars(f"{title}: {words}", found, metric, machines, speedups)
             for title, ms in titled.items()
             for scenario, (metric, words) in _SCENARIOS.items()
             if (found := [m for m in ms if m.row.scenario == scenario and m.positive(metric)])
@@ -67,7 +68,7 @@ def sections(
         "Each point is set against the fastest plain fp32. Up and to the left is better. The "
         "error is relative L2 against PyTorch fp32, and anything under 1e-7 is drawn there. "
         "Whiskers are 95% intervals, and a point's label says whether its ratio is paired.",
-        [chart for one in advice if (chart := _speed_up(one, machines))],
+        [chart for title, ms in alone if (chart := _speed_up(title, ms, speedups, machines))],
     )
     spared = iter(range(_MAX_SAMPLE_FILES))
     yield Section(
@@ -151,36 +152,33 @@ def _trade_off(title: str, measurements: Sequence[Measurement], machines: Machin
     return Chart(title, machines.note(ms[0]), data, layout)
 
 
-def _speed_up(advice: Advice, machines: Machines) -> Chart | None:
-    measured = (option for option in advice.options if option.error is not None)
-    plain = {option: found for option in measured if (found := advice.baseline_for(option))}
-    options = list(plain)
-    if all(option in plain.values() for option in options):
+def _speed_up(
+    title: str, measurements: Sequence[Measurement], speedups: Speedups, machines: Machines
+) -> Chart | None:
+    found = {m: speedups.of(m) for m in measurements if m.value("output_error") is not None}
+    if not any(found.values()):
         return None
-    ms = [option.measurement for option in options]
-    x = [max(option.error or 0, _MIN_ERROR) for option in options]
+    ms = [m for m, speedup in found.items() if speedup or speedups.is_baseline(m)]
+    x = [max(m.positive("output_error"), _MIN_ERROR) for m in ms]
     y, ends, hovers = [], [], []
-    for option in options:
-        baseline = plain[option]
-        ratio = Ratio(1.0, None) if option is baseline else option.over(baseline)
-        words = "the baseline" if option is baseline else ratio.words("as fast")
+    for m in ms:
+        baseline, ratio = found[m] or ("", Ratio(1.0, None))
+        words = ratio.against(baseline) if baseline else "the baseline"
         y.append(ratio.value)
         ends.append(ratio.interval or (ratio.value, ratio.value))
-        hovers.append(drawing.hover(f"{option.name}: {words}", option.measurement, "output_error"))
+        hovers.append(drawing.hover(f"{name_of(m)}: {words}", m, "output_error"))
     data = _points(ms, x, y, hovers)
     data[0]["error_y"] = drawing.WHISKER | {
         "array": [short(high - value) for value, (_, high) in zip(y, ends, strict=True)],
         "arrayminus": [short(value - low) for value, (low, _) in zip(y, ends, strict=True)],
     }
     top = min(max(high for _, high in ends), 2 * max(y))  # One wild interval must not squash all.
-    against = " or ".join(sorted({o.measurement.row.runtime for o in plain.values()}))
     level = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": 1, "y1": 1}
     layout = {
         "xaxis": drawing.log_axis("output error", x),
-        "yaxis": drawing.axis(f"times as fast as {against} fp32", range=[0, short(top * 1.12)]),
+        "yaxis": drawing.axis("times as fast as plain fp32", range=[0, short(top * 1.12)]),
         "shapes": [level | {"line": {"color": GREY, "width": 1.2, "dash": "dash"}}],
     }
-    title = advice.model + (f" ({advice.workload})" if advice.workload else "")
     return Chart(title, machines.note(ms[0]), data, layout)
 
 

@@ -32,7 +32,7 @@ def kind_of(operator: str) -> str:
 def sections(
     measurements: Sequence[Measurement], machines: Machines, evidence: Evidence
 ) -> Iterator[Section]:
-    own = [m for m in measurements if m.display.section == "inference"][:_MAX_SAMPLE_FILES]
+    own = measurements[:_MAX_SAMPLE_FILES]
     times = {m: ms for m in own if (ms := evidence.operator_ms(m))}
     groups = group_by(times, lambda m: (m.row.model, workload_of(m), machines.name(m)))
     yield Section(

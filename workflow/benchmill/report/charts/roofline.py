@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from benchmill.report.charts import drawing
 from benchmill.report.charts.drawing import Chart, Machines, Section, Trace, short
 from benchmill.results.peaks import vendor_peak
-from benchmill.spec.cases import parse_case
 from benchmill.table.measurements import Measurement, group_by, number_text
 
 
@@ -30,7 +29,7 @@ def intensity(m: Measurement) -> float | None:
         return None
     flops = m.positive("flops") * m.positive("latency_mean") * 1e9
     try:
-        return m.task.intensity(parse_case(m.row.case), m.row.precision, flops)
+        return m.task.intensity(m.row.point, m.row.precision, flops)
     except (KeyError, ValueError, ZeroDivisionError):  # A case of a form that we do not know.
         return None
 
@@ -41,9 +40,14 @@ def _roofline(placed: dict[Measurement, float], machines: Machines) -> Chart | N
         bandwidth, tops, whose = peak.bandwidth, peak.tflops, "the vendor's peaks"
     else:
         bandwidth = max(m.positive("bandwidth") for m in placed)
-        matmuls = [m for m in placed if m.display.reaches_peak and not m.positive("bandwidth")]
-        matmuls.sort(key=lambda m: m.speed)
-        tops = {m.row.precision: m.positive("flops") for m in matmuls}
+        # No point may lie above a roof, and a convolution can beat the matmuls.
+        fastest = sorted(placed, key=lambda m: m.positive("flops"))
+        peaked = {
+            m.row.precision
+            for m in placed
+            if m.display.reaches_peak and not m.positive("bandwidth")
+        }
+        tops = {m.row.precision: m.positive("flops") for m in fastest if m.row.precision in peaked}
         whose = "the best that was measured"
     precisions = group_by(placed, lambda m: m.row.precision)
     tops = {precision: top for precision, top in tops.items() if precision in precisions}

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from benchmill.report.charts import drawing
 from benchmill.report.charts.bars import bars
 from benchmill.report.charts.drawing import Chart, Machines, Section, Trace
-from benchmill.spec.cases import case_name, parse_case
+from benchmill.spec.cases import case_name
 from benchmill.table.ceilings import peak_of
 from benchmill.table.measurements import Measurement, group_by, number_text, unit_of
 
@@ -40,7 +40,7 @@ def sections(measurements: Sequence[Measurement], machines: Machines) -> Iterato
 
 
 def _size(m: Measurement) -> int:
-    case = parse_case(m.row.case)
+    case = dict(m.row.point)
     size = case.get("size") or case.get("bytes") or ""
     return int(size) if size.isdecimal() else 0
 
@@ -50,7 +50,7 @@ def _series(measurements: Sequence[Measurement]) -> Iterator[tuple[str, list[Mea
     named = drawing.names(measurements, without=(*_SIZE_KEYS, "case", "test"))
     lines: dict[str, list[Measurement]] = {}
     for name, m in zip(named, measurements, strict=True):
-        rest = {k: v for k, v in parse_case(m.row.case).items() if k not in _SIZE_KEYS}
+        rest = {k: v for k, v in m.row.point.items() if k not in _SIZE_KEYS}
         lines.setdefault(f"{name} {case_name(**rest)}".strip(), []).append(m)
     for name, ms in lines.items():
         yield name, sorted(ms, key=_size)

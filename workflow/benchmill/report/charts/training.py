@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from benchmill.report.charts import drawing
 from benchmill.report.charts.bars import bars
 from benchmill.report.charts.drawing import Chart, Machines, Section
-from benchmill.spec.cases import parse_case
+from benchmill.spec.cases import CaseKind
 from benchmill.table.measurements import Measurement, group_by
 from benchmill.table.ratios import speed_ratio
 
@@ -14,8 +14,7 @@ _CURVES = {"loss": ("loss", "val_loss"), "accuracy, %": ("top1", "top5")}
 
 
 def sections(measurements: Sequence[Measurement], machines: Machines) -> Iterator[Section]:
-    own = [m for m in measurements if m.display.section == "training"]
-    whole = [m for m in own if not m.row.case and m.positive("throughput")]
+    whole = [m for m in measurements if not m.row.case and m.positive("throughput")]
     charts = []
     for model, ms in group_by(whole, lambda m: m.row.model).items():
         charts.append(bars(f"{model}: throughput", ms, "throughput", machines))
@@ -24,7 +23,7 @@ def sections(measurements: Sequence[Measurement], machines: Machines) -> Iterato
     blurb = "Throughput is over all ranks. Dashes are perfect scaling; percentages are of that."
     yield Section("training", "Training", blurb, charts)
 
-    epochs = [m for m in own if parse_case(m.row.case).get("epoch", "").isdecimal()]
+    epochs = [m for m in measurements if m.row.kind == CaseKind.EPOCH]
     runs = group_by(epochs, lambda m: (machines.name(m), m.row.target)).values()
     curves = [chart for run in runs if len(run) > 1 for chart in _curves(run, machines)]
     yield Section("curves", "Training curves", "Each point is the end of an epoch.", curves)
@@ -65,7 +64,7 @@ def _scaling(model: str, measurements: Sequence[Measurement], machines: Machines
 
 
 def _curves(epochs: Sequence[Measurement], machines: Machines) -> Iterator[Chart]:
-    numbered = dict(sorted({int(parse_case(m.row.case)["epoch"]): m for m in epochs}.items()))
+    numbered = dict(sorted({int(m.row.point["epoch"]): m for m in epochs}.items()))
     for title, metrics in _CURVES.items():
         data = []
         for index, metric in enumerate(metrics):

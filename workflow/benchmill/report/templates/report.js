@@ -1,7 +1,7 @@
 // Draws the charts and runs the tables. Users' text only ever goes in as textContent.
 "use strict";
 
-const CHARTS_AT_ONCE = 6, LINES_AT_ONCE = 40, PRINT_WIDTH = 660;
+const CHARTS_AT_ONCE = 6, LINES_AT_ONCE = 40, PRINT_WIDTH = 660, LETTER_WIDTH = 6.5, LINE_HEIGHT = 14;
 // Orange and blue stay apart for all eyes. The middle fifth, where sound devices lie, is plain.
 const scale = (slow, plain, fast) => [[0, slow], [0.4, plain], [0.6, plain], [1, fast]];
 const HEAT = { light: scale("#c24e00", "#e9ebee", "#0b62a0"), dark: scale("#ff9a4d", "#333a44", "#74bdf0") };
@@ -37,24 +37,38 @@ function paged(host, items, step, noun, wordsOf, show) {
   return update;
 }
 
+// Use the first layout in which the table is no wider than the page.
+function fit(host) {
+  const box = host.querySelector(".scroll");
+  for (const layout of ["", "tight", "stacked"]) {
+    for (const name of ["tight", "stacked"]) host.classList.toggle(name, name === layout);
+    if (box.scrollWidth <= box.clientWidth) return;
+  }
+}
+
 function listing(host) {
   const { cells, columns, numeric } = JSON.parse(host.querySelector("script").textContent);
   const body = host.querySelector("tbody"), headings = [...host.querySelectorAll("th")];
   // Beside its settings, a target's name is for filtering, and paper has no room for it.
   const spare = columns.at(-1) === "target" ? columns.length - 1 : -1;
   headings[spare]?.classList.add("target");
+  for (const { firstChild: button } of headings) {
+    button.replaceChildren(...button.textContent.split(/(?<=_)/).flatMap((part) => [part, element("wbr", "")]));
+  }
   function cell(text, column) {
     if (!numeric[column]) return element("td", column === spare ? "target" : text.length < 16 ? "brief" : "", text);
-    const [value, width] = text.split(" ±"), td = element("td", "number", value);
-    if (width) td.append(element("small", "", ` ±${width}`));
+    const [, value, interval] = text.match(/^(.*?)( [±(].*)?$/s), td = element("td", "number", value);
+    if (interval) td.append(element("small", "", interval));
     return td;
   }
   const update = paged(host, cells, LINES_AT_ONCE, "rows", (line) => line.join(" "), (lines) => {
     body.replaceChildren(...lines.map((line) => {
       const row = element("tr", "");
       row.append(...line.map(cell));
+      columns.forEach((title, column) => { row.cells[column].dataset.title = title; });
       return row;
     }));
+    fit(host);
   });
   const collator = new Intl.Collator("en", { numeric: true });
   const number = (text) => parseFloat(text.replaceAll(",", ""));
@@ -70,6 +84,15 @@ function listing(host) {
 
 const charts = new Map(), waiting = new Set();
 
+// The names of bars take at most two fifths of a narrow chart, on as many lines as they need.
+function wrapLabels(layout, width) {
+  const part = `(?:&\\w+;|[^&]){1,${Math.max(8, Math.floor(width * 0.4 / LETTER_WIDTH))}}`;
+  const line = new RegExp(`${part}(?: |$)|${part}`, "gu");
+  const labels = layout.yaxis.ticktext.map((label) => label.match(line) ?? []);
+  layout.yaxis.ticktext = labels.map((lines) => lines.map((text) => text.trim()).join("<br>"));
+  layout.height += labels.length * LINE_HEIGHT * (Math.max(1, ...labels.map((lines) => lines.length)) - 1);
+}
+
 function draw(plot) {
   waiting.delete(plot);
   const style = getComputedStyle(document.documentElement);
@@ -81,6 +104,7 @@ function draw(plot) {
     for (const part of [trace.marker, trace.error_x, trace.error_y]) if (part?.color === "ink") part.color = ink;
     if (trace.type === "heatmap") trace.colorscale = HEAT[!printing && dark.matches ? "dark" : "light"];
   }
+  if (!printing && layout.yaxis.ticktext && layout.yaxis.type !== "log") wrapLabels(layout, plot.clientWidth);
   const axis = (own) => ({
     gridcolor: rule, zeroline: false, ticks: "", exponentformat: "none", automargin: true, ticklabelstandoff: 4, separatethousands: true, ...own,
     title: { standoff: 8, font: { size: 12, color: soft }, ...own.title },
@@ -154,7 +178,10 @@ drawSoon([]);
 const redraw = () => drawSoon([...charts.keys()]);
 let width = document.body.clientWidth;
 new ResizeObserver(() => {
-  if (!printing && width !== document.body.clientWidth) redraw();
+  if (!printing && width !== document.body.clientWidth) {
+    document.querySelectorAll(".listing").forEach(fit);
+    redraw();
+  }
   width = printing ? width : document.body.clientWidth;
 }).observe(document.body);
 dark.addEventListener("change", () => printing || redraw());

@@ -1,0 +1,92 @@
+"""`recommend`: each model's fastest target within the user's bounds, and how to ship it."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmill.config import ConfigError
+from benchmill.deploy.export.package import require_exportable
+from benchmill.report.advice import answer_to, show_answer
+from benchmill.report.targets import print_options
+from benchmill.report.terminal import WIDTH, Footnotes, console
+from benchmill.results.csvfile import ResultsError, print_csv
+from benchmill.spec.hashing import slug
+from benchmill.table.choices import Advice, Bounds, recommend, serves, tail_metric
+from benchmill.table.measurements import Measurement
+from benchmill.table.sources import Source, load_source
+from benchmill.table.words import short_names
+
+_SETTINGS = ("target", "runtime", "precision", "scenario", "batch_size", "params")
+_COLUMNS = (
+    "model", "workload", "device_name", *_SETTINGS, "throughput", "latency", "latency_metric",
+    "output_error", "top1_loss", "peak_memory", "tied_with", "note",
+)  # fmt: skip
+_TOKEN_COLUMNS = ("token_throughput", "ttft", "tpot")
+_MAX_FOLDER_LENGTH = 40
+
+
+def advice_for(source: Source, bounds: Bounds) -> list[Advice]:
+    if advice := recommend(list(filter(serves, source.measurements)), bounds):
+        return advice
+    raise ResultsError(
+        f"{source.file}: has no inference results, and none of generation, to choose from"
+    )
+
+
+def show_advice(advice: Sequence[Advice], source: Source, with_tables: bool = True) -> None:
+    out, names = console(), short_names({m.row.target for m in source.measurements})
+    footnotes = Footnotes()
+    for one in advice:
+        show_answer(one)
+        if one.best and (offer := export_offer(source, one.best.measurement)):
+            out.print(f"  {offer}", soft_wrap=True)
+        out.print()
+        if with_tables and one.options:
+            print_options(out, one.options, one, names, footnotes)
+    footnotes.show(out)
+
+
+def show_fastest(results: Path) -> None:
+    """Print what `recommend` would say of a run without bounds, where anything is valid."""
+    source = load_source(Path(os.path.relpath(results)))
+    advice = recommend(list(filter(serves, source.measurements)), Bounds())
+    console().print()
+    show_advice([one for one in advice if one.best or one.unchecked], source, with_tables=False)
+
+
+def export_offer(source: Source, m: Measurement) -> str | None:
+    """Return the command that ships a target, or None if `export` would refuse it."""
+    try:
+        require_exportable(source, m)
+    except ConfigError:
+        return None
+    target = short_names({each.row.target for each in source.measurements})[m.row.target]
+    start = f"to ship it: benchmill export {shlex.join([str(source.folder), target])}"
+    end = f"--output {slug(m.row.model)[-_MAX_FOLDER_LENGTH:].lstrip('-')}-package"
+    return f"{start} {end}" if len(f"  {start} {end}") <= WIDTH else f"{start} \\\n    {end}"
+
+
+def write_advice(advice: Sequence[Advice]) -> None:
+    """Print CSV with a row for each piece of advice."""
+    records = list(map(_record, advice))
+    tokens = any(record.get("token_throughput") for record in records)
+    print_csv((*_COLUMNS, *(_TOKEN_COLUMNS if tokens else ())), records)
+
+
+def _record(advice: Advice) -> dict[str, object]:
+    record: dict[str, object] = {
+        "model": advice.model,
+        "workload": advice.workload,
+        "device_name": advice.device_name,
+    }
+    notes = advice.notes
+    if best := advice.best:
+        m, notes = best.measurement, [*answer_to(advice, "").remarks, *notes]
+        record |= {name: getattr(m.row, name) for name in _SETTINGS} | vars(best)
+        record |= {"output_error": best.error, "peak_memory": best.memory}
+        ties = (option.target for option in advice.tied if best.over(option).equal)
+        record |= {"latency_metric": tail_metric(m, "latency"), "tied_with": ";".join(ties)}
+        if tokens := m.value("token_throughput"):
+            record |= {"throughput": m.value("throughput"), "token_throughput": tokens}
+    return record | {"note": ". ".join(notes)}
