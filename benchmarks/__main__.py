@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 
 from benchmarks import (
+    commands,
     coverage,
     decisions,
     diagnose,
@@ -25,6 +26,7 @@ from benchmarks import (
     reports,
     served,
     shipping,
+    sooner,
     speedup,
     training,
     trend,
@@ -40,6 +42,9 @@ PARTS: dict[str, Callable[[], None]] = {
     "coverage": coverage.report,
     "reruns": pipeline.reruns,
     "answer": pipeline.time_to_answer,
+    "sooner": sooner.report,
+    "estimates": sooner.estimates,
+    "commands": commands.report,
     "speedup": speedup.report,
     "best": shipping.best,
     "tune": shipping.tune,

@@ -7,7 +7,7 @@ from statistics import median
 
 import numpy as np
 
-from benchmarks.reports import cost
+from benchmarks.meter import cost
 
 _RANKS = 8
 _RULES: dict[str, dict[str, object]] = {
@@ -19,12 +19,6 @@ _RULES: dict[str, dict[str, object]] = {
         "criteria": "lambda s: min(s['values'].values()) / max(s['values'].values()) < 0.9",
     },
 }
-# The timer takes any exit code but 0 for a failure, and a node that fails gives 1.
-_DIAGNOSE = """
-import sys
-from benchmill.cli import app
-sys.exit(app(sys.argv[1:], standalone_mode=False) != 1)
-"""
 
 
 def report(nodes: int = 1000, metrics: int = 2000, rounds: int = 3) -> None:
@@ -49,7 +43,7 @@ def report(nodes: int = 1000, metrics: int = 2000, rounds: int = 3) -> None:
         seconds = [
             (
                 cost("-c", reading, str(results))[0],
-                cost("-c", _DIAGNOSE, "diagnose", str(results), *flags)[0],
+                cost("-m", "benchmill", "diagnose", results, *flags, codes=[1])[0],
             )
             for _ in range(rounds)
         ]

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 import yaml
 
+from benchmarks import targets
 from benchmarks.targets import Timer, alternate, bare_loop
 from benchmill.config import load_suite
 from benchmill.machine import host
@@ -83,6 +84,8 @@ def job_for(folder: Path, model: dict[str, str] = _MODEL, **keys: Any) -> Measur
     }
     (path := folder / "generation.yaml").write_text(yaml.safe_dump(config))
     (job,) = Plan(load_suite(path, {}), this_machine(look_for_gpus=False)).selected
+    for build in job.builds:
+        targets.run(build)
     job.scratch.mkdir(parents=True, exist_ok=True)
     return job
 

@@ -1,15 +1,15 @@
 """Planning at scale, against what Snakemake takes by itself."""
 
-import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
 
 import yaml
 
+from benchmarks import meter
+from benchmarks.meter import Cost
 from benchmill.pipeline.resources import workflow_folder
 
 _ROUNDS = 3
@@ -19,19 +19,7 @@ rule one:
     output: "out/{{n}}"
     shell: "touch {{output}}"
 """
-# A process of its own, since a child's peak memory starts at that of its parent.
-_METER = """import resource, subprocess, sys
-subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
-used = resource.getrusage(resource.RUSAGE_CHILDREN)
-print(used.ru_utime + used.ru_stime, used.ru_maxrss / 1024)
-"""
 _MODELS = ["resnet50", "resnet101", "densenet169", "vgg16", "bert-base"]
-
-
-class Cost(NamedTuple):
-    seconds: float
-    """CPU seconds, which a busy machine disturbs less than wall time."""
-    mib: float
 
 
 def _config(folder: Path, targets: int) -> str:
@@ -49,16 +37,11 @@ def _config(folder: Path, targets: int) -> str:
     return str(path)
 
 
-def _cost(folder: Path, command: list[str]) -> Cost:
-    metered = [sys.executable, "-S", "-c", _METER, sys.executable, "-m", *command]
-    done = subprocess.run(metered, cwd=folder, capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(done.stderr[-2000:])
-    return Cost(*map(float, done.stdout.split()))
-
-
 def _costs(folder: Path, commands: Mapping[str, list[str]], rounds: int) -> dict[str, Cost]:
-    runs = [{name: _cost(folder, line) for name, line in commands.items()} for _ in range(rounds)]
+    runs = [
+        {name: meter.cost("-m", *line, folder=folder) for name, line in commands.items()}
+        for _ in range(rounds)
+    ]
     return {
         name: Cost(*map(median, zip(*(f[name] for f in runs), strict=True))) for name in commands
     }
@@ -88,13 +71,13 @@ def report(rounds: int = _ROUNDS) -> None:
         ),
         ("a dry run of 1,000 targets over a one-rule workflow's", "dry 1000", "trivial", 2),
     ):
-        above, below = cost[measured].seconds, cost[base].seconds
+        above, below = cost[measured].cpu_seconds, cost[base].cpu_seconds
         print(f"{what}: {above:.2f} s / {below:.2f} s = {above / below:.2f} (goal: {goal})")
     for what, kind in (("`benchmill plan`", "plan"), ("a dry run", "dry")):
         small, large = cost[f"{kind} 1000"], cost[f"{kind} 10000"]
         print(
-            f"{what} from 1,000 to 10,000 targets: {small.seconds:.2f} to {large.seconds:.2f} s "
-            f"({large.seconds / small.seconds:.1f} times), {small.mib:.0f} to {large.mib:.0f} MiB "
+            f"{what} from 1,000 to 10,000 targets: {small.cpu_seconds:.2f} to {large.cpu_seconds:.2f} s "
+            f"({large.cpu_seconds / small.cpu_seconds:.1f} times), {small.mib:.0f} to {large.mib:.0f} MiB "
             f"({large.mib / small.mib:.1f} times; goal for both: 10)"
         )
 

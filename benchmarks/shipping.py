@@ -1,15 +1,13 @@
 """The fastest online targets against eager PyTorch, and `tune` against a whole matrix."""
 
 import json
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from benchmarks.meter import cost
 from benchmarks.targets import job_for
 from benchmill.deploy.profile import profile_job
 from benchmill.machine import host
@@ -107,8 +105,4 @@ def _config(folder: Path, name: str, benchmark: object, **top: object) -> Path:
 
 def _benchmill(folder: Path, *arguments: object) -> float:
     """Return the seconds that the command took."""
-    start, command = time.perf_counter(), [sys.executable, "-m", "benchmill", *map(str, arguments)]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(done.stdout + done.stderr)
-    return time.perf_counter() - start
+    return cost("-m", "benchmill", *arguments, folder=folder).seconds

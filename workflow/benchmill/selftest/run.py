@@ -15,7 +15,7 @@ from benchmill.results.status import Skipped, Status, TargetError
 from benchmill.runner import execute, forkserver
 from benchmill.runtimes.registry import BASELINE, RUNTIMES
 from benchmill.selftest.relations import Relation, relations
-from benchmill.selftest.verdict import Check, in_turns, judged
+from benchmill.selftest.verdict import RelationResult, in_turns, judged
 from benchmill.spec.hashing import slug
 from benchmill.spec.jobs import JOB_FILE, Job, MeasureJob, needs, read_job
 from benchmill.spec.values import DeviceKind
@@ -31,7 +31,7 @@ def run_selftest(
     device: DeviceKind,
     folder: Path,
     say: Callable[[str], None],
-) -> Iterator[Check]:
+) -> Iterator[RelationResult]:
     """The cache is that of the runs beside `folder`."""
     parts = {
         f"r{n}s{k}": side.keys for n, one in enumerate(chosen) for k, side in enumerate(one.sides)
@@ -49,7 +49,7 @@ def run_selftest(
 
 def _lines(
     chosen: Sequence[Relation], plan: Plan, folder: Path, say: Callable[[str], None]
-) -> Iterator[Check]:
+) -> Iterator[RelationResult]:
     jobs = iter(plan.selected)
     for relation in chosen:
         own, sides = folder / slug(relation.name), [next(jobs) for _ in relation.sides]
@@ -66,13 +66,13 @@ def _lines(
             ended = Outcome(status=error.status, reason=str(error))
         if ended.status != Status.OK:
             verdict = "skipped" if ended.status == Status.SKIPPED else "fail"
-            line = Check.of(relation, verdict=verdict, reason=ended.reason)
+            line = RelationResult.of(relation, verdict=verdict, reason=ended.reason)
             write_text(own / _RESULT_FILE, line.model_dump_json(indent=1))
         for engine in (path for job in sides for path in job.engines.values()):
             for report in engine.parent.glob("layers.json"):
                 shutil.copy(report, own / f"{engine.parent.name}.json")
         shutil.rmtree(folder / "targets", ignore_errors=True)
-        yield Check.model_validate_json((own / _RESULT_FILE).read_bytes())
+        yield RelationResult.model_validate_json((own / _RESULT_FILE).read_bytes())
 
 
 def _require_runnable(job: MeasureJob, machine: Machine) -> None:

@@ -16,7 +16,7 @@ _MIN_ROUNDS = 6
 _MAX_SECONDS = 20
 
 
-class Check(BaseModel):
+class RelationResult(BaseModel):
     """The answer for one relation, with all that it was computed from."""
 
     relation: str
@@ -32,19 +32,19 @@ class Check(BaseModel):
     findings: list[Findings] = Field(default_factory=list)
 
     @classmethod
-    def of(cls, relation: Relation, **fields: object) -> "Check":
+    def of(cls, relation: Relation, **fields: object) -> "RelationResult":
         fixed = {"relation": relation.name, "expected": relation.expected}
         return cls.model_validate(fixed | {"source": relation.source} | fields)
 
 
-def judged(relation: Relation, ratio: float, **fields: object) -> Check:
+def judged(relation: Relation, ratio: float, **fields: object) -> RelationResult:
     verdict = "pass" if relation.low <= ratio <= relation.high else "fail"
-    return Check.of(relation, verdict=verdict, ratio=ratio, **fields)
+    return RelationResult.of(relation, verdict=verdict, ratio=ratio, **fields)
 
 
 def in_turns(
     relation: Relation, subject: Callable[[], float], baseline: Callable[[], float]
-) -> Check:
+) -> RelationResult:
     """Add rounds until the median ratio's interval is inside the range or outside it, or the time
     is up. The median then decides."""
     rounds: list[tuple[float, float]] = []
