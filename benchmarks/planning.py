@@ -75,9 +75,10 @@ def report(rounds: int = _ROUNDS) -> None:
         print(f"{what}: {above:.2f} s / {below:.2f} s = {above / below:.2f} (goal: {goal})")
     for what, kind in (("`benchmill plan`", "plan"), ("a dry run", "dry")):
         small, large = cost[f"{kind} 1000"], cost[f"{kind} 10000"]
+        few, many = small.cpu_seconds, large.cpu_seconds
         print(
-            f"{what} from 1,000 to 10,000 targets: {small.cpu_seconds:.2f} to {large.cpu_seconds:.2f} s "
-            f"({large.cpu_seconds / small.cpu_seconds:.1f} times), {small.mib:.0f} to {large.mib:.0f} MiB "
+            f"{what} from 1,000 to 10,000 targets: {few:.2f} to {many:.2f} s "
+            f"({many / few:.1f} times), {small.mib:.0f} to {large.mib:.0f} MiB "
             f"({large.mib / small.mib:.1f} times; goal for both: 10)"
         )
 

@@ -13,6 +13,7 @@ from benchmill.results.status import Status, TargetError
 from benchmill.runner import execute
 from benchmill.spec.jobs import MeasureJob
 from benchmill.table.sources import Source
+from benchmill.table.words import matching
 
 _LOG_FILE = "profile.log"
 _MAX_NAMES = 10
@@ -23,7 +24,7 @@ def job_of(source: Source, part: str) -> MeasureJob:
     if source.run is None or source.folder is None:
         raise ResultsError(f"{source.file}: has no run.json beside it; name the run's folder")
     targets = source.run.targets
-    names = [part] if part in targets else [name for name in targets if part in name]
+    names = matching(part, targets)
     if len(names) != 1:
         problem = f"{len(names)} targets have" if names else "no target has"
         listed = "".join(f"\n  {name}" for name in (names or list(targets))[:_MAX_NAMES])
