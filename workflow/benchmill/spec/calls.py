@@ -1,0 +1,13 @@
+"""What a task says about its timed calls, from which `plan` estimates their time."""
+
+from typing import NamedTuple
+
+
+class CallSize(NamedTuple):
+    samples: int = 1
+    prompt_tokens: int = 0
+    new_tokens: int = 0
+    """The tokens that it generates one after another, after each sample's prompt."""
+    max_latency: float | None = None
+    """The bound in ms, if each process searches for the highest arrival rate that holds it."""
+    compiled: bool = False
