@@ -1,8 +1,12 @@
 """Check nodes against pydantic fields, with errors that point at the line."""
 
+import ast
+import inspect
 import re
+import textwrap
 from collections.abc import Iterator, Mapping
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
@@ -105,6 +109,29 @@ def leaves(annotation: Any) -> Iterator[Any]:
             yield from leaves(argument)
     elif annotation not in (type(None), ...):
         yield annotation
+
+
+def descriptions(model: type[BaseModel]) -> dict[str, str]:
+    """Return each key's help text. pydantic would parse them all whenever a command starts."""
+    texts = {}
+    for key, field in model.model_fields.items():
+        owner = next(kind for kind in model.__mro__ if key in inspect.get_annotations(kind))
+        texts[key] = " ".join((field.description or _docstrings(owner).get(key, "")).split())
+    return texts
+
+
+@cache
+def _docstrings(kind: type) -> dict[str, str]:
+    try:
+        (definition,) = ast.parse(textwrap.dedent(inspect.getsource(kind))).body
+    except (OSError, TypeError):  # A plugin may make its class with `create_model`.
+        return {}
+    texts = {}
+    for pair in pairwise(ast.iter_child_nodes(definition)):
+        match pair:
+            case ast.AnnAssign(target=ast.Name(key)), ast.Expr(ast.Constant(str(text))):
+                texts[key] = text
+    return texts
 
 
 def takes_list(model: type[BaseModel], key: str) -> bool:

@@ -7,7 +7,7 @@ from typing import Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
-from benchmill.config.fields import leaves
+from benchmill.config.fields import descriptions, leaves
 from benchmill.config.models import ModelKeys
 from benchmill.config.native import TopLevel
 from benchmill.config.pass_marks import Floor, PassMarks
@@ -69,12 +69,12 @@ def _section(title: str, rows: Iterable[str], intro: str = "") -> str:
 
 def _rows(model: type[BaseModel]) -> dict[str, str]:
     rows = {}
-    for key, field in model.model_fields.items():
+    for key, meaning in descriptions(model).items():
+        field = model.model_fields[key]
         if key == "task" and not field.is_required():
             continue
         unset = field.is_required() or field.default_factory or field.default in (None, ())
         default = "" if unset else f"`{json.dumps(field.default)}`".replace('"', "")
-        meaning = " ".join((field.description or "").split())
         kinds = list(leaves(field.annotation))
         if all(get_origin(kind) is Literal for kind in kinds):
             choices = ", ".join(f"`{choice}`" for kind in kinds for choice in get_args(kind))

@@ -4,7 +4,9 @@ import json
 from typing import Any
 
 from pydantic import BaseModel
+from pydantic.json_schema import GenerateJsonSchema
 
+from benchmill.config.fields import descriptions
 from benchmill.config.models import ModelKeys
 from benchmill.config.native import TopLevel
 from benchmill.models.catalog import BUILT_IN
@@ -21,7 +23,7 @@ _BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", 
 
 def schema_text() -> str:
     """One line for each key, so that a change reads as a short diff."""
-    return _lines(_Builder().schema(), "") + "\n"
+    return _lines(_ConfigSchema().schema(), "") + "\n"
 
 
 def _lines(value: Any, indent: str) -> str:
@@ -47,7 +49,15 @@ def _closed(properties: Schema) -> Schema:
     return {"type": "object", "properties": properties | {"<<": {}}, "additionalProperties": False}
 
 
-class _Builder:
+class _Described(GenerateJsonSchema):
+    def model_schema(self, schema: Any) -> Schema:
+        found = super().model_schema(schema)
+        for key, text in descriptions(schema["cls"]).items():
+            found["properties"][key] |= {"description": text} if text else {}
+        return found
+
+
+class _ConfigSchema:
     def __init__(self) -> None:
         self._definitions: Schema = {
             "model-name": {"anyOf": [{"enum": [*BUILT_IN, *DECODERS]}, {"type": "string"}]}
@@ -108,7 +118,8 @@ class _Builder:
         return {k: v if k in single else _one_or_more(v) for k, v in axes.items()}
 
     def _properties(self, model: type[BaseModel]) -> Schema:
-        found = _loosened(model.model_json_schema(ref_template="#/definitions/{model}"))
+        place = "#/definitions/{model}"
+        found = _loosened(model.model_json_schema(ref_template=place, schema_generator=_Described))
         self._definitions |= found.get("$defs", {})
         properties: Schema = found["properties"]
         return properties

@@ -1,6 +1,5 @@
 """The value types that settings are made of."""
 
-import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,13 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSche
 
 
 class Frozen(BaseModel):
-    model_config = ConfigDict(
-        frozen=True,
-        extra="forbid",
-        allow_inf_nan=False,
-        # Only the schema and the key reference read these, and parsing them slows each job's start.
-        use_attribute_docstrings="BENCHMILL_JOB" not in os.environ,
-    )
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
 def _refuse_bool(value: object) -> object:
