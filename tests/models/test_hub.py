@@ -2,6 +2,7 @@
 
 import json
 import socket
+import subprocess
 
 import pytest
 import timm
@@ -163,3 +164,12 @@ def test_fetching_a_language_model_does_not_load_it(tmp_path, repository):
     (repository / "snapshots" / FIRST / "model.safetensors").write_text("These are no weights.")
     causal.fetch(job.model)
     assert (job.model.folder / FACTS_FILE).exists()
+
+
+def test_timm_is_asked_once_for_a_models_default_tag(tmp_path, repository, monkeypatch):
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    repository.rename(repository.with_name("models--timm--resnet18.a1_in1k"))
+    answers = [subprocess.CompletedProcess([], 0, "timm/resnet18.a1_in1k\n")]
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: answers.pop())
+    spec = ModelSpec(name="m", family="timm", source="resnet18", weights="pretrained")
+    assert hub.pinned(spec).commit == hub.pinned(spec).commit == FIRST

@@ -1,6 +1,5 @@
 """The `models` section: the user's own models."""
 
-import json
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from benchmill.config.model_inputs import check_against_file, read_inputs
 from benchmill.config.spelling import choice, known_entries, respelled, spelled
 from benchmill.models.catalog import BUILT_IN, FAMILIES
 from benchmill.models.decoders import DECODERS
-from benchmill.models.hf_config import config_problem
+from benchmill.models.hf_config import config_problem, read_json
 from benchmill.models.input_rules import describe_guesses, guesses
 from benchmill.models.model_files import is_torchscript, layout_of, signature_of
 from benchmill.models.pickles import code_in_checkpoint
@@ -209,9 +208,9 @@ def _with_file_checked(spec: ModelSpec, entries: dict[str, Node]) -> ModelSpec:
 
 def _check_hf_folder(folder: Path, pretrained: bool, node: Node) -> None:
     try:
-        problem = config_problem(dict(json.loads((folder / "config.json").read_bytes())))
-    except (ValueError, TypeError) as error:
-        raise node.error(f"{folder / 'config.json'} is not a JSON object: {error}") from None
+        problem = config_problem(read_json(folder / "config.json"))
+    except TargetError as error:
+        raise node.error(str(error)) from None
     if problem:
         raise node.error(f"{folder.name} {problem}")
     if not pretrained or any(folder.glob("*.safetensors")):

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     import torch
 
 
-class Builder(Protocol):
+class FamilyModule(Protocol):
     """What a family's module provides."""
 
     def build(self, model: ModelInstance) -> torch.nn.Module:
@@ -44,8 +44,8 @@ class Family:
     only_generates: bool = False
     """It has no module to build, and can only be asked to generate text."""
 
-    def builder(self) -> Builder:
-        return cast(Builder, importlib.import_module(f"benchmill.models.{self.module}"))
+    def builder(self) -> FamilyModule:
+        return cast(FamilyModule, importlib.import_module(f"benchmill.models.{self.module}"))
 
 
 FAMILIES = {
@@ -169,10 +169,14 @@ def is_convnet(spec: ModelSpec) -> bool:
     return bool(known) and not spec.source.startswith(mostly_linear)
 
 
-def processor_file(spec: ModelSpec) -> Path | None:
-    """Return the image processor beside a model's file, or above it, where a hub keeps it."""
+def file_beside(spec: ModelSpec, *names: str) -> Path | None:
+    """Find one of these files beside a model's file, or one folder up, where a hub keeps them."""
     folders = spec.path.parents[:2] if spec.path and FAMILIES[spec.family].one_file else ()
-    return next(filter(Path.is_file, (x / "preprocessor_config.json" for x in folders)), None)
+    return next(filter(Path.is_file, (folder / name for folder in folders for name in names)), None)
+
+
+def processor_file(spec: ModelSpec) -> Path | None:
+    return file_beside(spec, "preprocessor_config.json")
 
 
 def is_fake_int8(spec: ModelSpec) -> bool:

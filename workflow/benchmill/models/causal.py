@@ -9,8 +9,9 @@ import torch
 
 from benchmill.machine.imports import import_torchao_quietly
 from benchmill.models.decoders import is_causal, shape_of
+from benchmill.models.hf_weights import load_config, load_pretrained
 from benchmill.models.hub import folder_of
-from benchmill.models.weights import load_weights
+from benchmill.models.weights import listed, load_weights
 from benchmill.results.files import write_text
 from benchmill.results.status import TargetError
 from benchmill.spec.jobs import FACTS_FILE, StoredModel
@@ -48,11 +49,7 @@ def read_config(model: ModelInstance) -> Any:
     if model.spec.family == "decoder" and (shape := shape_of(model)):
         width = shape.hidden_size
         return AutoConfig.for_model(**shape._asdict(), initializer_range=width**-0.5)
-    name, folder = model.spec.path or model.spec.source, folder_of(model.spec)
-    try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise TargetError(f"the config of {name} cannot be loaded: {error}") from None
+    name, config = model.spec.path or model.spec.source, load_config(model.spec)
     classes = config.architectures or []
     wraps_decoder = config.get_text_config() is not config and not config.is_encoder_decoder
     generates = not classes or is_causal(config.to_dict()) or wraps_decoder
@@ -120,17 +117,10 @@ def computing_in_fp32(module: torch.nn.Module) -> Iterator[None]:
 def _pretrained(model: ModelInstance, config: Any, dtype: Any) -> Any:
     from transformers import AutoModelForCausalLM
 
-    name, folder = model.spec.path or model.spec.source, folder_of(model.spec, weights=True)
-    try:
-        module, report = AutoModelForCausalLM.from_pretrained(
-            folder, config=config, dtype=dtype, weights_only=True, output_loading_info=True
-        )
-    except OSError as error:
-        raise TargetError(f"the weights of {name} cannot be loaded: {error}") from None
-    if missing := sorted(report["missing_keys"]):
-        raise TargetError(
-            f"the weights of {name} lack {len(missing)} tensors, such as {missing[0]}"
-        )
+    module, missing = load_pretrained(AutoModelForCausalLM, model.spec, config, dtype)
+    if missing:
+        name = model.spec.path or model.spec.source
+        raise TargetError(f"the weights of {name} lack {listed(missing)}, which would be random")
     return module
 
 

@@ -9,8 +9,8 @@ from typing import Any
 from benchmill.data.columns import plain
 from benchmill.data.labels import Classes
 from benchmill.data.texts import read_labels
-from benchmill.models.catalog import FAMILIES
-from benchmill.models.hub import NotOnHub, hub_config
+from benchmill.models.catalog import file_beside
+from benchmill.models.hub import NotOnHub, hub_config, timm_place
 from benchmill.results.status import TargetError
 from benchmill.spec.model import ModelInstance, ModelSpec
 
@@ -73,18 +73,15 @@ def text_labels(model: ModelInstance) -> list[int] | None:
 
 
 def config_files(spec: ModelSpec) -> list[Path]:
-    """Return the config.json beside a model's file, or above it, where a hub keeps it."""
-    folders = spec.path.parents[:2] if spec.path and FAMILIES[spec.family].one_file else ()
-    return [x / "config.json" for x in folders if (x / "config.json").is_file()][:1]
+    return [file] if (file := file_beside(spec, "config.json")) else []
 
 
 def _config(spec: ModelSpec) -> tuple[Mapping[str, Any], bool]:
     """Return the config that may name the classes, and whether it is surely this model's."""
     if spec.family == "hf":
         return _read(str(spec.path or spec.source), spec.commit or spec.revision), True
-    if spec.family == "timm" and spec.weights == "pretrained" and ":" in spec.source:
-        place, _, revision = spec.source.partition(":")[2].partition("@")
-        return _read(place, spec.commit or spec.revision or revision or None), True
+    if spec.family == "timm" and spec.weights == "pretrained" and (place := timm_place(spec)):
+        return _read(*place), True
     if spec.tokenizer:
         return _read(spec.tokenizer, spec.tokenizer_commit), False
     folders = [spec.tokenizer_folder, *(file.parent for file in config_files(spec))]
@@ -94,10 +91,9 @@ def _config(spec: ModelSpec) -> tuple[Mapping[str, Any], bool]:
 
 def _read(place: str, revision: str | None) -> Mapping[str, Any]:
     try:
-        config = hub_config(place) if Path(place).is_dir() else _from_hub(place, revision)
+        return hub_config(place) if Path(place).is_dir() else _from_hub(place, revision)
     except NotOnHub:  # A tokenizer needs no config. A model that has none cannot be loaded.
         return {}
-    return config if isinstance(config, dict) else {}
 
 
 _from_hub = cache(hub_config)

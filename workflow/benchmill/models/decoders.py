@@ -1,9 +1,11 @@
 """The shapes of causal language models: the built-in ones, and those of a config.json. No torch."""
 
-import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmill.models.hf_config import read_json
+from benchmill.results.status import TargetError
 from benchmill.spec.model import ModelInstance, ModelSpec
 
 _CAUSAL_CLASSES = ("ForCausalLM", "LMHeadModel")
@@ -92,12 +94,10 @@ def is_causal(config: dict[str, Any]) -> bool:
 
 def config_on_disk(spec: ModelSpec) -> dict[str, Any]:
     """Return a Hugging Face model's config from its folder or the hub's cache, or else nothing."""
-    try:
-        folder = folder_on_disk(spec)
-        config = json.loads((folder / "config.json").read_bytes()) if folder else {}
-    except (OSError, ValueError):  # Loading the model will say what is wrong with it.
-        return {}
-    return config if isinstance(config, dict) else {}
+    with suppress(OSError, ValueError, TargetError):  # Loading the model will say what is wrong.
+        if folder := folder_on_disk(spec):
+            return read_json(folder / "config.json")
+    return {}
 
 
 def folder_on_disk(spec: ModelSpec) -> Path | None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import cycle
 from typing import Any, NamedTuple
 
@@ -99,9 +99,7 @@ def linear_flops(module: torch.nn.Module) -> Iterator[list[int]]:
         if inputs and isinstance(inputs[0], torch.Tensor):
             counts.append(2 * inputs[0].numel() * width)
 
-    hooks = [x.register_forward_pre_hook(note) for x in module.modules() if is_linear(x)]
-    try:
+    with ExitStack() as hooks:
+        for layer in filter(is_linear, module.modules()):
+            hooks.enter_context(layer.register_forward_pre_hook(note))
         yield counts
-    finally:
-        for hook in hooks:
-            hook.remove()

@@ -2,18 +2,16 @@
 
 import inspect
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModel, PreTrainedModel
+from transformers import AutoModel, PreTrainedModel
 
 from benchmill.models.catalog import SEQ_LEN
 from benchmill.models.hf_config import USE_A_FACTORY, config_problem
 from benchmill.models.hf_images import Recipe, require_recipe
-from benchmill.models.hf_weights import load_pretrained, require_unused
-from benchmill.models.hub import folder_of
+from benchmill.models.hf_weights import load_config, load_pretrained, require_unused
 from benchmill.models.inputs import Named
 from benchmill.models.repair import repair
 from benchmill.models.tensors import Tensors
@@ -26,7 +24,7 @@ from benchmill.models.tokens import (
 )
 from benchmill.models.weights import load_weights
 from benchmill.results.status import TargetError
-from benchmill.spec.model import ModelInstance, Preprocess
+from benchmill.spec.model import ModelInstance, ModelSpec, Preprocess
 
 # Vocabularies start with special and unused tokens, which no text is made of.
 _FIRST_ORDINARY_TOKEN = 1000
@@ -162,9 +160,7 @@ class WaveformModel(HubModel):
     def __init__(self, body: PreTrainedModel) -> None:
         super().__init__(body)
         if len(self.input_names) > 1 or not hasattr(body.config, "conv_stride"):
-            raise TargetError(
-                f"`hf` cannot draw the sound that {_name(body)} takes; {USE_A_FACTORY}"
-            )
+            raise _unknown_sound(body)
         self.usual_length = _SECOND_OF_SPEECH
 
     def sample_shape(self, model: ModelInstance) -> tuple[int, ...]:
@@ -176,9 +172,7 @@ class WhisperModel(HubModel):
     def __init__(self, body: PreTrainedModel) -> None:
         super().__init__(body)
         if body.config.model_type != "whisper":
-            raise TargetError(
-                f"`hf` cannot draw the sound that {_name(body)} takes; {USE_A_FACTORY}"
-            )
+            raise _unknown_sound(body)
 
     def sample_shape(self, model: ModelInstance) -> tuple[int, ...]:
         return self.body.config.num_mel_bins, 2 * self.body.config.max_source_positions
@@ -195,10 +189,10 @@ _BY_MAIN_INPUT = {
 def build(model: ModelInstance) -> torch.nn.Module:
     spec = model.spec
     name = str(spec.path or spec.source)
-    config = _read_config(name, folder_of(spec), spec.num_classes)
+    config = _read_config(name, spec)
     kind, missing = _architecture(name, config), list[str]()
     if spec.weights == "pretrained":
-        body, missing = load_pretrained(kind or AutoModel, spec, config)
+        body, missing = load_pretrained(kind or AutoModel, spec, config, torch.float32)
     else:
         body = (kind(config) if kind else AutoModel.from_config(config)).float()
         if spec.weights != "random":
@@ -235,19 +229,13 @@ def preprocess(model: ModelInstance, module: HubModel) -> Preprocess | None:
     return None if is_video else module.recipe.how
 
 
-def _read_config(name: str, folder: Path, num_classes: int | None) -> Any:
-    try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise TargetError(
-            f"`hf`: {name} is neither a folder nor a hub id with a config that transformers "
-            f"{transformers.__version__} can read: {error}"
-        ) from error
+def _read_config(name: str, spec: ModelSpec) -> Any:
+    config = load_config(spec)
     if problem := config_problem(config.to_dict()):
         raise TargetError(f"{name} {problem}")
     config.use_cache = _part(config, "decoder").use_cache = False
-    if num_classes:
-        config.num_labels = num_classes
+    if spec.num_classes:
+        config.num_labels = spec.num_classes
     classifies = any(x.endswith("ForSequenceClassification") for x in config.architectures or ())
     if classifies and _token(config, "pad") is None:
         # Without a padding token it cannot find the last token of each text in a batch.
@@ -265,6 +253,10 @@ def _architecture(name: str, config: Any) -> Any:
             f"lacks, so its head would be left out; {USE_A_FACTORY}"
         )
     return kind
+
+
+def _unknown_sound(body: PreTrainedModel) -> TargetError:
+    return TargetError(f"`hf` cannot draw the sound that {_name(body)} takes; {USE_A_FACTORY}")
 
 
 def _name(body: PreTrainedModel) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import timm
 import torch
 
+from benchmill.models.hub import timm_place
 from benchmill.models.repair import repair
 from benchmill.models.weights import load_weights, only_tensors_unpickled
 from benchmill.results.status import TargetError
@@ -27,8 +28,8 @@ def build(model: ModelInstance) -> torch.nn.Module:
         name = spec.source
         if spec.commit and config:
             options["pretrained_cfg_overlay"] = {"hf_hub_id": f"{config.hf_hub_id}@{spec.commit}"}
-        elif spec.commit:
-            name = f"{name.partition('@')[0]}@{spec.commit}"
+        elif spec.commit and (place := timm_place(spec)):
+            name = f"hf-hub:{place[0]}@{spec.commit}"
         with only_tensors_unpickled():
             module = timm.create_model(name, pretrained=pretrained, **options)
     except (RuntimeError, OSError) as error:

@@ -1,9 +1,20 @@
-"""What a Hugging Face config alone shows that `hf` cannot run. Needs no transformers."""
+"""Read a Hugging Face config, and say if `hf` cannot run its model. Needs no transformers."""
 
+import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from benchmill.results.status import TargetError
+
 USE_A_FACTORY = "give it as a `factory` that returns the model and its inputs"
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise TargetError(f"{file} is not a JSON object: {error}") from None
 
 
 def config_problem(config: Mapping[str, Any]) -> str | None:

@@ -1,4 +1,4 @@
-"""Load a Hugging Face model's pretrained weights, and refuse to run on any that were not there."""
+"""Load a Hugging Face model's config and weights, and refuse to run on weights that are absent."""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -13,14 +13,27 @@ from benchmill.results.status import TargetError
 from benchmill.spec.model import ModelSpec
 
 
-def load_pretrained(kind: Any, spec: ModelSpec, config: Any) -> tuple[Any, list[str]]:
+def load_config(spec: ModelSpec) -> Any:
+    import transformers
+
+    folder = folder_of(spec)
+    try:
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise TargetError(
+            f"{spec.path or spec.source} has no config that transformers "
+            f"{transformers.__version__} can read: {error}"
+        ) from error
+
+
+def load_pretrained(kind: Any, spec: ModelSpec, config: Any, dtype: Any) -> tuple[Any, list[str]]:
     """Return the model, and the weights that transformers had to draw at random."""
     name = spec.path or spec.source
     try:
         body, report = kind.from_pretrained(
             folder_of(spec, weights=True),
             config=config,
-            dtype=torch.float32,
+            dtype=dtype,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
             weights_only=True,
@@ -28,9 +41,10 @@ def load_pretrained(kind: Any, spec: ModelSpec, config: Any) -> tuple[Any, list[
     except OSError as error:
         raise TargetError(f"the pretrained weights of {name} cannot be loaded: {error}") from error
     if resized := sorted(key for key, *_ in report["mismatched_keys"]):
+        advice = "leave out `num_classes`" if spec.num_classes else "check its config.json"
         raise TargetError(
             f"the pretrained {name} has other sizes for {listed(resized)}, which would be random; "
-            "leave out `num_classes`"
+            f"{advice}"
         )
     return body, sorted(report["missing_keys"])
 

@@ -1,16 +1,18 @@
 """Models on the Hugging Face hub: which commit is meant, and where its files are. No torch."""
 
-import json
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from benchmill.models.hf_config import kernel_problem
+from benchmill.models.hf_config import kernel_problem, read_json
+from benchmill.results.files import write_text
 from benchmill.results.status import TargetError
+from benchmill.spec.hashing import digest
 from benchmill.spec.model import ModelSpec
 
 _SETTINGS = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.spm", "*.codes")
@@ -37,7 +39,7 @@ def pinned(spec: ModelSpec) -> ModelSpec:
         if problem := kernel_problem(hub_config(spec.source, commits["commit"])):
             raise TargetError(f"{spec.source} {problem}")
     elif spec.commit is None and spec.family == "timm" and spec.weights == "pretrained":
-        commits["commit"] = _timm_commit(spec.source, spec.revision)
+        commits["commit"] = _timm_commit(spec)
     tokenizer = spec.endpoint.tokenizer if spec.endpoint else spec.tokenizer
     if tokenizer and not Path(tokenizer).is_absolute() and spec.tokenizer_commit is None:
         commits["tokenizer_commit"] = _commit(tokenizer, None, _TOKENIZER_FILES)
@@ -79,11 +81,13 @@ def tokenizer_folder_of(spec: ModelSpec) -> Path:
 def hub_config(model: str, revision: str | None = None) -> dict[str, Any]:
     """Return the config.json of a folder or of a hub id."""
     file = Path(model).expanduser() / "config.json"
-    file = file if file.is_file() else _download(model, revision, "config.json")
-    try:
-        return json.loads(file.read_bytes())
-    except ValueError as error:
-        raise TargetError(f"its config.json is not valid JSON: {error}") from None
+    return read_json(file if file.is_file() else _download(model, revision, "config.json"))
+
+
+def timm_place(spec: ModelSpec) -> tuple[str, str | None] | None:
+    """Return the hub id or the folder in timm's `hf-hub:ID@revision`, and the revision to load."""
+    place, _, revision = spec.source.partition(":")[2].partition("@")
+    return (place, spec.commit or spec.revision or revision or None) if place else None
 
 
 def _commit(model: str, revision: str | None, files: Sequence[str] = ("config.json",)) -> str:
@@ -94,22 +98,32 @@ def _commit(model: str, revision: str | None, files: Sequence[str] = ("config.js
     return _download(model, revision, files[-1]).parent.name
 
 
-def _timm_commit(name: str, revision: str | None) -> str | None:
+def _timm_commit(spec: ModelSpec) -> str | None:
     """Return None for weights that are not on the hub."""
-    source, _, place = name.partition(":")
-    if place:
-        model, _, own = place.partition("@")
-        return None if source == "local-dir" else _commit(model, revision or own or None)
+    if place := timm_place(spec):
+        return None if spec.source.startswith("local-dir:") else _commit(*place)
+    name, revision = spec.source, spec.revision
     if "." in name:
         with suppress(NotOnHub):
             return _commit(f"timm/{name}", revision)
-    # Only timm knows a model's default tag, and importing it here would import torch.
+    if not (model := _timm_hub_id(name)) and revision:
+        raise TargetError(f"the weights of {name} are not on the hub, so it has no `revision`")
+    return _commit(model, revision) if model else None
+
+
+def _timm_hub_id(name: str) -> str:
+    """Only timm knows a model's default tag. Importing it takes seconds, so the answer is kept."""
+    from huggingface_hub.constants import HF_ASSETS_CACHE
+
+    kept = Path(HF_ASSETS_CACHE, "benchmill", f"timm-{version('timm')}", digest(name))
+    if kept.is_file():
+        return kept.read_text()
     asked = subprocess.run([sys.executable, "-Pc", _ASK_TIMM, name], capture_output=True, text=True)
     if asked.returncode:
         raise TargetError(f"timm has no pretrained {name}: {asked.stderr.splitlines()[-1]}")
-    if not (model := asked.stdout.strip()) and revision:
-        raise TargetError(f"the weights of {name} are not on the hub, so it has no `revision`")
-    return _commit(model, revision) if model else None
+    with suppress(OSError):  # A shared cache may be read-only.
+        write_text(kept, asked.stdout.strip())
+    return asked.stdout.strip()
 
 
 def _download(model: str, revision: str | None, file: str) -> Path:

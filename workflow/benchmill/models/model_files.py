@@ -4,6 +4,7 @@ import zipfile
 from dataclasses import replace
 from pathlib import Path
 
+from benchmill.models.pt2_header import read_pt2_header
 from benchmill.models.signature import Input, Layout, Signature
 from benchmill.results.status import TargetError
 from benchmill.spec.model import ModelSpec
@@ -17,8 +18,10 @@ def layout_of(spec: ModelSpec) -> Layout:
 
 def signature_of(spec: ModelSpec) -> Signature:
     path = Path(str(spec.path))
-    readers = {"onnx": _onnx, "pt2": _pt2, "torchscript": _torchscript}
-    signature = readers[spec.family](path, spec)
+    if spec.family == "pt2":
+        signature = read_pt2_header(path)
+    else:
+        signature = (_onnx if spec.family == "onnx" else _torchscript)(path, spec)
     if not any(item.axes for item in signature.inputs):
         raise TargetError(f"{path} has no input with a shape")
     return signature
@@ -33,12 +36,6 @@ def _onnx(path: Path, spec: ModelSpec) -> Signature:
         for item in header.inputs
     )
     return replace(header, inputs=tuple(inputs))
-
-
-def _pt2(path: Path, spec: ModelSpec) -> Signature:
-    from benchmill.models.pt2_header import read_pt2_header
-
-    return read_pt2_header(path)
 
 
 def _torchscript(path: Path, spec: ModelSpec) -> Signature:

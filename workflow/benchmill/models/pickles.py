@@ -9,13 +9,17 @@ import zipfile
 from contextlib import suppress
 from typing import IO
 
-_PLAIN_DATA = re.compile(
-    r"""torch\ \w+ | torch\._(utils|tensor)\ _rebuild\w+ | torch\.nn\.parameter\ Parameter
-    | torch\.storage\ \w+Storage | torch\.serialization\ _get_layout
-    | collections\ (OrderedDict|defaultdict|Counter) | argparse\ Namespace
-    | types\ SimpleNamespace | pathlib(\._local)?\ PosixPath | _codecs\ encode
-    | numpy\ (ndarray|dtype) | numpy\._?core\.multiarray\ (scalar|_reconstruct)
-    | (__builtin__|builtins)\ (set|dict|list|bytearray|complex)""",
+PLAIN_DATA = (
+    *("argparse.Namespace", "types.SimpleNamespace", "collections.defaultdict"),
+    *("builtins.dict", "builtins.list", "pathlib.PosixPath", "pathlib._local.PosixPath"),
+    *("numpy.ndarray", "numpy.dtype"),
+    *(f"numpy.{x}.multiarray.{y}" for x in ("core", "_core") for y in ("scalar", "_reconstruct")),
+)
+"""What checkpoints hold beside the weights. It only builds data, and `weights_only` lacks it."""
+_KNOWN_TO_TORCH = re.compile(
+    r"""torch\.(\w+ | _(utils|tensor)\._rebuild\w+ | nn\.parameter\.Parameter | storage\.\w+Storage
+    | serialization\._get_layout) | collections\.(OrderedDict|Counter) | _codecs\.encode
+    | builtins\.(set|bytearray|complex)""",
     re.VERBOSE,
 )
 # Before PyTorch 1.6, a file was these pickles one after another, and then the tensors.
@@ -34,7 +38,8 @@ def code_in_checkpoint(file: IO[bytes]) -> list[str]:
             file.seek(0)
             for _ in range(_LEGACY_PICKLES):
                 names += _globals(file)
-    return sorted({name.replace(" ", ".") for name in names if not _PLAIN_DATA.fullmatch(name)})
+    dotted = {re.sub("^__builtin__ ", "builtins ", name).replace(" ", ".") for name in names}
+    return sorted(name for name in dotted - {*PLAIN_DATA} if not _KNOWN_TO_TORCH.fullmatch(name))
 
 
 def _globals(file: IO[bytes]) -> list[str]:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from benchmill.models.catalog import FAMILIES
+from benchmill.models.catalog import file_beside
 from benchmill.spec.model import ModelSpec
 
 _FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json")
@@ -19,8 +19,9 @@ def tokenizer_source(spec: ModelSpec) -> str | None:
         return str(given)
     if spec.path is None:
         return spec.source if spec.family == "hf" else None
-    folders = spec.path.parents[:2] if FAMILIES[spec.family].one_file else [spec.path]
-    return next((str(x) for x in folders if any((x / name).is_file() for name in _FILES)), None)
+    own = (file for name in _FILES if (file := spec.path / name).is_file())
+    found = file_beside(spec, *_FILES) or next(own, None)
+    return str(found.parent) if found else None
 
 
 def tokenizer_files(spec: ModelSpec) -> list[Path]:

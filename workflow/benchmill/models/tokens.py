@@ -13,6 +13,7 @@ import numpy as np
 from benchmill.data.encoding import token_inputs
 from benchmill.data.texts import read_texts
 from benchmill.models.classes import text_labels
+from benchmill.models.hf_config import read_json
 from benchmill.models.hub import tokenizer_folder_of
 from benchmill.models.input_rules import mask_field, names_length, sets_values
 from benchmill.models.tokenizer_source import tokenizer_source
@@ -261,4 +262,4 @@ def _encoded(
 
 def _beside(tokenizer: Any, name: str) -> dict[str, Any]:
     file = Path(tokenizer.name_or_path, name)
-    return json.loads(file.read_bytes()) if file.is_file() else {}
+    return read_json(file) if file.is_file() else {}

@@ -1,13 +1,11 @@
 """Load a user's saved weights, all of them, and without running code from the file."""
 
-import argparse
 import os
 import pickle
-from collections import defaultdict
+import pkgutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from pathlib import Path, PosixPath
-from types import SimpleNamespace
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -16,6 +14,7 @@ import safetensors.torch
 import torch
 
 from benchmill.models.model_files import is_torchscript
+from benchmill.models.pickles import PLAIN_DATA
 from benchmill.results.status import TargetError
 from benchmill.spec.model import ModelSpec
 
@@ -82,12 +81,10 @@ def _read(path: Path) -> Any:
 
 
 def _plain_data() -> list[Any]:
-    """Return what checkpoints hold beside the weights, and what only builds data as it loads."""
-    builders = [np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]]
-    as_in_numpy_1 = [(x, f"numpy.core.multiarray.{x.__name__}") for x in builders]  # type: ignore[union-attr]
+    """Return the objects that `PLAIN_DATA` names, as any version of Python or NumPy spells them."""
+    here = (x.replace("._local", "").replace(".core", "._core") for x in PLAIN_DATA)
     numbers = [type(np.dtype(code)) for code in "?bBhHiIlLefd"]
-    containers = [argparse.Namespace, SimpleNamespace, PosixPath, defaultdict, dict, list]
-    return [*containers, np.ndarray, np.dtype, *builders, *as_in_numpy_1, *numbers]
+    return [*zip(map(pkgutil.resolve_name, here), PLAIN_DATA, strict=True), *numbers]
 
 
 def _unwrapped(saved: Any, path: Path) -> State:
