@@ -17,10 +17,10 @@ from tokenizers.processors import TemplateProcessing
 
 from benchmill.data import english, photographs
 from benchmill.models import store
-from benchmill.models.built_in import BuiltIn, real_data
+from benchmill.models.built_in import BuiltInSamples, real_data
 from benchmill.models.reference import BATCHES, Reference, calibration_batches, ensure_reference
 from benchmill.results.status import Invalid, TargetError
-from benchmill.runtimes.torch_int8 import static_pair
+from benchmill.runtimes.pytorch.int8 import static_pair
 from tests.support import NETS, job_for, workload
 
 INT8 = {"runtime": "onnxruntime", "precision": "int8"}
@@ -150,7 +150,7 @@ def test_a_reference_runs_each_text_once_and_drops_padding_only_where_it_has_no_
             shapes.append(inputs[0].shape)
 
     with torch.nn.modules.module.register_module_forward_pre_hook(note):
-        for samples in (BuiltIn(limit=15), BuiltIn(limit=30)):
+        for samples in (BuiltInSamples(limit=15), BuiltInSamples(limit=30)):
             ensure_reference(stored, 5, samples)
     # One text is also run with its padding and without, for each reference.
     assert sum(batch for batch, _ in shapes) == 30 + 2 * 2

@@ -12,7 +12,7 @@ from benchmill.config.native import to_suite
 from benchmill.config.overrides import parse_overrides
 from benchmill.config.reading import read_document
 from benchmill.results.rows import Row
-from benchmill.results.run import Run
+from benchmill.results.run import RunInfo
 from benchmill.spec.target import Suite
 from benchmill.spec.text import printable
 
@@ -41,7 +41,7 @@ def load_mapping(
     return to_suite(to_native(Node.of(config, "config"), overrides), base / "benchmill")
 
 
-def write_summary(folder: Path, summary: Mapping[str, Any], rows: list[Row], run: Run) -> None:
+def write_summary(folder: Path, summary: Mapping[str, Any], rows: list[Row], run: RunInfo) -> None:
     """Write a run's results as SuperBench would. `summary` is `Suite.summary`."""
     from benchmill.config.superbench.summary import write  # Planning needs no SciPy.
 

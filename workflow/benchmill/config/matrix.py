@@ -20,7 +20,7 @@ from benchmill.spec.target import Target
 from benchmill.spec.task import Contradiction, Task
 from benchmill.spec.values import DeviceChoice, asks_for_nothing
 
-Rule = dict[str, list[Any]]
+Exclusion = dict[str, list[Any]]
 
 
 @dataclass
@@ -172,7 +172,7 @@ class Matrix:
             return choice(node, self._context.models, key)
         return resolve_path(value, self._context.base, node) if isinstance(value, Path) else value
 
-    def _rules(self, entries: Mapping[str, Node]) -> list[Rule]:
+    def _rules(self, entries: Mapping[str, Node]) -> list[Exclusion]:
         if "exclude" not in entries or entries["exclude"].value is None:
             return []
         rules = []
@@ -193,7 +193,9 @@ class Matrix:
         foreign = spelled(str(task), TASKS) not in (None, self._defaults["task"])
         return not foreign and not rule.keys() & (others - self._defaults.keys())
 
-    def _report_unused(self, keys: set[str], rules: list[Rule], axes: dict[str, list[Any]]) -> None:
+    def _report_unused(
+        self, keys: set[str], rules: list[Exclusion], axes: dict[str, list[Any]]
+    ) -> None:
         for key in sorted(keys):
             message = f"{key} has no effect on any target of {self._name!r}"
             plain = all(asks_for_nothing(value, self._defaults[key]) for value in axes[key])
@@ -211,5 +213,5 @@ def _placement_for(settings: Task, placement: Placement) -> Placement:
     return placement.model_copy(update={"ray_address": None})
 
 
-def _matches(rule: Rule, values: Mapping[str, Any]) -> bool:
+def _matches(rule: Exclusion, values: Mapping[str, Any]) -> bool:
     return all(values[key] in allowed for key, allowed in rule.items())

@@ -20,13 +20,16 @@ class Draw:
     seed: int
 
 
-class Dataset(Protocol):
+class TrainingData(Protocol):
     @property
     def classes(self) -> int | None: ...
     @property
     def shape(self) -> tuple[int, ...]: ...
     def __len__(self) -> int: ...
     def __getitem__(self, draw: Draw) -> Batch | TargetError: ...
+
+
+Dataset = TrainingData
 
 
 @dataclass

@@ -29,13 +29,13 @@ class Sample(NamedTuple):
     label: str
 
 
-class Table(NamedTuple):
+class TextTable(NamedTuple):
     samples: Sequence[Sample]
     label_names: Sequence[str] = ()
     """What the labels 0, 1 and so on stand for, where the file says."""
 
 
-def read_table(path: Path, columns: Columns) -> Table:
+def read_table(path: Path, columns: Columns) -> TextTable:
     if path.stat().st_size > MAX_BYTES:
         raise _too_large(path)
     try:
@@ -44,8 +44,8 @@ def read_table(path: Path, columns: Columns) -> Table:
         raise TargetError(f"{path} cannot be read: {error.strerror or error}") from None
 
 
-def _delimited(path: Path, columns: Columns) -> Table:
-    return Table(_limited(path, _delimited_samples(path, columns)))
+def _delimited(path: Path, columns: Columns) -> TextTable:
+    return TextTable(_limited(path, _delimited_samples(path, columns)))
 
 
 def _delimited_samples(path: Path, columns: Columns) -> Iterator[Sample]:
@@ -134,13 +134,13 @@ def _has_quoting(path: Path, text: str, width: int) -> bool:
     return not any("\t" in cell for cell in long_cells)
 
 
-def _json_lines(path: Path, columns: Columns) -> Table:
+def _json_lines(path: Path, columns: Columns) -> TextTable:
     filled = ((number, line) for number, line in enumerate(_lines(path), 1) if line.strip())
     records = [(n, _record(f"{path}:{n}", line)) for n, line in _limited(path, filled)]
     names = list(dict.fromkeys(name for _, record in records for name in record))
     places = choose(str(path), names, columns) if records else []
     keys = [None if place is None else names[place] for place in places]
-    return Table([_typed_sample(path, number, record, keys) for number, record in records])
+    return TextTable([_typed_sample(path, number, record, keys) for number, record in records])
 
 
 def _record(where: str, line: str) -> dict[str, Any]:
@@ -157,7 +157,7 @@ def _record(where: str, line: str) -> dict[str, Any]:
     return named
 
 
-def _parquet(path: Path, columns: Columns) -> Table:
+def _parquet(path: Path, columns: Columns) -> TextTable:
     import pyarrow  # It is slow to import.
     from pyarrow.parquet import ParquetFile
 
@@ -179,7 +179,7 @@ def _parquet(path: Path, columns: Columns) -> Table:
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         cause = str(error).partition("\n")[0]
         raise TargetError(f"{path} is not a readable Parquet file: {cause}") from None
-    return Table(samples, _class_label_names(schema.metadata or {}, keys[2]))
+    return TextTable(samples, _class_label_names(schema.metadata or {}, keys[2]))
 
 
 def _class_label_names(metadata: dict[bytes, bytes], column: str | None) -> list[str]:

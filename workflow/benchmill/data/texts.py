@@ -7,11 +7,9 @@ from pathlib import Path
 
 from benchmill.data.columns import USUAL_COLUMNS
 from benchmill.data.labels import UNLABELLED, Classes, outputs_of
-from benchmill.data.tables import READERS, Sample, Table, read_table
+from benchmill.data.tables import READERS, Sample, TextTable, read_table
 from benchmill.results.status import TargetError
 from benchmill.spec.model import Columns
-
-__all__ = ["SUFFIXES", "Sample", "holds_text", "read_labels", "read_texts"]
 
 SUFFIXES = tuple(READERS)
 _DECIMAL = re.compile(r"-?\d+([.,]\d+)?")
@@ -45,13 +43,13 @@ def _are_scores(labels: Sequence[str]) -> bool:
     return fractions > len(labels) / 5 and all(map(_DECIMAL.fullmatch, labels))
 
 
-def _table(path: Path, columns: Columns) -> Table:
+def _table(path: Path, columns: Columns) -> TextTable:
     stat = path.stat()
     return _checked_table(path, columns, stat.st_size, stat.st_ctime_ns)
 
 
 @lru_cache(maxsize=4)
-def _checked_table(path: Path, columns: Columns, _size: int, _changed: int) -> Table:
+def _checked_table(path: Path, columns: Columns, _size: int, _changed: int) -> TextTable:
     table = read_table(path, columns)
     if not table.samples:
         raise TargetError(f"{path} holds no texts")

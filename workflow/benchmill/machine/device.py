@@ -105,7 +105,7 @@ class Cuda:
             torch.cuda.synchronize(self.place)
 
     def stopwatch(self) -> Stopwatch:
-        return _Events(self._stream)
+        return _CudaStopwatch(self._stream)
 
     def on_host(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.pin_memory()
@@ -149,7 +149,7 @@ class Cuda:
         return max(self._free_before - free, torch.cuda.memory_reserved(self.place)) / 2**20
 
 
-class _Events:
+class _CudaStopwatch:
     def __init__(self, stream: torch.cuda.Stream) -> None:
         self._stream = stream
         self._start = torch.cuda.Event(enable_timing=True)

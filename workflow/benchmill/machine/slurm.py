@@ -27,7 +27,7 @@ class SlurmError(Exception):
     """A Slurm command is missing, or refused."""
 
 
-class Node(Frozen):
+class SlurmNode(Frozen):
     name: str
     cpus: int
     memory_mib: int
@@ -41,15 +41,18 @@ class Node(Frozen):
     def gpu_count(self, kind: str | None) -> int:
         return self.gpus.get(kind, 0) if kind else sum(self.gpus.values())
 
-    def like(self, other: "Node") -> bool:
+    def like(self, other: "SlurmNode") -> bool:
         return (self.cpus, self.gpus) == (other.cpus, other.gpus)
+
+
+Node = SlurmNode
 
 
 class Partition(Frozen):
     name: str
     minutes: int | None
     """The longest time limit that a job may ask for."""
-    nodes: dict[str, Node]
+    nodes: dict[str, SlurmNode]
 
 
 class QueuedJob(Frozen):
@@ -110,7 +113,7 @@ def parse_partitions(lines: Iterable[str]) -> tuple[dict[str, Partition], str | 
         partition = by_name.setdefault(
             plain, Partition(name=plain, minutes=_minutes(limit), nodes={})
         )
-        partition.nodes[name] = Node(
+        partition.nodes[name] = SlurmNode(
             name=name,
             cpus=int(cpus),
             memory_mib=int(memory),

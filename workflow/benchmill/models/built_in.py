@@ -22,7 +22,7 @@ _FP32_SAMPLES = 15
 _SMOKE_SAMPLES, _SMOKE_CALIBRATION_SAMPLES = 6, 2
 
 
-class BuiltIn(NamedTuple):
+class BuiltInSamples(NamedTuple):
     """Which of the built-in samples a target is checked on."""
 
     half: str | None = None
@@ -33,13 +33,13 @@ class BuiltIn(NamedTuple):
         return f"built-in{self.limit or ''}"
 
 
-Samples = Dataset | BuiltIn
+Samples = Dataset | BuiltInSamples
 
 
 class BuiltInData(RealData):
     """A sample is known by its number among the texts, among the crops, or among both."""
 
-    def __init__(self, stored: StoredModel, choice: BuiltIn) -> None:
+    def __init__(self, stored: StoredModel, choice: BuiltInSamples) -> None:
         self._stored, self._facts = stored, read_facts(stored)
         self._known = known = self._facts.known_inputs
         self._tokens: Tokens | None = None
@@ -103,11 +103,11 @@ def samples_of(job: MeasureJob) -> Samples | None:
         return job.dataset
     settings = job.target.settings.model_dump()
     limit = _FP32_SAMPLES if settings["precision"] == "fp32" else None
-    return BuiltIn(settings["scored_half"], _SMOKE_SAMPLES if job.target.smoke else limit)
+    return BuiltInSamples(settings["scored_half"], _SMOKE_SAMPLES if job.target.smoke else limit)
 
 
 def open_samples(stored: StoredModel, samples: Samples) -> RealData:
-    if isinstance(samples, BuiltIn):
+    if isinstance(samples, BuiltInSamples):
         return BuiltInData(stored, samples)
     return open_dataset(stored, samples)
 

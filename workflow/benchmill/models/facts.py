@@ -13,7 +13,7 @@ from benchmill.models.hf_images import file_preprocess
 from benchmill.models.input_rules import describe_guesses, guesses
 from benchmill.models.inputs import input_names
 from benchmill.models.known_inputs import KnownInputs, find_known_inputs
-from benchmill.models.layouts import is_convnet, runs_channels_last
+from benchmill.models.layouts import convolves_images, runs_channels_last
 from benchmill.models.model_files import layout_of
 from benchmill.models.tensors import Tensors, flatten, output_names
 from benchmill.results.status import TargetError
@@ -79,7 +79,7 @@ def measure_facts(
         guessed_inputs=guessed,
         uncounted=count.uncounted,
         known_inputs=find_known_inputs(model, names, inputs, batch, bool(preprocess)),
-        channels_last=is_convnet(counted, count.convolution_flops, count.flops)
+        channels_last=convolves_images(counted, count.convolution_flops, count.flops)
         and (spec.family == "onnx" or runs_channels_last(module, counted)),
     )
 

@@ -6,8 +6,6 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
-import numpy as np
-
 from benchmill.models.signature import Input, Layout
 from benchmill.spec.model import InputSpec, Number
 
@@ -18,15 +16,15 @@ _LENGTH = re.compile(r"(^|[^a-z])(len|lens|lengths?)($|[^a-z])|(len|lens|lengths
 _RATE = re.compile(r"sr|sampl(e|ing)_?rate")
 
 
-class Rule(NamedTuple):
+class InputRule(NamedTuple):
     values: InputSpec | Literal["normal", "positions"]
     guessed: bool = False
 
 
-def rules_for(layout: Layout, given: Mapping[str, InputSpec]) -> dict[str, Rule]:
+def rules_for(layout: Layout, given: Mapping[str, InputSpec]) -> dict[str, InputRule]:
     """Return the rule for each input, in the file's order."""
     return {
-        item.name: Rule(given[item.name])
+        item.name: InputRule(given[item.name])
         if item.name in given and sets_values(given[item.name])
         else _usual_rule(item, layout)
         for item in layout.inputs
@@ -78,7 +76,9 @@ def misfit(spec: InputSpec, dtype: str, shape: Sequence[int], rows: int | None) 
     if any(number != int(number) for number in numbers):
         return f"holds {dtype}, so it takes whole numbers only"
     drawn = [numbers[0], numbers[1] - 1] if spec.range else numbers
-    low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    count = 2 if dtype == "bool" else 2 ** int(dtype.rpartition("int")[2])
+    low = -count // 2 if dtype.startswith("int") else 0
+    high = low + count - 1
     if not all(low <= number <= high for number in drawn):
         return f"holds {dtype}, which runs from {low} to {high}"
     if rows and not all(-rows <= number < rows for number in drawn):
@@ -86,18 +86,18 @@ def misfit(spec: InputSpec, dtype: str, shape: Sequence[int], rows: int | None) 
     return None
 
 
-def _usual_rule(item: Input, layout: Layout) -> Rule:
+def _usual_rule(item: Input, layout: Layout) -> InputRule:
     name = item.name.lower()
     if mask := mask_field(name):
-        return _guess(item, 0) if mask == "padding_mask" else Rule(InputSpec(value=1))
+        return _guess(item, 0) if mask == "padding_mask" else InputRule(InputSpec(value=1))
     if item.is_float:
-        return _guess(item, 1) if _is_setting(item, layout) else Rule("normal")
+        return _guess(item, 1) if _is_setting(item, layout) else InputRule("normal")
     if "position" in name and item.axes:
-        return Rule("positions")
+        return InputRule("positions")
     if item.rows:
-        return Rule(InputSpec(range=(0, item.rows)))
+        return InputRule(InputSpec(range=(0, item.rows)))
     if item.dtype == "uint8" and len(item.axes) >= 3:  # Pixels.
-        return Rule(InputSpec(range=(0, 256)))
+        return InputRule(InputSpec(range=(0, 256)))
     if item.dtype == "bool":
         return _guess(item, 0)
     if _RATE.fullmatch(name):
@@ -106,9 +106,9 @@ def _usual_rule(item: Input, layout: Layout) -> Rule:
     return _guess(item, _full_length(item, layout) if is_length else 1)
 
 
-def _guess(item: Input, value: int) -> Rule:
+def _guess(item: Input, value: int) -> InputRule:
     typed = bool(value) if item.dtype == "bool" else float(value) if item.is_float else value
-    return Rule(InputSpec(value=typed), guessed=True)
+    return InputRule(InputSpec(value=typed), guessed=True)
 
 
 def _is_setting(item: Input, layout: Layout) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from benchmill.models.input_rules import Rule, misfit, rules_for, sets_values
+from benchmill.models.input_rules import InputRule, misfit, rules_for, sets_values
 from benchmill.models.model_files import layout_of
 from benchmill.models.tensors import Tensors, distinct
 from benchmill.results.status import TargetError
@@ -99,11 +99,11 @@ def with_given_values(spec: ModelSpec, names: Sequence[str], drawn: Tensors) -> 
         if problem := misfit(given, str(dtype).removeprefix("torch."), shape, None):
             raise TargetError(f"`inputs`: the input {name!r} of {spec.name} {problem}")
         if sets_values(given):
-            tensors[name] = _draw(Rule(given), shape, dtype)
+            tensors[name] = _draw(InputRule(given), shape, dtype)
     return tuple(tensors.values())
 
 
-def _draw(rule: Rule, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+def _draw(rule: InputRule, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     match rule.values:
         case "normal":
             return torch.randn(shape, dtype=dtype)

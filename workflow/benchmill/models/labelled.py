@@ -22,7 +22,7 @@ from benchmill.models.tensors import Tensors
 from benchmill.models.tokens import read_tokens, texts_of
 from benchmill.results.status import TargetError
 from benchmill.spec.jobs import StoredModel
-from benchmill.spec.model import Dataset, FileData, ImageData, Preprocess
+from benchmill.spec.model import Dataset, Preprocess
 
 Item = tuple[Any, int | None]
 """Where a sample is, and its label if it has one."""
@@ -61,7 +61,7 @@ class RealData(ABC):
 
 
 class LabelledImages(RealData):
-    def __init__(self, stored: StoredModel, data: ImageData) -> None:
+    def __init__(self, stored: StoredModel, data: Dataset) -> None:
         facts, model = read_facts(stored), stored.instance
         of_hf = model.spec.family == "hf" and facts.input_names == ["pixel_values"]
         if facts.preprocess is None and (of_hf or processor_file(model.spec)):
@@ -73,10 +73,10 @@ class LabelledImages(RealData):
         self._preprocess, self.random_weights = facts.preprocess, model.spec.random_weights
         items: Sequence[Item] = []
         if not self.random_weights:
-            numbering = number_classes(data.folder, classes_of(model.spec, facts.classes))
+            numbering = number_classes(data.path, classes_of(model.spec, facts.classes))
             self.class_count = numbering.count
-            items = label_images(data.folder, numbering) if numbering.outputs else []
-        items = items or [(path, None) for path in list_images(data.folder)]
+            items = label_images(data.path, numbering) if numbering.outputs else []
+        items = items or [(path, None) for path in list_images(data.path)]
         if len(items) <= data.calibration_samples:
             raise TargetError(
                 f"data_dir has {len(items)} images, so calibration_samples: "
@@ -95,7 +95,7 @@ class LabelledImages(RealData):
 class LabelledArrays(RealData):
     """An .npz, or the tokens that a file of text became when the model was built."""
 
-    def __init__(self, stored: StoredModel, data: FileData) -> None:
+    def __init__(self, stored: StoredModel, data: Dataset) -> None:
         facts, model = read_facts(stored), stored.instance
         self._model, self._texts = model, list[Any]()
         self._axes: dict[str, int | None] | None = None
@@ -167,11 +167,7 @@ class LabelledArrays(RealData):
 
 
 def open_dataset(stored: StoredModel, data: Dataset) -> RealData:
-    real = (
-        LabelledImages(stored, data)
-        if isinstance(data, ImageData)
-        else LabelledArrays(stored, data)
-    )
+    real = (LabelledImages if data.is_images else LabelledArrays)(stored, data)
     if data.half:
         if (count := len(real.held_out)) < 2:
             raise TargetError(f"{data.path} needs two samples to score, beside the calibration's")

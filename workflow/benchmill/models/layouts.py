@@ -15,7 +15,7 @@ def channels_last(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if layout is None else tensor.to(memory_format=layout)
 
 
-def is_convnet(inputs: Tensors, convolution_flops: float, flops: float) -> bool:
+def convolves_images(inputs: Tensors, convolution_flops: float, flops: float) -> bool:
     """Tell whether a model convolves images or volumes that have their channels first."""
     images = any(x.ndim in (4, 5) and x.shape[-1] > _MAX_CHANNELS for x in inputs)
     return images and convolution_flops > _MIN_CONVOLUTION_SHARE * flops

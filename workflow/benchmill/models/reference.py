@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from benchmill.machine.sources import require_same_content
 from benchmill.models import store
-from benchmill.models.built_in import BuiltIn, Samples, open_samples
+from benchmill.models.built_in import BuiltInSamples, Samples, open_samples
 from benchmill.models.catalog import FAMILIES
 from benchmill.models.padding import unpadded_texts
 from benchmill.models.tensors import Tensors, flatten
@@ -46,7 +46,7 @@ class Reference:
         self._pairs: list[tuple[Tensors, Tensors]] = saved["pairs"]
         self.samples: int = saved["samples"]
         """How many different samples its batches hold."""
-        self._timed: int = saved["timed"]
+        self._timed: int = saved.get("timed", 0)
         self.batches = _batch_count(self.samples, batch, self._timed)
         self.computed_at = _DISTINCT_SAMPLES if self._tiled else batch
         """The batch size of `distinct_outputs` and `reruns`."""
@@ -104,7 +104,7 @@ class _Fp32:
         except Exception as error:
             if (data := self._data) is None:
                 raise
-            source = "the built-in samples" if isinstance(data, BuiltIn) else data.path
+            source = "the built-in samples" if isinstance(data, BuiltInSamples) else data.path
             raise TargetError(
                 f"{self._stored.instance.spec.name} runs on synthetic inputs, but fails on those "
                 f"of {source}, as it would on a value outside one of its tables: {error}"
@@ -180,7 +180,7 @@ def calibration_batches(stored: StoredModel, batch: int, data: Dataset | None) -
     None of them is checked.
     """
     if data or store.read_facts(stored).known_inputs:
-        real = open_samples(stored, data or BuiltIn())
+        real = open_samples(stored, data or BuiltInSamples())
         (example,) = _draw(stored, batch, range(1))
         yield from (inputs for inputs, _ in real.input_batches(real.calibration, batch, example))
         return
@@ -208,7 +208,7 @@ def _samples_to_check(
     values = min((x.numel() for x in pair[1] if x.numel()), default=size) / size
     wanted = [min(most, flops / cost) for most, flops in (_USUAL, _FEW_VALUES, _REAL)]
     count = wanted[2] if data else max(wanted[0], min(wanted[1], _MIN_VALUES / values))
-    if isinstance(data, BuiltIn):
+    if isinstance(data, BuiltInSamples):
         count = min(count, max(_BUILT_IN_SAMPLES, _BUILT_IN_VALUES / values))
     memory = sum(x.nbytes for side in pair for x in side) / size
     return max(int(min(count, _MAX_BYTES / max(memory, 1))), 1)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from benchmill.spec.endpoint import Endpoint
 from benchmill.spec.values import Count, Frozen, Index, Name, Positive
@@ -118,29 +118,26 @@ class ModelInstance(Frozen):
     columns: Columns = Columns()
 
 
-class ImageData(Frozen):
-    folder: Path
+class Dataset(Frozen):
+    """A user's real inputs: a `data_dir` of images, or a `data_file`."""
+
+    path: Path = Field(validation_alias=AliasChoices("path", "folder"))  # Stored jobs have both.
     calibration_samples: int
     limit: int | None = None
-    """Most images to score, for a smoke run."""
+    """Most samples to score, for a smoke run."""
     key: str
-    """Changes with the folder's content and with the fields above."""
+    """Changes with the content and with the fields above."""
     half: str | None = None
     """Which half of the samples is scored. Both share their calibration, and so their `key`."""
 
     @property
-    def path(self) -> Path:
-        return self.folder
+    def is_images(self) -> bool:
+        return self.path.is_dir()
 
 
-class FileData(Frozen):
-    """A `data_file`. The other fields are as in `ImageData`."""
-
-    path: Path
-    calibration_samples: int
-    limit: int | None = None
-    key: str
-    half: str | None = None
+class ImageData(Dataset):
+    pass
 
 
-Dataset = ImageData | FileData
+class FileData(Dataset):
+    pass

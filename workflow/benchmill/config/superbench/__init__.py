@@ -69,7 +69,7 @@ class Options(Frozen):
     """The hosts of a mode that spans them all, which SuperBench takes from its host file."""
 
 
-class _Keys(Frozen):
+class _Switches(Frozen):
     enable: bool | None = None
     timeout: NonNegative | None = None
     sample_interval: Positive | None = None
@@ -97,7 +97,7 @@ def translate(document: Node, overrides: dict[str, Node]) -> Native:
     fleet = smoke or ours.get("fleet", nothing).value is not None
     for key, node in _enabled(sections, resolve, document, notes).items():
         keys = structure(resolve(node), _ENTRY_KEYS, f"the entry {key!r}", notes)
-        limit = value_of(_Keys, "timeout", keys.get("timeout", nothing))
+        limit = value_of(_Switches, "timeout", keys.get("timeout", nothing))
         timeout = None if limit is None else max(limit, _MIN_TIMEOUT)
         entry = Entry(key, node.where, keys, notes, options.adaptive, timeout, counter, fleet)
         pieces = list(_pieces(entry, env, options.nodes))
@@ -138,7 +138,7 @@ def _enabled(
         switch = respelled(resolved.entries(f"the entry {key!r}"), ["enable"]).get("enable")
         if switch is None:
             notes.append(f"{node.where}: {key} has no `enable: true`, so it is off")
-        elif value_of(_Keys, "enable", resolve(switch)):
+        elif value_of(_Switches, "enable", resolve(switch)):
             names.add(key)
     if not names:
         why = notes[-1].partition(": ")[2] if wanted else "No entry has `enable: true`."
@@ -173,7 +173,7 @@ def _pieces(entry: Entry, env: dict[str, str], nodes: int | None) -> Iterator[Pi
 def _monitor(node: Node, notes: list[str]) -> object:
     keys = structure(node, ("enable", "sample_duration", "sample_interval"), "monitor", notes)
     window = keys.pop("sample_duration", None)
-    monitor = validate(_Keys, keys, "monitor")
+    monitor = validate(_Switches, keys, "monitor")
     if monitor.enable and window:
         notes.append(
             f"{window.where}: sample_duration has no effect: CPU load is over each interval"

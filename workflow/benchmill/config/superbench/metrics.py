@@ -65,7 +65,7 @@ class Measured:
 
     def group(self, pattern: str) -> str:
         """Return SuperBench's round and number for these nodes, such as `2_0`."""
-        nodes = self.row.node.split(";")
+        nodes = list(self.row.nodes)
         if pattern == "all-pairs":
             return _pair_numbers(tuple(self.hosts)).get(frozenset(nodes), "0_0")
         start = self.hosts.index(nodes[0])
@@ -77,7 +77,7 @@ class Measured:
         return np.array([time for each in series for time in each.values]) / 1e6
 
     def sweep(self) -> dict[str, Summary]:
-        return summarise_cases(self.repeats, TASKS[self.row.task].metrics, tolerance=1)
+        return summarise_cases(self.repeats, TASKS[self.row.task].metrics)
 
     def cases(self, metric: str) -> Iterator[tuple[dict[str, str], float]]:
         for name, case in self.sweep().items():
@@ -181,7 +181,7 @@ def _cpu_memory(measured: Measured) -> Metrics:
 
 def _mem_bw(measured: Measured) -> Metrics:
     """Yield the best size's bandwidth, with host memory on the process's NUMA node, if any."""
-    bound = measured.record["numa"] and "smoke" not in measured.row.flags
+    bound = measured.record["numa"] and "smoke" not in measured.row.flag_names
     node = str(measured.record["numa"][measured.rank]) if bound else None
     cases = measured.cases("bandwidth")
     if values := [value for case, value in cases if node in (None, case.get("numa", node))]:
@@ -232,7 +232,7 @@ def _ib_loopback(measured: Measured) -> Metrics:
 def _ib_traffic(measured: Measured) -> Metrics:
     test, memory = measured.setting("test"), measured.setting("memory")
     kind, scale = ("bw", 1) if test == "bandwidth" else ("lat", 1e-3)
-    pair = f"{measured.group('all-pairs')}:{measured.row.node.replace(';', '_')}"
+    pair = f"{measured.group('all-pairs')}:{'_'.join(measured.row.nodes)}"
     for case, value in measured.cases(test):
         for way in (way for way, used in measured.record["memories"].items() if used == memory):
             name = f"ib_{measured.setting('operation')}_{kind}_{case['bytes']}_{way}_{pair}"
@@ -262,15 +262,14 @@ def _gpu_burn(record: Mapping[str, Any], rows: Sequence[Row]) -> NodeMetrics:
             passed[name] = passed.get(name, True) and row.status == Status.OK
     yield from ((node, name, int(value)) for name, value in passed.items())
     yield node, "abort", int(any(row.status not in (Status.OK, Status.INVALID) for row in rows))
-    if "smoke" not in rows[0].flags:
+    if "smoke" not in rows[0].flag_names:
         yield node, "time", record["time"]
 
 
 def _tcp(record: Mapping[str, Any], rows: Sequence[Row]) -> NodeMetrics:
     for row in rows:
         if row.metric in _TCP and row.value is not None:
-            case = parse_case(row.case)
-            yield case["from"], f"{case['to']}_{_TCP[row.metric]}", row.value
+            yield row.point["from"], f"{row.point['to']}_{_TCP[row.metric]}", row.value
 
 
 # These need the rows that failed, or report under each node of a group.

@@ -27,7 +27,7 @@ class Unsupported(Exception):
     """benchmill cannot run this valid SuperBench entry. The message becomes a row's reason."""
 
 
-class _Keys(Frozen):
+class _ModeKeys(Frozen):
     name: Literal["local", "torch.distributed", "mpi"] = "local"
     proc_num: Annotated[Count, Field(le=256)] | None = None
     node_num: Count | Literal["all"] | None = None
@@ -118,10 +118,12 @@ def read_mode(
     node: Node, shared: dict[str, str], nodes: int | None, fleet: bool, notes: list[str]
 ) -> Mode:
     given = known_entries(
-        node.entries("a mode"), [*_Keys.model_fields, "env", "mca", "pattern"], "a mode"
+        node.entries("a mode"), [*_ModeKeys.model_fields, "env", "mca", "pattern"], "a mode"
     )
     given = {key: value for key, value in given.items() if value.value is not None}
-    keys = validate(_Keys, {k: v for k, v in given.items() if k in _Keys.model_fields}, "a mode")
+    keys = validate(
+        _ModeKeys, {k: v for k, v in given.items() if k in _ModeKeys.model_fields}, "a mode"
+    )
     for key in given:
         if key not in ("name", "proc_num", "env", *_USES[keys.name]):
             why = "benchmill starts ranks with torchrun" if key == "mca" else f"in {keys.name} mode"

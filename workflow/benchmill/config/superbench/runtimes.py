@@ -31,7 +31,7 @@ class _Ort(Common):
     num_steps: Count = 256
 
 
-class _TensorRt(Tool):
+class _Trtexec(Tool):
     pytorch_models: tuple[Name, ...] = ("resnet50",)
     precision: Literal["fp32", "fp16", "int8"] = "int8"
     batch_size: Count = 32
@@ -54,7 +54,7 @@ def ort_inference(entry: Entry) -> Iterator[Piece]:
 
 
 def tensorrt_inference(entry: Entry) -> Iterator[Piece]:
-    given = entry.read(_TensorRt)
+    given = entry.read(_Trtexec)
     names, missing = _listed(entry, given.pytorch_models)
     yield from missing
     keys = _runtime(entry, "tensorrt", names, given)
@@ -68,7 +68,7 @@ def tensorrt_inference(entry: Entry) -> Iterator[Piece]:
     )
 
 
-def _runtime(entry: Entry, name: str, models: list[str], given: _Ort | _TensorRt) -> dict[str, Any]:
+def _runtime(entry: Entry, name: str, models: list[str], given: _Ort | _Trtexec) -> dict[str, Any]:
     keys = {"task": "inference", "runtime": name, "model": models, "cuda_graph": False}
     keys |= precision_keys(entry, [given.precision], False) | scenario_keys(given.batch_size)
     return (

@@ -13,7 +13,7 @@ from typing import Any
 from benchmill.config.superbench.metrics import FROM_ROWS, NAMES, Measured
 from benchmill.results.files import write_text
 from benchmill.results.rows import Row
-from benchmill.results.run import Run
+from benchmill.results.run import RunInfo
 from benchmill.results.samples import SAMPLES_FILE, Reading, read_monitor, read_samples
 from benchmill.results.status import Status
 
@@ -37,19 +37,18 @@ _MONITOR = {
 }
 
 
-def write(path: Path, records: Mapping[str, Record], rows: Sequence[Row], run: Run) -> None:
+def write(path: Path, records: Mapping[str, Record], rows: Sequence[Row], run: RunInfo) -> None:
     groups: dict[tuple[str, str], list[Row]] = {}
+    hosts: dict[str, set[str]] = {}
     for row in rows:
         groups.setdefault((row.target, row.node), []).append(row)
-    hosts: dict[str, set[str]] = {}
-    for target, names in groups:
-        hosts.setdefault(target, set()).update(names.split(";"))
-    nodes: dict[str, _Node] = {}
+        hosts.setdefault(row.target, set()).update(row.nodes)
+    nodes: dict[str, _NodeSummary] = {}
     for (target, names), target_rows in groups.items():
         files, record = run.targets[target], records[target]
         folder = path.parent / files.nodes.get(names, files).folder
-        for number, name in enumerate(names.split(";")):
-            node = nodes.setdefault(name, _Node())
+        for number, name in enumerate(target_rows[0].nodes or [""]):
+            node = nodes.setdefault(name, _NodeSummary())
             node.add_codes(record, target_rows)
             if number == 0:  # Rank 0 reports for all.
                 in_order = sorted(hosts[target], key=lambda host: (len(host), host))
@@ -58,12 +57,12 @@ def write(path: Path, records: Mapping[str, Record], rows: Sequence[Row], run: R
         if from_rows := FROM_ROWS.get(record["names"]):
             for name, metric, value in from_rows(record, target_rows):
                 key = f"{target_rows[0].benchmark}/{metric}"
-                nodes.setdefault(name, _Node()).metrics[key] = value
+                nodes.setdefault(name, _NodeSummary()).metrics[key] = value
     lines = (json.dumps(node.values() | {"node": name}) + "\n" for name, node in nodes.items())
     write_text(path, "".join(lines))
 
 
-class _Node:
+class _NodeSummary:
     def __init__(self) -> None:
         self.metrics: dict[str, float] = {}
         self._outcomes: dict[str, list[Row]] = {}
@@ -106,7 +105,7 @@ class _Node:
         gpus = {
             uuid: gpu
             for row in rows
-            for uuid, gpu in zip(row.device_id.split(";"), _gpus(row), strict=False)
+            for uuid, gpu in zip(row.device_ids, _gpus(row), strict=False)
             if uuid
         }
         for reading in read_monitor(folder) if gpus else []:
@@ -135,7 +134,7 @@ def _together(row: Row) -> bool:
 
 
 def _gpus(row: Row) -> list[int]:
-    return [int(device.partition(":")[2] or 0) for device in row.device.split(";")]
+    return [int(device.partition(":")[2] or 0) for device in row.devices] or [0]
 
 
 def _suffixes(record: Record, row: Row) -> list[str]:
@@ -145,7 +144,7 @@ def _suffixes(record: Record, row: Row) -> list[str]:
     if "rank" in record:  # The target is one process's work.
         return [f":{record['rank']}"]
     if _together(row):
-        count = min(count, max((row.ranks or 1) // len(row.node.split(";")), 1))
+        count = min(count, max((row.ranks or 1) // (len(row.nodes) or 1), 1))
     elif row.device and row.status != Status.UNSUPPORTED:
         return [f":{_gpus(row)[0]}"]
     return [f":{rank}" for rank in range(count)]
