@@ -1,6 +1,9 @@
 """A machine of eight fake GPUs for a whole run, which notes who uses each of them.
 
 python -m tests.doubles.machine FOLDER snakemake --cores 8 --configfile configs/a100.yaml ...
+
+In the folder, a file `hold` keeps workers from starting, and `GPU-3.lost` breaks a GPU. With a file
+`pretend`, each worker only waits for the seconds that it holds, and leaves made-up products.
 """
 
 import fcntl
@@ -25,7 +28,6 @@ def gpus(count=8, **changes):
 
 
 def environment(folder):
-    """In the folder, a file `hold` keeps workers from starting, and `GPU-3.lost` breaks a GPU."""
     here = Path(__file__).absolute().parent
     folder.mkdir(parents=True, exist_ok=True)
     paths = [here / "machine_site", here.parents[1], here.parents[1] / "workflow"]
@@ -41,18 +43,56 @@ def workers(folder):
 
 def install():
     folder, command = Path(os.environ[_FOLDER]), " ".join(sys.orig_argv)
-    if "benchmill.plan.trials" in command:  # The real runtimes would look for a real GPU.
-        os._exit(0)
-    if "benchmill.runner.worker" in command:
-        _note_worker(folder, job := json.loads(Path(sys.orig_argv[-1]).read_bytes()))
-        if job["kind"] in ("export", "quantize"):  # The exporter would start the real CUDA.
-            return
-    if any(f"benchmill.{x}" in command for x in ("runner.worker", "runner.rank", "machine.cuda")):
+    if "benchmill.runtimes.trial" in command or "benchmill.plan.trials" in command:
+        os._exit(0)  # The real runtimes would look for a real GPU.
+    if "benchmill.runner.forkserver" in command:
+        _change_forked_workers(folder)
+    elif "benchmill.runner.worker" in command:
+        _begin_worker(folder, sys.orig_argv[-1])
+    elif "benchmill.runner.rank" in command or "benchmill.machine.cuda" in command:
         _install_doubles(folder, command)
     elif "scripts/" not in command and "benchmill.runner" not in command:
         from benchmill.machine import fingerprint
 
         fingerprint.find_gpus = lambda: gpus(exclusive=True)
+
+
+def _change_forked_workers(folder):
+    from benchmill.runner import forkserver, worker
+
+    def main(job_file, *call, real=worker.main):
+        _begin_worker(folder, job_file)
+        return real(job_file, *call)
+
+    worker.main = main
+    if (folder / "pretend").exists():  # No import can matter, so each worker may be a fork.
+        worker.preload = forkserver.python_for = lambda job=None: None
+
+
+def _begin_worker(folder, job_file):
+    _note_worker(folder, job := json.loads(Path(job_file).read_bytes()))
+    if (folder / "pretend").exists():
+        time.sleep(float((folder / "pretend").read_text()))
+        _leave_products(Path(job_file))
+        os._exit(0)
+    if job["kind"] not in ("export", "quantize"):  # The exporter would start the real CUDA.
+        _install_doubles(folder, "")
+
+
+def _leave_products(job_file):
+    from benchmill.results.csvfile import write_rows
+    from benchmill.results.outcome import RESULT_FILE, Outcome
+    from benchmill.results.rows import status_row
+    from benchmill.spec.jobs import read_job
+
+    job = read_job(job_file)
+    if job.kind == "measure":
+        row = status_row(job.target, "ok", "", device_id=os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+        write_rows(job.scratch / RESULT_FILE, [row])
+    else:
+        for name in job.products:
+            (job.folder / name).write_text("{}")
+    Outcome(status="ok").save(job.scratch)
 
 
 def _note_worker(folder, job):
@@ -65,8 +105,9 @@ def _note_worker(folder, job):
             fcntl.flock(os.open(folder / f"{uuid}-lock", os.O_CREAT), mode | fcntl.LOCK_NB)
         except BlockingIOError:
             taken.append(uuid)
-    name = job["target"]["name"] if job["kind"] == "measure" else job["kind"]
-    note = {"name": name, "gpus": seen, "taken": taken, "pid": os.getpid(), "time": time.time()}
+    name = job["target"]["name"] if job["kind"] == "measure" else Path(job["folder"]).name
+    note = {"name": name, "kind": job["kind"], "gpus": seen, "taken": taken}
+    note |= {"pid": os.getpid(), "time": time.time()}
     with (folder / "workers.jsonl").open("a") as file:
         file.write(json.dumps(note) + "\n")
     while (folder / "hold").exists():
