@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from benchmill.config.document import ConfigError, Node
 from benchmill.config.pass_marks import KEY, PassMarks, parse_pass_marks
+from benchmill.results.cells import items_of
 from benchmill.results.csvfile import ResultsError
 from benchmill.table.sources import Source
 
@@ -18,8 +19,7 @@ class Expected:
     def of(cls, sources: Sequence[Source], marks: PassMarks | None = None) -> "Expected":
         """`marks` replace those of the runs' configs."""
         targets = [files for s in sources if s.run for files in s.run.targets.values()]
-        groups = {names for files in targets for names in files.nodes}
-        nodes = frozenset(node for names in groups for node in names.split(";") if node)
+        nodes = frozenset(x for files in targets for cell in files.nodes for x in items_of(cell))
         return cls(marks or _recorded_marks(sources), nodes)
 
 

@@ -1,18 +1,16 @@
 """The faults that `fleet` reports for a node or a GPU."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import TYPE_CHECKING
+from typing import Any
 
+from benchmill.results.cells import items_of
 from benchmill.results.rows import Row
 from benchmill.spec.cases import parse_case
-from benchmill.table.measurements import group_by, list_text, pluralize
-
-if TYPE_CHECKING:  # It imports SciPy.
-    from benchmill.table.uncertainty import StandardError
+from benchmill.table.measurements import amount_text, group_by, list_text, number_text, pluralize
+from benchmill.table.ratios import Ratio
 
 
 class Kind(StrEnum):
@@ -55,13 +53,17 @@ class Finding:
     pci_address: str = ""
 
     @property
+    def nodes(self) -> tuple[str, ...]:
+        return items_of(self.node)
+
+    @property
     def place(self) -> str:
-        nodes = self.node.split(";")
+        nodes = self.nodes
         if len(nodes) > 3:
             return f"the group of {list_text(nodes)}"
         if len(nodes) > 1:
             return f"the link between {', '.join(nodes[:-1])} and {nodes[-1]}"
-        if ";" in self.device or self.device == "cpu":
+        if len(items_of(self.device)) > 1 or self.device == "cpu":
             return self.node
         labels = {"": self.device_id, "serial ": self.serial, "PCI ": self.pci_address}
         known = ", ".join(label + value for label, value in labels.items() if value)
@@ -73,38 +75,29 @@ class Finding:
         return f"{self.place} {self.detail}"
 
 
-def finding_at(row: Row, kind: Kind, detail: str, **numbers: float | None) -> Finding:
-    return Finding(
-        *(row.node, row.device, row.device_id, row.device_name, kind, detail),
-        *(row.target, row.case, row.metric if numbers else ""),
-        value=numbers.get("value"),
-        expected=numbers.get("expected"),
-        shortfall=numbers.get("shortfall"),
-    )
+def finding_at(row: Row, kind: Kind, detail: str, **fields: Any) -> Finding:
+    """Make a finding about a row's device. One with a `value` is about the row's metric."""
+    own = row.model_dump(include={"node", "device", "device_id", "device_name", "target", "case"})
+    metric = row.metric if "value" in fields else ""
+    return Finding(**own | {"kind": kind, "detail": detail, "metric": metric} | fields)
 
 
 def shortfall_finding(
-    row: Row,
-    kind: Kind,
-    short: float,
-    error: "StandardError | None",
-    expected: float,
-    relation: str,
-    facts: str,
+    row: Row, kind: Kind, ratio: Ratio, expected: float, relation: str, basis: str = ""
 ) -> Finding:
     """Make a finding such as "is 10.0% slower than its peers (95% interval ...) in ...".
 
-    `error` is that of the ratio of the row's speed to the expected one.
+    `ratio` is the row's speed over the expected one, and `basis` says where that comes from.
     """
-    low = high = None
-    interval = "no interval"
-    if error:
-        factor = math.exp(min(error.critical_distance(0.025), 50))
-        low, high = 1 - (1 - short) * factor, 1 - (1 - short) / factor
-        interval = f"95% interval {low:.1%} to {high:.1%}"
-    detail = f"is {short:.1%} {relation} ({interval}) {facts}"
-    finding = finding_at(row, kind, detail, value=row.value, expected=expected, shortfall=short)
-    return replace(finding, shortfall_low=low, shortfall_high=high)
+    short = 1 - ratio.value
+    high, low = (1 - end for end in ratio.interval) if ratio.interval else (None, None)
+    interval = f"95% interval {low:.1%} to {high:.1%}" if ratio.interval else "no interval"
+    detail = (
+        f"is {short:.1%} {relation} ({interval}) in {row.label}: {row.metric} is "
+        f"{amount_text(row)}, against {number_text(expected)}{basis and f' ({basis})'}"
+    )
+    numbers = {"shortfall": short, "shortfall_low": low, "shortfall_high": high}
+    return finding_at(row, kind, detail, value=row.value, expected=expected, **numbers)
 
 
 def worst_of_each(findings: Iterable[Finding], noun: str) -> Iterator[Finding]:
@@ -133,18 +126,16 @@ def attribute_to_nodes(findings: Iterable[Finding], rows: Iterable[Row]) -> Iter
     `rows` show which groups of nodes ran each target.
     """
     findings = list(findings)
-    yield from (finding for finding in findings if ";" not in finding.node)
-    shared = group_by((finding for finding in findings if ";" in finding.node), lambda f: f.target)
-    tried = (
-        group_by((row for row in rows if ";" in row.node), lambda row: row.target) if shared else {}
-    )
+    yield from (finding for finding in findings if len(finding.nodes) < 2)
+    shared = group_by((f for f in findings if len(f.nodes) > 1), lambda f: f.target)
+    tried = group_by((r for r in rows if len(r.nodes) > 1) if shared else (), lambda r: r.target)
     for target, of_target in shared.items():
-        bad = {frozenset(finding.node.split(";")) for finding in of_target}
-        good = {frozenset(row.node.split(";")) for row in tried.get(target, [])} - bad
+        bad = {frozenset(finding.nodes) for finding in of_target}
+        good = {frozenset(row.nodes) for row in tried.get(target, [])} - bad
         suspects = frozenset().union(*bad) - frozenset().union(*good)
         faulty = {node for node in suspects if sum(node in nodes for nodes in bad) > 1}
         for finding in of_target:
-            nodes = [node for node in finding.node.split(";") if node in faulty]
+            nodes = [node for node in finding.nodes if node in faulty]
             for node in nodes:
                 detail = f"{finding.detail}, with every partner"
                 yield replace(finding, node=node, device="", device_id="", detail=detail)

@@ -27,23 +27,22 @@ from benchmill.accept.outliers import (
     is_outlier,
     usual_spread,
 )
-from benchmill.accept.verdicts import Verdict
+from benchmill.accept.verdicts import NodeVerdict
 from benchmill.config.pass_marks import PassMarks
 from benchmill.results.csvfile import ResultsError
 from benchmill.results.rows import Row
-from benchmill.spec.cases import case_name, parse_case
+from benchmill.spec.cases import CaseKind, case_name, parse_case
 from benchmill.table.measurements import (
     Measurement,
-    amount_text,
     group_by,
     is_rate,
     list_text,
-    number_text,
     pluralize,
     relative_width,
     speed_of,
 )
 from benchmill.table.pairing import natural
+from benchmill.table.ratios import Ratio
 from benchmill.table.uncertainty import StandardError, combined, error_of
 
 MIN_PEERS = 3
@@ -74,15 +73,15 @@ class Inspection:
     sensitivity: float | None = None
     """The smallest shortfall against peers that the median metric would detect."""
     judged_nodes: set[str] = field(default_factory=set)
-    """The `node` of each row whose speed was judged."""
+    """The nodes on which a speed was judged."""
     checked: bool = False
     """Whether any node's health was checked, outside a smoke run."""
-    verdicts: list[Verdict] = field(default_factory=list)
+    verdicts: list[NodeVerdict] = field(default_factory=list)
 
     def count(self, rows: Iterable[Row]) -> None:
         for row in rows:
             self.judged += 1
-            self.judged_nodes.add(row.node)
+            self.judged_nodes.update(row.nodes)
 
 
 def inspect(
@@ -98,7 +97,7 @@ def inspect(
     real = [m for m in latest if not m.smoke]
     if len(real) < len(latest):
         result.warnings.append("the speed of smoke rows means nothing, and is not judged")
-    result.checked = any(m.ok and health.is_check(m) for m in real)
+    result.checked = any(m.ok and m.row.kind == CaseKind.CHECK for m in real)
     metrics = peer_metrics(real)
     slow = list(_against_peers(metrics, margin, result))
     behind = list(_against_baseline(metrics, baseline, margin, result)) if baseline else []
@@ -110,7 +109,7 @@ def inspect(
     result.findings += health.faults(latest, result.warnings)
     result.findings += worst_of_each(votes.wrong_results(latest), "target")
     result.findings += votes.odd_inventory(latest, result.warnings)
-    for findings in (slow, behind, list(floors.below_floors(held))):
+    for findings in (slow, behind, list(floors.below_floors(held, result.warnings))):
         # The best of a GPU's routes is also one of its routes.
         once = {(f.node, f.device, f.device_id, f.target, f.case): f for f in findings}.values()
         located = attribute_to_nodes(without_bystanders(once), (m.row for m in real if m.ok))
@@ -128,9 +127,8 @@ def inspect(
     result.findings.sort(key=lambda f: (order.index(f.kind), -(f.shortfall or 0), natural(f.node)))
     result.verdicts = nodes.node_verdicts(latest, result.findings, expected.nodes)
     result.warnings += nodes.lost_with_partners(latest, result.findings, result.verdicts)
-    judged = {node for names in result.judged_nodes for node in names.split(";")}
-    rest = [v.node for v in result.verdicts if not v.fails and v.node not in judged]
-    if judged and rest:
+    rest = [v.node for v in result.verdicts if not v.fails and v.node not in result.judged_nodes]
+    if result.judged_nodes and rest:
         result.warnings.append(f"no speed was judged on {list_text(rest)}")
     return result
 
@@ -287,8 +285,6 @@ def _slow(
     assert row.value
     rate = is_rate(row.task, row.metric)
     expected = row.value / (1 - short) if rate else row.value * (1 - short)
-    what = f"{row.target} {row.case}".strip()
-    facts = f"in {what}: {row.metric} is {amount_text(row)}, against {number_text(expected)}"
     own = error_of(row)
-    error = combined(own, reference) if own and reference else None
-    return shortfall_finding(row, kind, short, error, expected, f"slower than {against}", facts)
+    ratio = Ratio(1 - short, combined(own, reference).half_width if own and reference else None)
+    return shortfall_finding(row, kind, ratio, expected, f"slower than {against}")

@@ -5,21 +5,19 @@ from functools import cache
 from typing import Any
 
 from benchmill.accept.findings import Finding, Kind, finding_at, shortfall_finding
-from benchmill.accept.nodes import gpus_of, nodes_of
+from benchmill.accept.nodes import gpus_of
 from benchmill.config.pass_marks import Floor, PassMarks, builtin_floors
 from benchmill.results.peaks import vendor_peak
 from benchmill.results.status import Status
-from benchmill.spec.cases import parse_case
 from benchmill.spec.registry import task_named
 from benchmill.table.measurements import (
     Measurement,
-    amount_text,
     group_by,
     list_text,
-    number_text,
     pluralize,
+    relative_width,
 )
-from benchmill.table.uncertainty import error_of
+from benchmill.table.ratios import Ratio
 
 # Each flag, what it means, and the pass marks that allow it.
 _TRANSPORTS = {
@@ -34,7 +32,7 @@ def too_few_gpus(measurements: Sequence[Measurement], expected: int) -> Iterator
         count = len(gpus.get(node, ()))
         # A node whose targets failed may not have got as far as listing its GPUs.
         unknown = not count and any(m.row.fails or m.smoke for m in own)
-        if ";" not in node and count < expected and not unknown:
+        if len(own[0].row.nodes) < 2 and count < expected and not unknown:
             detail = f"shows {pluralize(count, 'GPU')}, and the pass mark is {expected}"
             name = next(iter(gpus.get(node, {}).values()), "")
             yield Finding(node, "", "", name, Kind.MISSING, detail, value=count, expected=expected)
@@ -43,7 +41,7 @@ def too_few_gpus(measurements: Sequence[Measurement], expected: int) -> Iterator
 def slow_transports(measurements: Sequence[Measurement], slowest: str) -> Iterator[Finding]:
     """Find the targets whose nodes were joined by less than the slowest transport that passes."""
     for flag, (what, allowed_by) in _TRANSPORTS.items():
-        flagged = (m for m in measurements if slowest not in allowed_by and flag in m.row.flags)
+        flagged = (m for m in measurements if slowest not in allowed_by and flag in m.flags)
         for m, *_ in group_by(flagged, lambda m: (m.row.target, m.row.node)).values():
             detail = f"ran {m.row.target} {what}, and `pass_marks.transport` is {slowest}"
             yield finding_at(m.row, Kind.TRANSPORT, detail)
@@ -59,7 +57,7 @@ def held_to_floors(
     best: dict[tuple[object, ...], tuple[Floor, Measurement]] = {}
     used, without = set(), set()
     for m in measurements:
-        own = gpus.get(nodes_of(m)[0], {})
+        own = gpus.get(m.row.nodes[0], {}) if m.row.node else {}
         model = own.get(m.row.device) or next(iter(own.values()), m.row.device_name)
         candidates = [pair for pair in by_task.get(m.row.task, []) if _is_for(pair[1], model)]
         facts = _facts(m, len(own)) if candidates else {}
@@ -67,7 +65,7 @@ def held_to_floors(
             # A site's floor is a demand, which a target that was skipped has not met.
             skipped = m.row.status == Status.SKIPPED and index < len(marks.floors)
             if (skipped or (m.ok and m.positive(floor.metric))) and _holds(floor, facts, skipped):
-                case = parse_case(m.row.case).items()
+                case = m.row.point.items()
                 route = [pair for pair in case if pair[0] not in ("numa", *floor.at_least)]
                 key = index, m.row.target, m.row.node, m.row.device, m.row.device_id, *route
                 if m.positive(floor.metric) >= best.get(key, (floor, m))[1].positive(floor.metric):
@@ -85,22 +83,26 @@ def held_to_floors(
     return list(best.values())
 
 
-def below_floors(held: Sequence[tuple[Floor, Measurement]]) -> Iterator[Finding]:
+def below_floors(
+    held: Sequence[tuple[Floor, Measurement]], warnings: list[str]
+) -> Iterator[Finding]:
+    unsure = []
     for floor, m in held:
-        what = f"{m.row.target} {m.row.case}".strip()
         if not m.ok:
-            detail = f"skipped {what}, which has a floor: {m.row.reason}"
+            detail = f"skipped {m.row.label}, which has a floor: {m.row.reason}"
             yield finding_at(m.row, Kind.BELOW_FLOOR, detail)
-        elif (value := m.positive(floor.metric)) < floor.min:
-            row = m.metrics[floor.metric]
-            facts = (
-                f"in {what}: {row.metric} is {amount_text(row)}, against "
-                f"{number_text(floor.min)} ({floor.source})"
-            )
-            short = 1 - value / floor.min
-            yield shortfall_finding(
-                row, Kind.BELOW_FLOOR, short, error_of(row), floor.min, "below its floor", facts
-            )
+            continue
+        row = m.metrics[floor.metric]
+        ratio = Ratio(m.positive(floor.metric) / floor.min, relative_width(row))
+        if ratio.interval and not ratio.distinct:
+            unsure.append(f"{row.label} on {row.node}")
+        if ratio.value < 1:
+            words = "below its floor", floor.source
+            yield shortfall_finding(row, Kind.BELOW_FLOOR, ratio, floor.min, *words)
+    if unsure:
+        warnings.append(
+            f"noise could put {list_text(unsure)} on the other side of the floor; raise `budget`"
+        )
 
 
 def _is_for(floor: Floor, device_name: str) -> bool:
@@ -111,9 +113,9 @@ def _is_for(floor: Floor, device_name: str) -> bool:
 def _facts(m: Measurement, gpus: int) -> dict[str, Any]:
     """Return all that a floor can ask of a measurement."""
     columns = ("benchmark", "model", "runtime", "precision", "scenario", "batch_size", "ranks")
-    facts = {**_defaults(m.row.task), **m.settings, "nodes": len(nodes_of(m)), "gpus": gpus}
+    facts = {**_defaults(m.row.task), **m.settings, "nodes": len(m.row.nodes), "gpus": gpus}
     facts |= {name: value for name in columns if (value := getattr(m.row, name))}
-    return facts | parse_case(m.row.case)
+    return facts | m.row.point
 
 
 @cache

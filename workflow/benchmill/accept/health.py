@@ -3,10 +3,14 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain, repeat
 
 from benchmill.accept.findings import Finding, Kind, attribute_to_nodes, finding_at, worst_of_each
+from benchmill.accept.nodes import all_nodes
 from benchmill.machine.xid import describe_faults
+from benchmill.results.cells import items_of, list_cell, reasons_in
 from benchmill.results.rows import Row
+from benchmill.spec.cases import CaseKind
 from benchmill.spec.metrics import Metric
 from benchmill.spec.registry import task_named
 from benchmill.table.measurements import Measurement, group_by, pluralize
@@ -20,7 +24,7 @@ _MAX_CORRECTED = 100
 
 def failures(measurements: Sequence[Measurement]) -> Iterator[Finding]:
     findings: list[Finding] = []
-    others = (m for m in measurements if not is_check(m))
+    others = (m for m in measurements if m.row.kind != CaseKind.CHECK)
     for group in group_by(others, lambda m: m.row.target).values():
         if all(m.ok for m in group):
             continue
@@ -36,16 +40,13 @@ def failures(measurements: Sequence[Measurement]) -> Iterator[Finding]:
                 failing = {(m.row.node, m.row.device): m for m in peers if not m.ok} | failing
         findings += map(_failure, failing.values())
     # A node that is down takes its partners' shared targets with it.
-    down = {finding.node for finding in findings if not finding.device and ";" not in finding.node}
-    findings = [f for f in findings if ";" not in f.node or down.isdisjoint(f.node.split(";"))]
+    down = {finding.node for finding in findings if not finding.device and len(finding.nodes) < 2}
+    findings = [f for f in findings if len(f.nodes) < 2 or down.isdisjoint(f.nodes)]
     yield from worst_of_each(attribute_to_nodes(findings, (m.row for m in measurements)), "target")
 
 
 def _failure(m: Measurement) -> Finding:
-    row = m.row
-    what = f"{row.target} {row.case}".strip()
-    detail = f"failed {what}, as {row.status}: {row.reason}".removesuffix(": ")
-    return finding_at(row, Kind.FAILING, detail)
+    return finding_at(m.row, Kind.FAILING, f"failed {m.row.label}, as {m.row.state}")
 
 
 def missing_gpus(
@@ -65,61 +66,43 @@ def missing_gpus(
             gone = {d: uuid for d, uuid in earlier.get(node, {}).items() if uuid}
             gone = {d: uuid for d, uuid in gone.items() if uuid not in gpus.values()}
             against = "the baseline has" if earlier else "other nodes have"
+            detail = "is missing: the node " * (len(gone or absent) == 1)
+            detail += f"shows {pluralize(len(gpus), 'GPU')}, and {against} {len(expected)}"
+            where = node, list_cell(gone or absent), list_cell(gone.values()), name
             findings[node] = Finding(
-                node,
-                ";".join(gone or absent),
-                ";".join(gone.values()),
-                name,
-                Kind.MISSING,
-                f"is missing: the node shows {pluralize(len(gpus), 'GPU')}, and {against} "
-                f"{len(expected)}"
-                if len(gone or absent) == 1
-                else f"shows {pluralize(len(gpus), 'GPU')}, and {against} {len(expected)}",
-                target,
-                value=len(gpus),
-                expected=len(expected),
+                *where, Kind.MISSING, detail, target, value=len(gpus), expected=len(expected)
             )
     yield from ({finding.node: finding for finding in _gaps(measurements)} | findings).values()
     # If most nodes are absent, this is another fleet, or a rerun of a few nodes.
-    if len(gone_nodes := _nodes(baseline) - _nodes(measurements)) < len(_nodes(baseline)) / 2:
+    known = all_nodes(baseline)
+    if len(gone_nodes := known - all_nodes(measurements)) < len(known) / 2:
         for node in sorted(gone_nodes, key=natural):
             yield Finding(node, "", "", "", Kind.MISSING, "is in the baseline, and has no rows")
 
 
 def _gaps(measurements: Sequence[Measurement]) -> Iterator[Finding]:
     """Find gaps in a node's GPU numbers, which needs no other node to compare with."""
-    single = (m.row for m in measurements if ";" not in m.row.node)
-    places: set[tuple[str, str]] = set()
-    for rows in group_by(single, lambda row: (row.node, row.target)).values():
-        own = {(row.node, row.device) for row in rows}
-        if len(own) > 1 or ";" in rows[0].device:  # One GPU may have been any that was free.
-            places |= own
-    for node, group in group_by(places, lambda place: place[0]).items():
-        seen = {
-            int(number) for _, gpus in group for number in re.findall(r"cuda:([0-9]{1,3})", gpus)
-        }
+    numbers: dict[str, set[int]] = {}
+    single = (m.row for m in measurements if len(m.row.nodes) == 1)
+    for (node, _), rows in group_by(single, lambda row: (row.node, row.target)).items():
+        if len(own := {n for row in rows for n in row.gpu_numbers}) > 1:  # One may be any free GPU.
+            numbers.setdefault(node, set()).update(own)
+    for node, seen in numbers.items():
         if len(seen) > 2 and (absent := set(range(min(seen), max(seen))) - seen):
-            gpus = ";".join(f"cuda:{number}" for number in sorted(absent))
+            gpus = list_cell(f"cuda:{number}" for number in sorted(absent))
             detail = f"has no rows for {gpus}" if len(absent) > 1 else "has no rows"
-            yield Finding(
-                node, gpus, "", "", Kind.MISSING, f"{detail}, though cuda:{max(seen)} has"
-            )
-
-
-def _nodes(measurements: Sequence[Measurement]) -> set[str]:
-    return {node for nodes in {m.row.node for m in measurements} for node in nodes.split(";")}
+            detail += f", though cuda:{max(seen)} has"
+            yield Finding(node, gpus, "", "", Kind.MISSING, detail)
 
 
 def _inventory(measurements: Sequence[Measurement]) -> Inventory:
     inventory: Inventory = {}
     # A target that failed as a whole may not have got as far as listing its GPUs.
-    ran = {(m.row.target, m.row.node) for m in measurements if m.ok and ";" not in m.row.node}
+    ran = {(m.row.target, m.row.node) for m in measurements if m.ok and len(m.row.nodes) < 2}
     for row in (m.row for m in measurements):
-        if row.device.startswith("cuda:") and (row.target, row.node) in ran:
+        if row.gpu_numbers and (row.target, row.node) in ran:
             gpus = inventory.setdefault((row.target, row.device_name), {}).setdefault(row.node, {})
-            uuids = row.device_id.split(";")
-            for index, device in enumerate(row.device.split(";")):
-                gpus[device] = uuids[index] if index < len(uuids) else ""
+            gpus |= zip(row.devices, chain(row.device_ids, repeat("")), strict=False)
     return inventory
 
 
@@ -134,17 +117,13 @@ def faults(
     yield from _throttled(measurements)
 
 
-def is_check(m: Measurement) -> bool:
-    return m.row.case.startswith("check=")
-
-
 def _failed_checks(measurements: Sequence[Measurement]) -> Iterator[Finding]:
     """Name each fault once, though it may be seen both before and after the run."""
-    failed = [m.row for m in measurements if is_check(m) and m.row.fails]
+    failed = [m.row for m in measurements if m.row.kind == CaseKind.CHECK and m.row.fails]
     for rows in group_by(failed, lambda row: (row.node, row.device, row.case)).values():
         reasons = dict.fromkeys(part for row in rows for part in row.reason.split("; "))
-        detail = f"fails the {rows[0].case.removeprefix('check=')} check: {'; '.join(reasons)}"
-        yield replace(finding_at(rows[0], Kind.UNHEALTHY, detail), count=len(rows))
+        detail = f"fails the {rows[0].point['check']} check: {'; '.join(reasons)}"
+        yield finding_at(rows[0], Kind.UNHEALTHY, detail, count=len(rows))
 
 
 def declared_rows(
@@ -166,7 +145,7 @@ def _risen_counters(measurements: Sequence[Measurement]) -> Iterator[Finding]:
     ).values():
         limit = task_named(first.task).metrics[first.metric].max_rise or 0
         if later and (rise := (later[-1].value or 0) - (first.value or 0)) > limit:
-            what = " ".join(filter(None, [first.case.partition("=")[2], first.metric]))
+            what = " ".join([*first.point.values(), first.metric])
             detail = f"had errors during the run: {what} rose by {rise:,.0f}"
             yield finding_at(later[-1], Kind.UNHEALTHY, detail, value=rise, expected=limit)
 
@@ -175,15 +154,13 @@ def _xids(measurements: Sequence[Measurement]) -> Iterator[Finding]:
     """Name the GPU that had an Xid of the hardware's, even if it was one of several ranks."""
     findings = []
     for row in (m.metrics["xids"] for m in measurements if "xids" in m.metrics):
-        each = zip(
-            *(cell.split(";") for cell in (row.device, row.device_id, row.text)), strict=False
-        )
+        each = zip(row.devices, row.device_ids, items_of(row.text), strict=False)
         for index, (device, uuid, numbers) in enumerate(each):
             if text := describe_faults(map(int, re.findall(r"[0-9]{1,4}", numbers))):
-                nodes = row.node.split(";")  # Each has the same number of ranks, in this order.
-                node = nodes[index * len(nodes) // len(row.device.split(";"))]
-                finding = finding_at(row, Kind.UNHEALTHY, f"had {text} in {row.target}")
-                findings.append(replace(finding, node=node, device=device, device_id=uuid))
+                # Each node has the same number of ranks, in this order.
+                node = (row.nodes or [""])[index * len(row.nodes) // len(row.devices)]
+                detail, where = f"had {text} in {row.target}", {"device": device, "device_id": uuid}
+                findings.append(finding_at(row, Kind.UNHEALTHY, detail, node=node, **where))
     yield from worst_of_each(findings, "target")
 
 
@@ -195,30 +172,29 @@ def _ecc_errors(measurements: Sequence[Measurement], warnings: list[str]) -> Ite
         told_apart = all("ecc_uncorrected" in m.metrics for m in group)
         kinds = f" ({uncorrected:,} uncorrected)" if told_apart else ""
         detail = f"had {pluralize(total, 'new ECC error')}{kinds}, first in {group[0].row.target}"
-        finding = finding_at(
-            group[0].metrics["ecc_errors"], Kind.ECC, detail, value=total, expected=0
-        )
+        row = group[0].metrics["ecc_errors"]
+        finding = finding_at(row, Kind.ECC, detail, value=total, expected=0, count=len(group))
         if told_apart and not uncorrected and total <= _MAX_CORRECTED:
             warnings.append(finding.sentence)
         else:
-            yield replace(finding, count=len(group))
+            yield finding
 
 
 def _throttled(measurements: Sequence[Measurement]) -> Iterator[Finding]:
-    for group in _by_place([m for m in measurements if "throttled" in m.row.flags]):
+    for group in _by_place([m for m in measurements if "throttled" in m.flags]):
         hottest = max(group, key=lambda m: m.positive("temperature"))
         targets, heat = len({m.row.target for m in group}), hottest.positive("temperature")
         detail = f"throttled itself in {pluralize(targets, 'target')}"
         texts = (
             m.metrics["throttle_reasons"].text for m in group if "throttle_reasons" in m.metrics
         )
-        if reasons := sorted({part for text in texts for part in re.split(";| and ", text)} - {""}):
+        if reasons := sorted({each for text in texts for each in reasons_in(text)}):
             detail += f" ({', '.join(reasons)})"
         if heat:
             row, detail = hottest.metrics["temperature"], f"{detail}, at up to {heat:.0f} °C"
-            yield replace(finding_at(row, Kind.THROTTLED, detail, value=heat), count=targets)
+            yield finding_at(row, Kind.THROTTLED, detail, value=heat, count=targets)
         else:
-            yield replace(finding_at(hottest.row, Kind.THROTTLED, detail), count=targets)
+            yield finding_at(hottest.row, Kind.THROTTLED, detail, count=targets)
 
 
 def identified(findings: Iterable[Finding], measurements: Iterable[Measurement]) -> list[Finding]:
@@ -227,21 +203,20 @@ def identified(findings: Iterable[Finding], measurements: Iterable[Measurement])
     for m in measurements:
         for name, values in known.items():
             if row := m.metrics.get(name):
-                values |= zip(row.device_id.split(";"), row.text.split(";"), strict=False)
+                values |= zip(row.device_ids, items_of(row.text), strict=False)
 
     def of(finding: Finding, name: str) -> str:
-        values = [known[name].get(uuid, "") for uuid in finding.device_id.split(";") if uuid]
-        return ";".join(values) if any(values) else ""
+        values = [known[name].get(uuid, "") for uuid in items_of(finding.device_id) if uuid]
+        return list_cell(values) if any(values) else ""
 
     return [replace(f, serial=of(f, "serial"), pci_address=of(f, "pci_address")) for f in findings]
 
 
 def _by_place(measurements: Sequence[Measurement]) -> Iterator[list[Measurement]]:
     """Group by device, and drop a multi-GPU row if one of its GPUs shows the fault alone."""
-    alone = {m.row.device_id for m in measurements if ";" not in m.row.device_id}
-    for group in group_by(
+    alone = {m.row.device_id for m in measurements}
+    for own in group_by(
         measurements, lambda m: (m.row.node, m.row.device, m.row.device_id)
     ).values():
-        uuids = group[0].row.device_id.split(";")
-        if len(uuids) == 1 or alone.isdisjoint(uuids):
-            yield group
+        if len(uuids := own[0].row.device_ids) < 2 or alone.isdisjoint(uuids):
+            yield own

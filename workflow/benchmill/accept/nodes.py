@@ -1,42 +1,39 @@
 """Find the nodes that escape the comparison with their peers, and give each node its verdict."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from benchmill.accept.findings import Finding, Kind
-from benchmill.accept.verdicts import Verdict
-from benchmill.spec.cases import parse_case
+from benchmill.accept.verdicts import NodeVerdict
+from benchmill.results.cells import list_cell
+from benchmill.spec.cases import CaseKind
 from benchmill.table.measurements import Measurement, group_by, list_text
 from benchmill.table.pairing import natural
 
 
-def nodes_of(m: Measurement) -> list[str]:
-    return m.row.node.split(";")
-
-
-def all_nodes(measurements: Sequence[Measurement]) -> set[str]:
-    return {node for names in {m.row.node for m in measurements} for node in names.split(";")}
+def all_nodes(measurements: Iterable[Measurement]) -> set[str]:
+    return {node for m in measurements for node in m.row.nodes}
 
 
 def by_link(m: Measurement) -> Measurement:
-    """Put a case that names two nodes of its group, as `from=a to=b`, down to those two."""
-    if not m.row.case.startswith("from="):
+    """Put a case that is about two nodes of its group down to those two."""
+    if m.row.kind != CaseKind.LINK:
         return m
-    case = parse_case(m.row.case)
-    ends = [node for node in nodes_of(m) if node in (case["from"], case.get("to"))]
-    place = {"node": ";".join(ends), "device": "cpu", "device_id": ""}
+    ends = [node for node in m.row.nodes if node in map(m.row.point.get, ("from", "to"))]
+    place = {"node": list_cell(ends), "device": "cpu", "device_id": ""}
     return replace(m, row=m.row.model_copy(update=place)) if ends else m
 
 
 def gpus_of(measurements: Sequence[Measurement]) -> dict[str, dict[str, str]]:
     """Return the model of each GPU that has rows, by node and then by device."""
     gpus: dict[str, dict[str, str]] = {}
-    places = dict.fromkeys((m.row.node, m.row.device, m.row.device_name) for m in measurements)
-    for node, devices, name in places:
-        if ";" not in node and devices.startswith("cuda:"):
-            own = gpus.setdefault(node, {})
-            own |= {device: own.get(device) or name for device in devices.split(";")}
+    for row in {
+        (m.row.node, m.row.device, m.row.device_name): m.row for m in measurements
+    }.values():
+        if len(row.nodes) < 2 and row.gpu_numbers:
+            own = gpus.setdefault(row.node, {})
+            own |= {device: own.get(device) or row.device_name for device in row.devices}
     return gpus
 
 
@@ -46,8 +43,8 @@ def unmeasured(measurements: Sequence[Measurement], expected: Collection[str]) -
     for node in {*expected, *all_nodes(measurements)} - measured:
         yield Finding(node, "", "", "", Kind.UNMEASURED, "has no result")
     families: dict[str, set[str]] = {node: set() for node in measured}
-    for node, target in {(m.row.node, m.row.target) for m in measurements}:
-        families.get(node, set()).add(target.partition(" (")[0])  # Without its run's label.
+    for m in measurements:
+        families.get(m.row.node, set()).add(m.stored_as if m.labelled else m.row.target)
     gpus = gpus_of(measurements)
     for models, nodes in group_by(measured, lambda n: frozenset(gpus.get(n, {}).values())).items():
         peers = nodes if models else measured
@@ -61,7 +58,7 @@ def unmeasured(measurements: Sequence[Measurement], expected: Collection[str]) -
 
 def uncompared(measurements: Sequence[Measurement], warnings: list[str]) -> Iterator[Finding]:
     """Find the nodes whose cases are not their peers', as with another layout of NUMA nodes."""
-    alone = (m for m in measurements if ";" not in m.row.node)
+    alone = (m for m in measurements if len(m.row.nodes) < 2)
     alike = group_by(alone, lambda m: (m.row.target, m.row.device_name))
     for (target, name), group in alike.items():
         cases = {
@@ -86,35 +83,36 @@ def uncompared(measurements: Sequence[Measurement], warnings: list[str]) -> Iter
 
 def node_verdicts(
     measurements: Sequence[Measurement], findings: Sequence[Finding], expected: Collection[str]
-) -> list[Verdict]:
+) -> list[NodeVerdict]:
     """Fail each node that a finding names.
 
     A finding of several nodes fails them all, unless one of them fails for a narrower reason.
     """
     against: dict[str, list[Finding]] = {node: [] for node in {*expected, *all_nodes(measurements)}}
-    widths = group_by((f for f in findings if f.node), lambda finding: finding.node.count(";"))
+    widths = group_by((f for f in findings if f.node), lambda finding: len(finding.nodes))
     for width in sorted(widths):
-        failed = {node for node, own in against.items() if own} if width else set()
+        failed = {node for node, own in against.items() if own} if width > 1 else set()
         for finding in widths[width]:
-            if failed.isdisjoint(nodes := finding.node.split(";")):
-                for node in nodes:
+            if failed.isdisjoint(finding.nodes):
+                for node in finding.nodes:
                     against.setdefault(node, []).append(finding)
     for finding in (finding for finding in findings if not finding.node):
         for node in all_nodes([m for m in measurements if m.row.target == finding.target]):
             against[node].append(finding)
     return [
-        Verdict(node, sorted({f.kind.value for f in own}), [f.sentence for f in own])
+        NodeVerdict(node, sorted({f.kind.value for f in own}), [f.sentence for f in own])
         for node, own in sorted(against.items(), key=lambda pair: natural(pair[0]))
-        if node
     ]
 
 
 def lost_with_partners(
-    measurements: Sequence[Measurement], findings: Sequence[Finding], verdicts: Sequence[Verdict]
+    measurements: Sequence[Measurement],
+    findings: Sequence[Finding],
+    verdicts: Sequence[NodeVerdict],
 ) -> Iterator[str]:
     """Warn of each target that a node passes without, since a failed partner spoilt it."""
     passed = {verdict.node for verdict in verdicts if not verdict.fails}
-    shared = (m for m in measurements if ";" in m.row.node)
+    shared = (m for m in measurements if len(m.row.nodes) > 1)
     for target, own in group_by(shared, lambda m: m.row.target).items():
         spoilt = {finding.node for finding in findings if finding.target == target}
         sound = [m for m in own if m.ok and m.row.node not in spoilt]

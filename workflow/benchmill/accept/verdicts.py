@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Verdict:
+class NodeVerdict:
     node: str
     categories: Sequence[str] = ()
     """The kinds of fault that fail it. A node with none passes."""
@@ -20,6 +20,9 @@ class Verdict:
         return "fail" if self.fails else "pass"
 
 
-def host_list(verdicts: Iterable[Verdict]) -> str:
+Verdict = NodeVerdict
+
+
+def host_list(verdicts: Iterable[NodeVerdict]) -> str:
     """Return the nodes that fail, as Slurm's commands take them."""
     return ",".join(verdict.node for verdict in verdicts if verdict.fails)

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from benchmill.accept.findings import Finding, Kind, finding_at
 from benchmill.accept.health import declared_rows
@@ -26,9 +25,9 @@ def odd_inventory(measurements: Sequence[Measurement], warnings: list[str]) -> I
         like = model.get(row.node, "") if row.device == "cpu" else row.device_name
         return like, row.case, row.metric, "host" if row.device == "cpu" else "GPU"
 
-    for (_, case, metric, noun), rows in group_by(latest, peer_key).items():
+    for (*_, metric, noun), rows in group_by(latest, peer_key).items():
         camps = _camps(rows)
-        what = " ".join(filter(None, [case.partition("=")[2], metric]))
+        what = " ".join([*rows[0].point.values(), metric])
         if len(camps) > 1 and len(camps[0]) == len(camps[1]):
             sides = (f"{_shown(c[0])} on {list_text(row.node for row in c)}" for c in camps)
             warnings.append(f"{what} differs, and no value is the usual one: {'; '.join(sides)}")
@@ -75,11 +74,10 @@ def wrong_results(measurements: Sequence[Measurement]) -> Iterator[Finding]:
         ((usual, votes),) = Counter(row.text for row in rows).most_common(1)
         majority = votes > len(rows) / 2
         for row in (row for row in rows if row.text != usual or not majority):
-            what = f"{row.target} {row.case}".strip()
             detail = (
-                f"computed other bits in {what} than {votes} of {len(rows)} like GPUs"
+                f"computed other bits in {row.label} than {votes} of {len(rows)} like GPUs"
                 if majority
-                else f"is one of {len(rows)} like GPUs that disagree on the bits of {what}, with "
-                "no majority to say which is right"
+                else f"is one of {len(rows)} like GPUs that disagree on the bits of {row.label}, "
+                "with no majority to say which is right"
             )
-            yield replace(finding_at(row, Kind.WRONG_RESULT, detail), metric="output_hash")
+            yield finding_at(row, Kind.WRONG_RESULT, detail, metric="output_hash")

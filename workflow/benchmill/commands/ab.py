@@ -47,8 +47,7 @@ def ab(
     """
     from benchmill.regress.ab import Side, require_common_targets, run_ab
     from benchmill.regress.checkouts import checkouts_of
-    from benchmill.report.comparison import comparison_table, show_comparison
-    from benchmill.report.pages import markdown_of
+    from benchmill.report.comparison import show_comparison, summary_of
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with exit_on_bad_input():
@@ -72,10 +71,7 @@ def ab(
             for warning in comparison.warnings:
                 _say(f"warning: {warning}")
             show_comparison(comparison, margin, csv)
-            lines, hidden, tally = comparison_table(comparison, margin)
-            text = markdown_of(
-                "ab", vars(comparison) | {"lines": lines, "hidden": hidden, "tally": tally}
-            )
+            text = summary_of(comparison, margin)
             write_text(folder / "ab.md", text)
             if markdown:  # In place, since it may be a link, a pipe or /dev/stdout.
                 markdown.write_text(text, encoding="utf-8")

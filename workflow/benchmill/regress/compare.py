@@ -1,26 +1,33 @@
 """Find what got slower between two runs. docs/regressions.md gives the rule."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from benchmill.results.csvfile import ResultsError
 from benchmill.results.rows import Row
-from benchmill.spec.cases import parse_case
+from benchmill.spec.settings import Effort
 from benchmill.table.matching import align, changed_settings
-from benchmill.table.measurements import Measurement, group_by, list_text, pluralize, speed_of
+from benchmill.table.measurements import (
+    Measurement,
+    group_by,
+    list_text,
+    pluralize,
+    relative_width,
+    speed_of,
+)
 from benchmill.table.pairing import pair
+from benchmill.table.ratios import Ratio
 from benchmill.table.sources import Source
 from benchmill.table.uncertainty import StandardError, combined, error_of, holm
 
-# The probability in each tail of a 95% interval.
-_ALPHA = 0.025
 # The probability of any false `slower`, even if every metric had slowed by exactly the margin.
 _FAMILY_ALPHA = 0.05
 _WARNING_FLAGS = ("throttled", "shared-device", "unsteady", "noisy")
-# Identical code has drifted this far between two runs on a shared host, and further when flagged.
-_MAX_DRIFT = math.log(1.5)
+# Identical code has drifted this far between two runs on a shared host, and further on one that
+# was flagged, or had wider intervals than the default aims for.
+_MAX_DRIFT, _QUIET_WIDTH = math.log(1.5), Effort().tolerance
 _EXACT_METRICS = ("flops_per_sample", "parameters", "int8_share", "fp8_share")
 # Another order of summation moves the output error by up to this amount, or by this share of it.
 _ERROR_ROUNDING, _ERROR_ROUNDING_SHARE = 1e-4, 0.2
@@ -49,29 +56,17 @@ class Change:
     notes: list[str] = field(default_factory=list)
     base: Row | None = None
     new: Row | None = None
-    error: StandardError | None = None
+    speedup: Ratio | None = None
+    """The new speed over the old one. If it is paired, it can differ a little from their values'."""
     p_value: float | None = None
     label: str = ""
     """Its metric's name, where that is not its target's headline."""
-
-    @property
-    def ratio(self) -> float | None:
-        """Return the new value divided by the old one."""
-        if not (self.base and self.base.value and self.new and self.new.value):
-            return None
-        return self.new.value / self.base.value
-
-    @property
-    def interval(self) -> tuple[float, float] | None:
-        if self.ratio is None or self.error is None:
-            return None
-        factor = math.exp(min(self.error.critical_distance(_ALPHA), 50))
-        return self.ratio / factor, self.ratio * factor
+    error: StandardError | None = None
 
     @property
     def slowdown(self) -> float:
         """Return the logarithm of the new time divided by the old one."""
-        return math.log(speed_of(self.base) / speed_of(self.new)) if self.base and self.new else 0.0
+        return -math.log(self.speedup.value) if self.speedup else 0.0
 
 
 @dataclass
@@ -79,6 +74,8 @@ class Comparison:
     changes: list[Change]
     warnings: list[str]
     software: list[str]
+    commits: dict[str, str] = field(default_factory=dict)
+    """By side, where it is known."""
 
     def fails(self, strict: bool = False) -> bool:
         return any(c.fails or (strict and c.verdict == Verdict.INCONCLUSIVE) for c in self.changes)
@@ -137,7 +134,7 @@ def compare(base: Source, new: Source, margin: float = 0.05) -> Comparison:
     if settings:
         changed = list_text((note for notes in settings.values() for note in notes), 5)
         warnings.append(f"the settings of {pluralize(len(settings), 'target')} differ: {changed}")
-    timed = [change for change in changes if change.ratio]
+    timed = [change for change in changes if change.speedup]
     if not timed:
         warnings.append("no metric was measured in both runs, so no speed was compared")
     _assign_verdicts(timed, math.log1p(margin))
@@ -161,13 +158,13 @@ def _is_reused(old: Measurement, new: Measurement) -> bool:
 
 def _chosen_size(m: Measurement) -> str | None:
     key = m.task.chosen_size(m.settings)
-    return key if key in parse_case(m.row.case) else None
+    return key if key in m.row.point else None
 
 
 def _but_chosen_size(m: Measurement) -> Hashable:
     """Name a case without a size that benchmill chose."""
     chosen = _chosen_size(m)
-    return m.row.target, *(pair for pair in parse_case(m.row.case).items() if pair[0] != chosen)
+    return m.row.target, *(pair for pair in m.row.point.items() if pair[0] != chosen)
 
 
 def _unpaired(measurements: Sequence[Measurement]) -> Change:
@@ -200,24 +197,26 @@ def noise_free_changes(old: Measurement, new: Measurement) -> list[str]:
     return notes
 
 
-def flag_notes(old: Measurement, new: Measurement) -> list[str]:
-    """Describe the flags of both sides."""
+def flag_notes(old: Measurement, new: Measurement, quiet: Collection[str] = ()) -> list[str]:
+    """Describe the flags of both sides, but for the `quiet` ones."""
     notes = []
     for side, m in (("base", old), ("new", new)):
-        notes += [f"{side} was {flag}" for flag in m.flags if flag in _WARNING_FLAGS]
-        if others := [flag for flag in m.flags if flag not in _WARNING_FLAGS]:
+        flags = [flag for flag in m.flags if flag not in quiet]
+        notes += [f"{side} was {flag}" for flag in flags if flag in _WARNING_FLAGS]
+        if others := [flag for flag in flags if flag not in _WARNING_FLAGS]:
             notes.append(f"{side} is flagged {', '.join(others)}")
     return notes
 
 
 def _could_be_drift(change: Change) -> bool:
     """Tell whether a difference seems real, and yet the host's drift could have made it."""
-    assert change.base and change.new
-    low, high = change.interval or (math.inf, math.inf)
-    if change.verdict == Verdict.SAME or low <= 1 <= high:
+    assert change.base and change.new and change.speedup
+    if change.verdict == Verdict.SAME or (change.error and not change.speedup.distinct):
         return False
-    flags = f"{change.base.flags};{change.new.flags}".split(";")
-    return abs(change.slowdown) <= _MAX_DRIFT or not set(flags).isdisjoint(_WARNING_FLAGS)
+    rows = change.base, change.new
+    flagged = any(flag in _WARNING_FLAGS for row in rows for flag in row.flag_names)
+    wide = any((relative_width(row) or 0) > _QUIET_WIDTH for row in rows)
+    return abs(change.slowdown) <= _MAX_DRIFT or flagged or wide
 
 
 def change_between(
@@ -241,36 +240,33 @@ def change_between(
         return Change(row if row.device else old.row, verdict, old.ok, _state(new))
     if not old.ok:
         return Change(row, Verdict.FIXED, notes=[f"was {old.row.status}"])
-    change = Change(row, Verdict.INCONCLUSIVE)
-    shared = [each for each in new.headlines if old.positive(each.metric)]
-    if not shared:
-        change.notes.append("no speed metric is in both runs")
-        return change
-    change.new, change.base = shared[0], old.metrics[shared[0].metric]
-    errors = error_of(change.base), error_of(change.new)
-    if errors[0] and errors[1]:
-        change.error = combined(errors[0], errors[1])
-    else:
-        change.notes.append("one repeat: judged by the margin alone")
-    change.notes += [*noise_free_changes(old, new), *flag_notes(old, new)]
-    return change
+    shared = next((each.metric for each in new.headlines if old.positive(each.metric)), None)
+    if shared is None:
+        return Change(row, Verdict.INCONCLUSIVE, notes=["no speed metric is in both runs"])
+    return _timed_change(old, new, shared, noise_free_changes(old, new))
 
 
 def further_changes(old: Measurement, new: Measurement) -> Iterator[Change]:
     """Describe the metrics that a task wants judged beside its headline."""
     for row in (row for row in new.judged[1:] if old.ok and old.positive(row.metric)):
-        base = old.metrics[row.metric]
-        errors = error_of(base), error_of(row)
-        error = combined(errors[0], errors[1]) if errors[0] and errors[1] else None
-        notes = [] if error else ["one repeat: judged by the margin alone"]
-        notes += flag_notes(old, new)
-        yield Change(
-            new.row, Verdict.INCONCLUSIVE, False, notes, base, row, error, label=row.metric
-        )
+        yield replace(_timed_change(old, new, row.metric, []), label=row.metric)
+
+
+def _timed_change(old: Measurement, new: Measurement, metric: str, notes: list[str]) -> Change:
+    rows = old.metrics[metric], new.metrics[metric]
+    before, after = map(error_of, rows)
+    error = combined(before, after) if before and after else None
+    speedup = Ratio(speed_of(rows[1]) / speed_of(rows[0]), error.half_width if error else None)
+    notes = [
+        *["one repeat: judged by the margin alone"] * (not error),
+        *notes,
+        *flag_notes(old, new),
+    ]
+    return Change(new.row, Verdict.INCONCLUSIVE, False, notes, *rows, speedup, error=error)
 
 
 def _state(m: Measurement) -> list[str]:
-    return [] if m.ok else [f"{m.row.status}: {m.row.reason}".removesuffix(": ")]
+    return [] if m.ok else [m.row.state]
 
 
 def _assign_verdicts(changes: Sequence[Change], margin: float) -> None:
@@ -287,7 +283,7 @@ def _assign_verdicts(changes: Sequence[Change], margin: float) -> None:
         if change.error is None:
             change.verdict = moved if size > margin + 1e-12 else Verdict.SAME
         else:
-            change.p_value, half_width = next(corrected), change.error.critical_distance(_ALPHA)
+            change.p_value, half_width = next(corrected), change.error.half_width
             if change.p_value < _FAMILY_ALPHA and size - half_width > margin:
                 change.verdict = moved
             elif size + half_width <= margin:

@@ -56,7 +56,7 @@ def find_levels(values: Sequence[float], margin: float) -> list[Level]:
         if not weak:
             break
         del bounds[1 + max(weak, key=lambda index: steps[index].p_value)]
-    ratios = [Ratio(math.exp(s.size), s.error.critical_distance(0.025)) for s in steps]
+    ratios = [Ratio(math.exp(s.size), s.error.half_width) for s in steps]
     starts = [0, *(kept[bound] for bound in bounds[1:-1])]
     return list(map(Level, starts, (math.exp(part.mean()) for part in parts), [None, *ratios]))
 

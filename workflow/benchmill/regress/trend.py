@@ -53,7 +53,7 @@ class Point:
 
 
 @dataclass
-class Series:
+class History:
     points: list[Point]
 
     @property
@@ -74,7 +74,7 @@ class Series:
 
 @dataclass
 class Trend:
-    series: list[Series]
+    series: list[History]
     """Those with a step come first."""
     warnings: list[str]
 
@@ -172,7 +172,7 @@ def _points(run: Source, measurements: Sequence[Measurement]) -> Iterator[tuple[
         yield from (((key, row.metric), Point(run, time, middle, row)) for row in middle.judged)
 
 
-def _series(points: list[Point], margin: float) -> Series:
+def _series(points: list[Point], margin: float) -> History:
     rate = is_rate(points[0].row.task, points[0].row.metric)
     for before, point in pairwise(points):
         point.settings = changed_settings(before.measurement, point.measurement)
@@ -181,10 +181,10 @@ def _series(points: list[Point], margin: float) -> Series:
             point.level = level.value
         if step := level.step:
             before, point = points[level.start - 1 : level.start + 1]
-            point.step = step if rate else step._replace(value=1 / step.value)
+            point.step = step if rate else step.inverse
             point.changed = software_changes(before.run, point.run)
             if not (before.run.run and point.run.run):
                 point.changed = ["the software is unknown without run.json"]
             point.changed = point.changed or ["no software changed"]
             point.changed += noise_free_changes(before.measurement, point.measurement)
-    return Series(points)
+    return History(points)

@@ -2,26 +2,30 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from benchmill.regress.compare import (
     Change,
     Verdict,
     change_between,
+    flag_notes,
     further_changes,
     noise_free_changes,
 )
 from benchmill.results.samples import Blocks, Paired, Samples
 from benchmill.summary import paired
-from benchmill.table.measurements import Measurement, is_rate
+from benchmill.table.measurements import Measurement
 from benchmill.table.pairing import pair
+from benchmill.table.ratios import Ratio
 
 _ALPHA = 0.05
 # The fewest rounds after which a verdict may end the measuring.
 MIN_ROUNDS = 5
 # So many long stalls on the new side alone are too few for a verdict, but are worth more rounds.
 _SUSPECT_STALLS, _SUSPECT_FACTOR = 2, 4
+# Noise that both sides meet is in the interval already, and `stalls` is in the verdict.
+_QUIET_FLAGS = ("noisy", "shared-device", "stalls")
 
 
 @dataclass
@@ -94,83 +98,37 @@ def _judge(slowdowns: Sequence[float], margin: float, tests: int) -> Judgement:
     return Judgement(verdict, mean, half_width, min(p_value * tests, 1.0))
 
 
-@dataclass
-class PairedChange(Change):
-    """Its ratio comes from the rounds, and so can differ a little from that of its two values."""
-
-    judgement: Judgement | None = None
-
-    @property
-    def slowdown(self) -> float:
-        return self.judgement.slowdown if self.judgement else 0.0
-
-    @property
-    def ratio(self) -> float | None:
-        assert self.new
-        return math.exp(
-            -self.slowdown if is_rate(self.new.task, self.new.metric) else self.slowdown
-        )
-
-    @property
-    def interval(self) -> tuple[float, float] | None:
-        if not (self.judgement and self.ratio and self.judgement.half_width < 50):
-            return None
-        factor = math.exp(self.judgement.half_width)
-        return self.ratio / factor, self.ratio * factor
-
-
 def changes_of(
     base: Sequence[Measurement], new: Sequence[Measurement], judgements: Mapping[str, Judgement]
 ) -> Iterator[Change]:
     """Describe one target. `judgements` are by `Blocks.key`."""
-    failed = [(side, m) for side, ms in (("base", base), ("new", new)) for m in ms if m.row.fails]
-    for side, m in failed:
-        yield Change(m.row, Verdict.BROKEN, True, [f"{side} is {m.row.status}: {m.row.reason}"])
-    if any(not m.row.case for _, m in failed):
+    failed = [m.row for m in new if m.row.fails]
+    yield from (Change(row, Verdict.BROKEN, True, [f"new is {row.state}"]) for row in failed)
+    if any(not row.case for row in failed):
         return
-    broken = {(m.row.device, m.row.case) for _, m in failed}
+    broken = {(row.device, row.case) for row in failed}
     for old, fresh in pair(base, new):
         change = change_between(old, fresh, same_devices=True)
         if change is None or (change.row.device, change.row.case) in broken:
             continue
-        found = judgements.get(Blocks.key(change.row.device, change.row.case))
-        if old and fresh and change.new and found:
-            yield PairedChange(
-                change.row,
-                found.verdict,
-                found.verdict == Verdict.SLOWER,
-                [*found.notes, *noise_free_changes(old, fresh), *_flags(old, fresh)],
-                change.base,
-                change.new,
-                p_value=found.p_value,
-                judgement=found,
-            )
-        elif change.new:
-            yield Change(change.row, Verdict.INCONCLUSIVE, notes=["no round paired the two sides"])
-        else:
+        if not (old and fresh and change.new):
+            change.notes += [f"base is {old.row.state}"] if old and old.row.fails else []
             yield change
-        for more in further_changes(old, fresh) if old and fresh else ():
+            continue
+        change.notes = [*noise_free_changes(old, fresh), *flag_notes(old, fresh, _QUIET_FLAGS)]
+        if found := judgements.get(Blocks.key(change.row.device, change.row.case)):
+            yield _judged(change, found)
+        else:
+            yield Change(change.row, Verdict.INCONCLUSIVE, notes=["no round paired the two sides"])
+        for more in further_changes(old, fresh):
             if found := judgements.get(Blocks.key(more.row.device, more.label)):
-                verdict, slower = found.verdict, found.verdict == Verdict.SLOWER
-                yield PairedChange(
-                    more.row,
-                    verdict,
-                    slower,
-                    [],
-                    more.base,
-                    more.new,
-                    p_value=found.p_value,
-                    label=more.label,
-                    judgement=found,
-                )
+                yield _judged(replace(more, notes=[]), found)
 
 
-def _flags(old: Measurement, new: Measurement) -> list[str]:
-    """Noise that both sides meet is in the interval already, and `stalls` is in the verdict."""
-    quiet = {"noisy", "shared-device", "stalls"}
-    return [
-        f"{side} was {flag}"
-        for side, m in (("base", old), ("new", new))
-        for flag in m.flags
-        if flag not in quiet
-    ]
+def _judged(change: Change, found: Judgement) -> Change:
+    known = math.isfinite(found.half_width)
+    change.speedup = Ratio(math.exp(-found.slowdown), found.half_width if known else None, True)
+    change.verdict, change.p_value = found.verdict, found.p_value
+    change.fails = found.verdict == Verdict.SLOWER
+    change.notes[:0] = found.notes + ["an interval takes 4 rounds"] * (not known)
+    return change

@@ -1,12 +1,22 @@
-"""What `compare` and `ab` print, for people or as CSV."""
+"""What `compare` and `ab` print: for people, as CSV, and as a pull request's summary."""
 
+import math
 import sys
 from collections import Counter
+from collections.abc import Sequence
 
 from benchmill.regress.compare import Change, Comparison, Verdict
-from benchmill.report.terminal import console, print_table
-from benchmill.results.csvfile import print_csv
-from benchmill.table.measurements import group_by, unit_of, value_text
+from benchmill.report.terminal import Line, console, print_table, say, varying
+from benchmill.results.csvfile import print_csv, six_digits
+from benchmill.table.measurements import (
+    chosen_settings,
+    group_by,
+    is_rate,
+    number_text,
+    unit_of,
+    value_text,
+)
+from benchmill.table.ratios import Ratio
 from benchmill.table.words import device_text
 
 _CHANGE_COLUMNS = (
@@ -14,65 +24,135 @@ _CHANGE_COLUMNS = (
     "ratio_high", "p_value", "verdict", "note",
 )  # fmt: skip
 _MAX_QUIET_LINES = 30
+_ADVICE = "To settle what is inconclusive, raise `budget` or `--margin`, or use a quieter machine."
 
 
 def show_comparison(comparison: Comparison, margin: float, csv: bool) -> None:
+    out = console(sys.stderr if csv else None)
     for line in comparison.software:
-        print(f"software differs: {line}", file=sys.stderr if csv else sys.stdout)
+        say(out, f"software differs: {line}")
     if csv:
-        print_csv(_CHANGE_COLUMNS, map(_change_record, comparison.changes))
+        print_csv(_CHANGE_COLUMNS, map(_record, comparison.changes))
         return
-    lines, hidden, tally = comparison_table(comparison, margin)
-    out = console()
-    print_table(out, lines, right=("base", "new", "new/base"))
-    if hidden:
-        out.print(f"... and {hidden:,} more, of which none is `slower`; --csv lists all")
-    out.print(tally)
+    shown = _worst_first(comparison)
+    for title, own in group_by(shown, lambda c: c.row.model or c.row.benchmark).items():
+        labels, shared = _labels(own)
+        lines = list(map(_terminal_line, own, labels))
+        print_table(out, lines, ("base", "new", "change", "95%"), f"{title} {shared}".strip())
+    if hidden := len(comparison.changes) - len(shown):
+        say(out, f"... and {hidden:,} more, of which none is `slower`; --csv lists all")
+    for line in filter(None, [_advice(shown), _tally(comparison, margin)]):
+        say(out, line)
 
 
-def comparison_table(
-    comparison: Comparison, margin: float
-) -> tuple[list[dict[str, str]], int, str]:
-    """Return the lines with the worst first, the number left out, and the count of each verdict."""
+def summary_of(comparison: Comparison, margin: float) -> str:
+    """Return the Markdown for a pull request."""
+    from benchmill.report.pages import markdown_of  # `compare` can do without its imports.
+
+    shown = _worst_first(comparison)
+    places = {(c.row.target, c.row.node, c.row.device) for c in shown}
+    several = len(places) > len({c.row.target for c in shown})
+    lines = [
+        (
+            c.verdict,
+            " ".join(filter(None, [c.row.label, c.label, _place(c) * several])),
+            *(f"{value_text(row)} {unit_of(row)}" if row else "" for row in (c.base, c.new)),
+            _change_text(c),
+            c.speedup.change_interval if c.speedup else "",
+            "; ".join(c.notes),
+        )
+        for c in shown
+    ]
+    texts = {"tally": _tally(comparison, margin), "inconclusive": bool(_advice(shown))}
+    return markdown_of("ab", vars(comparison) | texts | {"lines": lines})
+
+
+def _worst_first(comparison: Comparison) -> list[Change]:
+    """Keep all that fail, and the largest of each other verdict."""
     order = list(Verdict)
     changes = sorted(comparison.changes, key=lambda c: (order.index(c.verdict), -abs(c.slowdown)))
-    quiet = group_by(
-        (change for change in changes if not change.fails), lambda change: change.verdict
-    )
-    hidden = {id(change) for alike in quiet.values() for change in alike[_MAX_QUIET_LINES:]}
-    places = {(c.row.target, c.row.node, c.row.device) for c in changes}
-    several = len(places) > len({c.row.target for c in changes})
-    lines = [_change_line(change, several) for change in changes if id(change) not in hidden]
-    counts = Counter(change.verdict for change in changes)
-    parts = ", ".join(f"{counts[verdict]:,} {verdict}" for verdict in order if counts[verdict])
-    return lines, len(hidden), f"{parts}, at a margin of {margin * 100:g}%"
+    alike = group_by(changes, lambda change: change.verdict).values()
+    return [c for own in alike for n, c in enumerate(own) if c.fails or n < _MAX_QUIET_LINES]
 
 
-def _change_line(change: Change, with_place: bool) -> dict[str, str]:
-    row, interval = change.row, change.interval
-    place = f"{row.node} {device_text(row.device)}" if with_place else ""
-    return {
+def _tally(comparison: Comparison, margin: float) -> str:
+    counts = Counter(change.verdict for change in comparison.changes)
+    parts = ", ".join(f"{counts[verdict]:,} {verdict}" for verdict in Verdict if counts[verdict])
+    return f"{parts}, at a margin of {margin * 100:g}%"
+
+
+def _advice(changes: Sequence[Change]) -> str:
+    return _ADVICE * any(c.verdict == Verdict.INCONCLUSIVE and c.speedup for c in changes)
+
+
+def _labels(changes: Sequence[Change]) -> tuple[list[str], str]:
+    """Describe each change by what sets it apart, and return what they all share too."""
+    parts = [
+        {
+            "benchmark": c.row.benchmark,
+            "runtime": c.row.runtime,
+            "precision": c.row.precision,
+            "scenario": c.row.scenario,
+            "batch": f"b{c.row.batch_size}" if c.row.batch_size else "",
+            **{f"{k}=": f"{k}={v}" for k, v in chosen_settings(c.row.task, c.row.params).items()},
+            **{f"case {key}": f"{key}={value}" for key, value in c.row.point.items()},
+            "metric": c.label,
+            "place": _place(c),
+        }
+        for c in changes
+    ]
+    keys = dict.fromkeys(key for own in parts for key in own)
+    varied = varying([dict.fromkeys(keys, "") | own for own in parts])
+    labels = [" ".join(filter(None, map(own.get, varied))) for own in parts]
+    if len(set(labels)) < len(labels) or not any(labels):
+        rest = [key for key in varied if key.startswith("case ") or key in ("metric", "place")]
+        ends = (filter(None, map(own.get, rest)) for own in parts)
+        labels = [" ".join([c.row.target, *end]) for c, end in zip(changes, ends, strict=True)]
+    shared = (parts[0][key] for key in keys if key not in (*varied, "benchmark", "place"))
+    return labels, " ".join(filter(None, shared))
+
+
+def _place(change: Change) -> str:
+    return f"{change.row.node} {device_text(change.row.device)}".strip()
+
+
+def _terminal_line(change: Change, label: str) -> Line:
+    width = change.speedup.half_width if change.speedup else None
+    exact = width is not None and change.verdict != Verdict.INCONCLUSIVE
+    sides = {"base": change.base, "new": change.new}
+    cells = {
         "verdict": change.verdict,
-        "target": " ".join(filter(None, [row.target, row.case, change.label, place])),
-        "base": value_text(change.base),
-        "new": value_text(change.new),
+        "target": label,
+        **{side: number_text(row.value or 0) if row else "" for side, row in sides.items()},
         "unit": unit_of(change.new) if change.new else "",
-        "new/base": f"{change.ratio:.3f}" if change.ratio else "",
-        "95% interval": f"{interval[0]:.3f} to {interval[1]:.3f}" if interval else "",
-        "note": "; ".join(change.notes),
+        "change": _change_text(change),
+        "95%": f"±{math.expm1(min(width or 0, 50)):.1%}" if exact else "",
     }
+    return Line(cells, notes=change.notes, style="red" * change.fails)
 
 
-def _change_record(change: Change) -> dict[str, object]:
-    low, high = change.interval or (None, None)
-    numbers = {"ratio": change.ratio, "ratio_low": low, "ratio_high": high}
+def _change_text(change: Change) -> str:
+    """Of an inconclusive change, give what has been ruled out in place of an estimate."""
+    if not (ratio := change.speedup):
+        return ""
+    if change.verdict != Verdict.INCONCLUSIVE:
+        return ratio.change
+    if not ratio.interval:
+        return "too few repeats"
+    worst = Ratio(ratio.interval[0], None)
+    return f"at {'most' if worst.value < 1 else 'least'} {worst.change}"
+
+
+def _record(change: Change) -> dict[str, object]:
     record = {name: getattr(change.row, name) for name in _CHANGE_COLUMNS[:4]}
-    record |= {name: six_digits(v) for name, v in (numbers | {"p_value": change.p_value}).items()}
-    if change.base and change.new:
+    if change.base and change.new and change.speedup:
+        rate = is_rate(change.new.task, change.new.metric)
+        ratio = change.speedup if rate else change.speedup.inverse  # That of the two values.
         record |= {"metric": change.new.metric, "unit": change.new.unit}
-        record |= {"base": change.base.value, "new": change.new.value}
-    return record | {"verdict": change.verdict, "note": "; ".join(change.notes)}
-
-
-def six_digits(value: float | None) -> float | None:
-    return None if value is None else float(f"{value:.6g}")
+        record |= {"base": change.base.value, "new": change.new.value} | ratio.columns
+    notes = "; ".join(change.notes)
+    return record | {
+        "p_value": six_digits(change.p_value),
+        "verdict": change.verdict,
+        "note": notes,
+    }

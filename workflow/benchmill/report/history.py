@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
 
-from benchmill.regress.trend import HISTORY_FOLDER, Point, Series, Trend, history_files, trend
+from benchmill.regress.trend import HISTORY_FOLDER, History, Point, Trend, history_files, trend
 from benchmill.report.charts import drawing
 from benchmill.report.charts.drawing import Chart, Section
 from benchmill.report.listings import Table
 from benchmill.report.summary import Sentence
-from benchmill.report.terminal import console, print_table
-from benchmill.results.csvfile import RESULTS_FILE, ResultsError, print_csv
+from benchmill.report.terminal import Line, console, print_table, say
+from benchmill.results.csvfile import RESULTS_FILE, ResultsError, print_csv, six_digits
 from benchmill.table.measurements import number_text, pluralize, unit_of, value_text
 from benchmill.table.sources import Source, load_source
 
@@ -34,30 +34,31 @@ def show_trend(found: Trend, csv: bool) -> None:
         return
     out, hidden = console(), sum(len(series.points) for series in found.series)
     for series in found.series[:_MAX_TABLES]:
-        out.print(f"{series.name}: {series.row.metric}", style="bold", soft_wrap=True)
         first, unit = len(series.points) - _MAX_POINTS, unit_of(series.row) or "value"
         lines = [
-            {
-                "measured (UTC)": _time_text(point),
-                "run": point.run.name,
-                unit: value_text(point.row),
-                "level": number_text(point.level),
-                "change": point.change,
-                "flags": " ".join(point.measurement.flags),
-                "settings": "; ".join(point.settings),
-            }
+            Line(
+                {
+                    "measured (UTC)": _time_text(point),
+                    "run": point.run.name,
+                    unit: value_text(point.row),
+                    "level": number_text(point.level),
+                    "change": point.step.change if point.step else "",
+                },
+                notes=[*point.measurement.flags, *point.settings],
+            )
             for index, point in enumerate(series.points)
             if index >= first or point.step
         ]
-        print_table(out, lines, right=(unit, "level"))
+        fixed = "measured (UTC)", unit, "level", "change"
+        print_table(out, lines, fixed, f"{series.name}: {series.row.metric}")
         hidden -= len(lines)
     if hidden:
-        out.print(f"... and {pluralize(hidden, 'more measurement')}; --csv lists all")
+        say(out, f"... and {pluralize(hidden, 'more measurement')}; --csv lists all")
     steps = list(_steps(found))
     for series, point in steps:
-        out.print(f"{series.name} {_step_text(point)}", soft_wrap=True)
+        say(out, f"{series.name} {_step_text(point)}")
     count = pluralize(len(steps), "change") if steps else "No change"
-    out.print(f"{count} of level in {pluralize(len(found.series), 'metric')}.")
+    say(out, f"{count} of level in {pluralize(len(found.series), 'metric')}.")
 
 
 def history_of(source: Source) -> Trend:
@@ -104,7 +105,7 @@ def trend_section(found: Trend) -> Section:
     return Section("trend", "Trend", blurb, list(map(_chart, found.series[:_MAX_CHARTS])))
 
 
-def _chart(series: Series) -> Chart:
+def _chart(series: History) -> Chart:
     points, metric = series.points, series.row.metric
     x = range(1, len(points) + 1)
     hovers = [
@@ -128,7 +129,7 @@ def _chart(series: Series) -> Chart:
     return Chart(series.name, note, [level, values], layout)
 
 
-def _steps(found: Trend) -> Iterator[tuple[Series, Point]]:
+def _steps(found: Trend) -> Iterator[tuple[History, Point]]:
     return ((series, point) for series in found.series for point in series.steps)
 
 
@@ -146,15 +147,9 @@ def _step_text(point: Point) -> str:
 
 def _record(point: Point) -> dict[str, object]:
     record: dict[str, object] = {name: getattr(point.row, name) for name in _ROW_COLUMNS}
-    numbers = {"level": point.level}
-    if (step := point.step) and step.interval:
-        numbers |= {
-            "ratio": step.value,
-            "ratio_low": step.interval[0],
-            "ratio_high": step.interval[1],
-        }
-    record |= {name: float(f"{value:.6g}") for name, value in numbers.items()}
+    record |= point.step.columns if point.step else {}
     return record | {
+        "level": six_digits(point.level),
         "run": point.run.name,
         "measured_at": f"{point.time:%Y-%m-%dT%H:%M:%SZ}",
         "change": point.change,

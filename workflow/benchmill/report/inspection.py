@@ -6,10 +6,9 @@ from collections.abc import Sequence
 
 from benchmill.accept.findings import Finding
 from benchmill.accept.fleet import Inspection
-from benchmill.report.comparison import six_digits
-from benchmill.report.terminal import console
+from benchmill.report.terminal import console, say
 from benchmill.report.verdicts import show_verdicts
-from benchmill.results.csvfile import print_csv
+from benchmill.results.csvfile import print_csv, six_digits
 from benchmill.table.measurements import Measurement, pluralize
 from benchmill.table.words import devices_text
 
@@ -24,11 +23,11 @@ def show_inspection(inspection: Inspection, measurements: Sequence[Measurement],
         return
     out = console()
     for finding in findings:
-        out.print(f"{finding.kind}: {finding.sentence}", style="red", soft_wrap=True)
+        say(out, f"{finding.kind}: {finding.sentence}", "red")
     count = pluralize(len(findings), "finding") if findings else "No finding"
-    out.print(f"{count} in {devices_text(measurements)}.", soft_wrap=True)
+    say(out, f"{count} in {devices_text(measurements)}.")
     if inspection.sensitivity is not None:
-        out.print(sensitivity_text(inspection.sensitivity), soft_wrap=True)
+        say(out, sensitivity_text(inspection.sensitivity))
     show_verdicts(inspection.verdicts, with_details=False)
 
 

@@ -2,16 +2,15 @@
 
 from collections.abc import Sequence
 
-from benchmill.accept.verdicts import Verdict, host_list
-from benchmill.report.terminal import console
+from benchmill.accept.verdicts import NodeVerdict, host_list
+from benchmill.report.terminal import console, say, width_of
 from benchmill.results.csvfile import print_csv
-from benchmill.spec.text import printable
 from benchmill.table.measurements import pluralize
 
 _MAX_DETAILS = 5
 
 
-def write_verdicts(verdicts: Sequence[Verdict], separator: str) -> None:
+def write_verdicts(verdicts: Sequence[NodeVerdict], separator: str) -> None:
     """Print CSV with a row for each node. `separator` joins a node's details."""
     records = (
         {
@@ -25,23 +24,23 @@ def write_verdicts(verdicts: Sequence[Verdict], separator: str) -> None:
     print_csv(("node", "verdict", "categories", "details"), records)
 
 
-def show_verdicts(verdicts: Sequence[Verdict], with_details: bool) -> None:
+def show_verdicts(verdicts: Sequence[NodeVerdict], with_details: bool) -> None:
     """Print a line for each node, and end with the host list of those that fail."""
-    lines = []
+    out = console()
     for verdict in verdicts:
         why = f" ({', '.join(verdict.categories)})" if verdict.fails else ""
-        lines.append(f"{verdict.word}: {verdict.node}{why}")
-        if with_details:
-            lines += (f"  {detail}" for detail in verdict.details[:_MAX_DETAILS])
-            if (rest := len(verdict.details) - _MAX_DETAILS) > 0:
-                lines.append(f"  ... and {rest:,} more; --csv lists all")
-    print(*map(printable, lines), sep="\n")
-    failed = host_list(verdicts)
-    tally = f"{tally_text(verdicts)}: {failed}" if failed else f"{tally_text(verdicts)}."
-    console().print(tally, style="red" if failed else "green", soft_wrap=True)
+        say(out, f"{verdict.word}: {verdict.node}{why}")
+        for detail in verdict.details[:_MAX_DETAILS] if with_details else ():
+            say(out, detail, indent=2)
+        if with_details and (rest := len(verdict.details) - _MAX_DETAILS) > 0:
+            say(out, f"... and {rest:,} more; --csv lists all", indent=2)
+    tally, failed = tally_text(verdicts), host_list(verdicts)
+    if len(f"{tally}: {failed}") > width_of(out):
+        failed = "--hostlist names them"
+    say(out, f"{tally}: {failed}" if failed else f"{tally}.", "red" if failed else "green")
 
 
-def tally_text(verdicts: Sequence[Verdict]) -> str:
+def tally_text(verdicts: Sequence[NodeVerdict]) -> str:
     """Return text such as "2 of 64 nodes fail"."""
     failed = sum(verdict.fails for verdict in verdicts)
     count, verb = (failed, "fails") if failed else (len(verdicts), "passes")

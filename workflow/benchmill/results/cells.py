@@ -1,5 +1,6 @@
 """The cells of results.csv that hold more than one fact. Only this module knows their syntax."""
 
+import re
 from collections.abc import Iterable
 from functools import lru_cache
 
@@ -20,6 +21,11 @@ def items_of(cell: str) -> tuple[str, ...]:
     return tuple(cell.split(";")) if cell else ()
 
 
+@lru_cache
+def gpu_numbers_in(cell: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"cuda:([0-9]{1,3})", cell)))
+
+
 def list_cell(items: Iterable[str]) -> str:
     return ";".join(items)
 
@@ -28,6 +34,11 @@ def list_cell(items: Iterable[str]) -> str:
 def current_flags(cell: str) -> str:
     """Give the flags that an earlier release stored their present names."""
     return list_cell(dict.fromkeys(_MERGED_FLAGS.get(flag, flag) for flag in items_of(cell)))
+
+
+def reasons_in(text: str) -> set[str]:
+    """Read the metric `throttle_reasons`, of all its GPUs."""
+    return {reason for item in items_of(text) if item for reason in item.split(" and ")}
 
 
 def baseline_cell(target: str) -> str:

@@ -46,6 +46,10 @@ def print_csv(columns: Sequence[str], records: Iterable[Mapping[str, object]]) -
     sys.stdout.write(printable(csv_text(columns, records)))
 
 
+def six_digits(value: float | None) -> float | None:
+    return None if value is None else float(f"{value:.6g}")
+
+
 def write_rows(path: Path, rows: Iterable[Row]) -> None:
     write_text(path, csv_text(COLUMNS, (row.model_dump() for row in rows)))
 

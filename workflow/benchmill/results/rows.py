@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel
 
-from benchmill.results.cells import baseline_in, current_flags, items_of, list_cell
+from benchmill.results.cells import baseline_in, current_flags, gpu_numbers_in, items_of, list_cell
 from benchmill.results.status import Status
 from benchmill.spec.cases import CaseKind, kind_of, parse_case
 from benchmill.spec.metrics import METRICS
@@ -56,12 +56,26 @@ class Row(BaseModel):
         return self.reason if self.metric and self.value is None else ""
 
     @property
+    def label(self) -> str:
+        """Its target and its case, for a message."""
+        return f"{self.target} {self.case}".strip()
+
+    @property
+    def state(self) -> str:
+        """Its status and the reason, for a message."""
+        return f"{self.status}: {self.reason}".removesuffix(": ")
+
+    @property
     def nodes(self) -> tuple[str, ...]:
         return items_of(self.node)
 
     @property
     def devices(self) -> tuple[str, ...]:
         return items_of(self.device)
+
+    @property
+    def gpu_numbers(self) -> tuple[int, ...]:
+        return gpu_numbers_in(self.device)
 
     @property
     def device_ids(self) -> tuple[str, ...]:

@@ -42,11 +42,12 @@ def align(runs: Sequence[Sequence[Measurement]], labels: Sequence[str]) -> list[
     for measurements, label in zip(runs, labels, strict=True):
         rows = {m.row.target: m.row for m in sorted(measurements, key=lambda m: m.ok)}
         names, unsure, candidates = _match(rows, known)
+        taken = known.keys() - names.keys()
         for name in (name for name in rows if name not in names):
-            names[name] = f"{name} ({label})" if name in known else name
+            names[name] = f"{name} ({label})" if name in taken else name
             if name not in unsure:
                 known[names[name]] = rows[name]
-        renamed = [_renamed(m, names[m.row.target]) for m in measurements]
+        renamed = [_renamed(m, names[m.row.target], m.row.target in taken) for m in measurements]
         aligned.append(Aligned(renamed, {names[name] for name in unsure}, candidates))
     return aligned
 
@@ -198,9 +199,9 @@ def _links(
                 yield len(keys), name, other
 
 
-def _renamed(m: Measurement, name: str) -> Measurement:
+def _renamed(m: Measurement, name: str, labelled: bool) -> Measurement:
     if name == m.row.target:
         return m
     metrics = {metric: row.model_copy(update={"target": name}) for metric, row in m.metrics.items()}
     row = m.row.model_copy(update={"target": name})
-    return replace(m, row=row, metrics=metrics, stored_as=m.row.target)
+    return replace(m, row=row, metrics=metrics, stored_as=m.row.target, labelled=labelled)

@@ -40,6 +40,8 @@ class Measurement:
     """How many devices it stands for."""
     stored_as: str = ""
     """Its target's name in its own run, where it has been given that of another run."""
+    labelled: bool = False
+    """Its run's label was added to its name, since another run has another target of that name."""
 
     @property
     def ok(self) -> bool:

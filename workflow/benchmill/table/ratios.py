@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from benchmill.results.csvfile import six_digits
 from benchmill.table.measurements import Measurement, relative_width, speed_of
 
 MARGIN = 0.05
@@ -57,6 +58,12 @@ class Ratio(NamedTuple):
     @property
     def tied(self) -> bool:
         return not self.distinct
+
+    @property
+    def columns(self) -> dict[str, float | None]:
+        """Return its cells in a CSV."""
+        values = map(six_digits, (self.value, *(self.interval or (None, None))))
+        return dict(zip(("ratio", "ratio_low", "ratio_high"), values, strict=True))
 
     @property
     def text(self) -> str:

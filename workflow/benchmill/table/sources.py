@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from benchmill.results.csvfile import RESULTS_FILE, ResultsError, collector_paused, read_rows
 from benchmill.results.rows import Row
 from benchmill.results.run import RUN_FILE, RunInfo
-from benchmill.table.measurements import Measurement, group
+from benchmill.table.measurements import Measurement, group, key_of
 from benchmill.table.migrate import migrate
 
 
@@ -90,8 +90,7 @@ def _refuse_duplicates(file: Path, rows: Sequence[Row], grouped: Sequence[Measur
         return
     seen: dict[tuple[str, ...], float | None] = {}
     for row in rows:
-        key = row.target, row.node, row.device, row.case, row.metric
-        if seen.setdefault(key, row.value) != row.value:
+        if seen.setdefault((*key_of(row), row.metric), row.value) != row.value:
             raise ResultsError(
                 f"{file}: has two values of {row.metric} for {row.target} on {row.node} "
                 f"{row.device}; keep each run in a file of its own"

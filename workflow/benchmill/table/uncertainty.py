@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 
 from scipy.special import stdtr, stdtrit
@@ -18,6 +18,11 @@ class StandardError(NamedTuple):
     def critical_distance(self, alpha: float) -> float:
         """Return the distance from the true value whose one-sided p-value is `alpha`."""
         return -float(stdtrit(self.degrees_of_freedom, alpha)) * self.size
+
+    @property
+    def half_width(self) -> float:
+        """Half of the 95% interval."""
+        return self.size * _t_quantile(self.degrees_of_freedom)
 
     def p_value(self, distance: float) -> float:
         """Return the one-sided probability that an estimate is off by `distance` or more."""
@@ -52,6 +57,6 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return adjusted
 
 
-@cache
-def _t_quantile(degrees_of_freedom: int) -> float:
+@lru_cache
+def _t_quantile(degrees_of_freedom: float) -> float:
     return float(stdtrit(degrees_of_freedom, 0.975))

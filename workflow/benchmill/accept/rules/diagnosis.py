@@ -9,7 +9,7 @@ import pandas as pd
 from benchmill.accept.rules.baseline import Baseline
 from benchmill.accept.rules.criteria import Floats
 from benchmill.accept.rules.files import DiagnosisRule, Metrics
-from benchmill.accept.verdicts import Verdict
+from benchmill.accept.verdicts import NodeVerdict
 from benchmill.table.measurements import list_text
 from benchmill.table.pairing import natural
 
@@ -22,7 +22,7 @@ def diagnose(
     baseline: Baseline | None,
     allow_missing: bool,
     warnings: list[str],
-) -> list[Verdict]:
+) -> list[NodeVerdict]:
     """Return each node's verdict, with SuperBench's categories and details for those that fail."""
     judge = _Judge(table, baseline, Metrics(table.columns, warnings))
     for rule in rules:
@@ -40,7 +40,7 @@ def diagnose(
         )
     fails = judge.broken if allow_missing else judge.broken | judge.unknown
     verdicts = [
-        judge.failure(index) if fails[index] else Verdict(node)
+        judge.failure(index) if fails[index] else NodeVerdict(node)
         for index, node in enumerate(table.index)
     ]
     return sorted(verdicts, key=lambda verdict: natural(verdict.node))
@@ -62,11 +62,11 @@ class _Judge:
         """Whether a node lacks a value that a rule needs."""
         return np.array(list(map(bool, self.unknown_details)))
 
-    def failure(self, index: int) -> Verdict:
+    def failure(self, index: int) -> NodeVerdict:
         unknown = self.unknown_details[index]
         categories = self._categories[index] | ({_NOT_MEASURED} if unknown else set())
         details = sorted(self._details[index] + unknown)
-        return Verdict(self._table.index[index], sorted(categories), details)
+        return NodeVerdict(self._table.index[index], sorted(categories), details)
 
     def apply(self, rule: DiagnosisRule) -> None:
         if rule.function == "multi_rules":

@@ -62,9 +62,9 @@ def _read_summary(path: Path) -> dict[str, dict[str, Any]]:
 def _flattened(measurements: Sequence[Measurement]) -> dict[str, dict[str, Any]]:
     """Key our own results. A node that ran a target with several partners keeps its best."""
     nodes: dict[str, dict[str, Any]] = {}
-    for (_, names), own in group_by(measurements, lambda m: (m.row.target, m.row.node)).items():
+    for own in group_by(measurements, lambda m: (m.row.target, m.row.node)).values():
         for key, value, higher_is_better in _values(own):
-            for values in (nodes.setdefault(node, {}) for node in names.split(";")):
+            for values in (nodes.setdefault(node, {}) for node in own[0].row.nodes or [""]):
                 values[key] = (max if higher_is_better else min)(value, values.get(key, value))
     return nodes
 
@@ -75,10 +75,10 @@ def _values(target: Sequence[Measurement]) -> Iterator[tuple[str, float, bool]]:
     scope = f"{target[0].row.benchmark}/{target[0].row.target}"
     yield f"{scope}/return_code", return_code([m.row for m in target]), False
     for m in (m for m in target if m.ok):
-        gpu = "" if ";" in m.row.device else m.row.device.partition(":")[2]
+        gpu = f":{m.row.gpu_numbers[0]}" if len(m.row.gpu_numbers) == 1 else ""
         for name in m.metrics:
             if (value := m.value(name)) is not None:
                 key = "/".join(filter(None, [scope, m.row.case.replace(" ", ","), name]))
                 metric = m.task.metrics.get(name)
                 higher_is_better = metric is not None and metric.better == "higher"
-                yield (f"{key}:{gpu}" if gpu else key), value, higher_is_better
+                yield key + gpu, value, higher_is_better
