@@ -40,7 +40,7 @@ def test_the_run_and_the_software_of_a_step_are_named(tmp_path, columns, change,
     (step,) = [row for row in rows if row["change"]]
     assert (step["change"], step["note"]) == (change, "torch: 2.13 -> 2.14")
     assert float(step["ratio_low"]) < ratio < float(step["ratio_high"])
-    printed = command("trend", tmp_path).stdout
+    printed = " ".join(command("trend", tmp_path).stdout.split())
     assert f"became {change} at {tmp_path}/history/results-13.csv" in printed
     assert "No change of level" in command("trend", tmp_path, "--margin", "15%").stdout
 

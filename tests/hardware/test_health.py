@@ -101,7 +101,7 @@ def test_the_verdict_fails_only_the_faulty_node_though_it_spoils_its_pairs(
         status = "failed" if fault and "n1" in nodes else "ok"
         rows.append(ended(f"of-{len(nodes)}", status, node=nodes, device=""))
     result = command("fleet", saved(tmp_path, rows))
-    assert result.exit_code == bool(fault) and words in result.stdout
+    assert result.exit_code == bool(fault) and words in " ".join(result.stdout.split())
     assert result.stdout.endswith("1 of 3 nodes fails: n1\n") == bool(fault)
 
 

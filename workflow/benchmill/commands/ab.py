@@ -3,18 +3,22 @@
 import shutil
 import signal
 import sys
+from collections.abc import Mapping
 from datetime import datetime
+from functools import partial
+from itertools import starmap
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from benchmill.commands import Csv, Pairs
-from benchmill.commands.results import FailOn, FailOnOption, Margin
+from benchmill.commands.results import FailOn, FailOnOption, Margin, warn
 from benchmill.config import ConfigError, exit_on_bad_input, load_suite, parse_overrides
 from benchmill.pipeline.resources import find_config
 from benchmill.results.files import write_text
 from benchmill.results.status import TargetError
+from benchmill.spec.target import Suite
 
 commands = typer.Typer()
 
@@ -45,31 +49,33 @@ def ab(
       benchmill ab main/bench.yaml branch/bench.yaml --margin 2%
       benchmill ab my.yaml my.yaml --new-python upgraded/bin/python
     """
-    from benchmill.regress.ab import Side, require_common_targets, run_ab
+    from benchmill.regress.ab import Side, require_common_targets, run_ab, run_alone
     from benchmill.regress.checkouts import checkouts_of
     from benchmill.report.comparison import show_comparison, summary_of
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with exit_on_bad_input():
-        overrides = parse_overrides(pairs or [])
-        configs = find_config(base_config), find_config(new_config)
-        base, new = (load_suite(config, overrides) for config in configs)
-        require_common_targets(base, new)
+        overrides, new_file = parse_overrides(pairs or []), find_config(new_config)
+        new = load_suite(new_file, overrides)
+        base_file, base = _base(base_config, new_file, overrides)
         folder = new.results / f"ab-{datetime.now():%Y%m%d-%H%M%S-%f}"
         pythons = _found(base_python), _found(new_python)
-        checkouts = checkouts_of(base, new, configs, one_python=pythons[0] == pythons[1])
-        sides = [
-            Side(name, suite, python, folder, checkout)
-            for name, suite, python, checkout in zip(
-                ("base", "new"), (base, new), pythons, checkouts, strict=True
+        known = None if isinstance(base, str) else base
+        checkouts = checkouts_of(known, new, (base_file, new_file), pythons[0] == pythons[1])
+        if isinstance(base, str):
+            measure = partial(run_alone, Side("new", new, pythons[1], folder, checkouts[1]), base)
+        else:
+            require_common_targets(base, new)
+            both = zip(
+                ("base", "new"), (base, new), pythons, (folder, folder), checkouts, strict=True
             )
-        ]
+            first, second = starmap(Side, both)
+            measure = partial(run_ab, first, second, margin)
         try:
             for path in filter(None, [folder, markdown and markdown.parent]):
                 path.mkdir(parents=True, exist_ok=True)
-            comparison = run_ab(sides[0], sides[1], margin, _say)
-            for warning in comparison.warnings:
-                _say(f"warning: {warning}")
+            comparison = measure(_say)
+            warn(comparison.warnings)
             show_comparison(comparison, margin, csv)
             text = summary_of(comparison, margin)
             write_text(folder / "ab.md", text)
@@ -79,6 +85,21 @@ def ab(
             raise ConfigError(str(error)) from None
     _say(f"Summary: {folder / 'ab.md'}")
     raise typer.Exit(int(comparison.fails(strict=fail_on == FailOn.INCONCLUSIVE)))
+
+
+def _base(config: str, new_file: Path, overrides: Mapping[str, object]) -> tuple[Path, Suite | str]:
+    """Load the base's config, or say why a checkout has none that works."""
+    from benchmill.regress.checkouts import is_counterpart
+
+    try:
+        return (file := find_config(config)), load_suite(file, overrides)
+    except ConfigError as error:
+        if not is_counterpart(file := Path(config), new_file):
+            raise
+        return (
+            file,
+            f"the base's config is broken: {error}" if file.exists() else "the config is new",
+        )
 
 
 def _found(python: str | None) -> str:

@@ -16,22 +16,25 @@ from benchmill.plan.commits import with_commits
 from benchmill.plan.devices import require_devices, require_one_node
 from benchmill.plan.plan import Plan
 from benchmill.plan.preflight import require_runtimes
-from benchmill.plan.restore import run_build
 from benchmill.regress import verdicts as ab
+from benchmill.regress.causes import output_change, slower_layers
 from benchmill.regress.checkouts import Checkout
 from benchmill.regress.compare import Change, Comparison, Verdict, software_changes
+from benchmill.results.profile import PROFILE_FILE, Profile
 from benchmill.results.rows import status_row
 from benchmill.results.samples import SAMPLES_FILE, read_samples
 from benchmill.results.status import Status
+from benchmill.runner import execute, forkserver
 from benchmill.runner.turns import Member, take_turns
 from benchmill.spec.hashing import digest
 from benchmill.spec.jobs import FetchJob, MeasureJob
 from benchmill.spec.target import Suite, Target
 from benchmill.spec.values import portable
-from benchmill.table.measurements import Measurement, group
+from benchmill.table.measurements import Measurement, group, list_text
 from benchmill.table.sources import Source
 from benchmill.timing.stopping import MIN_REPEATS
 
+_PROFILE = "benchmill.runner.profile:profile"
 _SHARED_CODE = ("results", "runner", "spec", "timing")
 _PRINT_CODE = f"from benchmill.machine.fingerprint import code_digest as d; print(d{_SHARED_CODE})"
 
@@ -42,6 +45,8 @@ class Side:
     def __init__(
         self, name: str, suite: Suite, python: str, folder: Path, checkout: Checkout | None
     ) -> None:
+        if suite.fleet:
+            raise ConfigError("`ab` measures on this machine alone; add --set fleet=null")
         self.name, self.python, self.checkout = name, python, checkout
         targets = tuple(suite.selected)
         look = any(target.placement.device != "cpu" for target in targets)
@@ -59,28 +64,36 @@ class Side:
         self._manifest = manifest_of(self.plan)
         self._tried: set[Path] = set()
 
-    def build_for(self, job: MeasureJob, say: Callable[[str], None]) -> None:
-        """A build that fails is reported by the targets that need it."""
-        builds = [self.plan.jobs[build.folder] for build in job.builds]
-        model = job.stored
+    def member(self, key: str, say: Callable[[str], None]) -> Member:
+        """Build what a target needs. A build that fails is reported by the target."""
+        job = self.jobs[key]
+        builds, model = [self.plan.jobs[build.folder] for build in job.builds], job.stored
         if self.checkout and model and model.instance.spec.family == "factory" and not builds:
             # Only a build shows what the model reads, and that is checked before it is measured.
             builds = [FetchJob(folder=model.folder, model=model, timeout=job.timeout)]
         for build in builds:
-            if build.folder not in self._tried:
+            if not job.skip and build.folder not in self._tried:
                 self._tried.add(build.folder)
                 say(f"{self.name}: {build.kind} {build.folder.name}")
-                run_build(build, self.python)
-        self.require_own_files(job)
-
-    def require_own_files(self, job: MeasureJob) -> None:
+                execute.build(build, [self.python])
         if self.checkout:
             self.checkout.require_own_files(job)
+        return Member(job, self.python)
 
     def measurements(self, job: MeasureJob) -> list[Measurement]:
+        if self.checkout:  # Training or a GPU's path may have imported more than the build did.
+            self.checkout.require_own_files(job)
         (entry,) = (entry for entry in self._manifest.entries if entry.folder == job.folder)
         rows, _ = rows_of(entry) or ([entry.fallback], None)
         return group(rows)
+
+    def profile(self, job: MeasureJob) -> Profile | None:
+        own = job.model_copy(update={"folder": job.folder / "profile"})
+        purpose = f"profiles {job.target.name}"
+        outcome = execute.call(_PROFILE, own, purpose=purpose, python=[self.python])
+        if outcome.status != Status.OK:
+            return None
+        return Profile.model_validate_json((own.folder / PROFILE_FILE).read_bytes())
 
     def source(self) -> Source:
         return Source(self.name, self.plan.results_file, [], self._manifest.run)
@@ -106,8 +119,6 @@ def require_common_targets(base: Suite, new: Suite) -> None:
         )
     if base.selected[0].smoke != new.selected[0].smoke:
         raise ConfigError("only one of the configs is a smoke run, so they cannot be compared")
-    if base.fleet or new.fleet:
-        raise ConfigError("`ab` measures on this machine alone; add --set fleet=null")
 
 
 def run_ab(base: Side, new: Side, margin: float, say: Callable[[str], None]) -> Comparison:
@@ -115,23 +126,57 @@ def run_ab(base: Side, new: Side, margin: float, say: Callable[[str], None]) -> 
     tests = sum(not new.jobs[key].skip for key in shared)
     changes = [_unmatched(job, Verdict.VANISHED) for k, job in base.jobs.items() if k not in shared]
     changes += [_unmatched(job, Verdict.APPEARED) for k, job in new.jobs.items() if k not in shared]
-    with closing(base), closing(new):
+    found: dict[str, list[Change]] = {}
+    with closing(base), closing(new), forkserver.serving():
         for number, key in enumerate(shared, 1):
-            members = [Member(side.jobs[key], side.python) for side in (base, new)]
-            for side in (base, new):
-                if not side.jobs[key].skip:
-                    side.build_for(side.jobs[key], say)
+            members = [side.member(key, say) for side in (base, new)]
             say(f"[{number}/{len(shared)}] {new.jobs[key].target.name}")
             take_turns(members, partial(_rule, members, margin, tests), quiet=True)
-            for side in (base, new):  # Training or a GPU's path may have imported more.
-                side.require_own_files(side.jobs[key])
             old, fresh = (side.measurements(side.jobs[key]) for side in (base, new))
             for m in old:  # Its name can differ, with its model's definition.
                 m.row.target = new.jobs[key].target.name
-            changes += ab.changes_of(old, fresh, _judgements(members, margin, tests))
-    smoke = new.plan.suite.targets[0].smoke
-    warnings = ["both are smoke runs, whose timings mean nothing"] if smoke else []
-    return Comparison(changes, warnings, list(software_changes(base.source(), new.source())))
+            found[key] = list(ab.changes_of(old, fresh, _judgements(members, margin, tests)))
+        differing = [key for key, own in found.items() if _explain(base, new, key, own, say)]
+    changes += (change for own in found.values() for change in own)
+    warnings = ["both are smoke runs, whose timings mean nothing"] * new.plan.suite.targets[0].smoke
+    if names := list_text(new.jobs[key].target.name for key in differing):
+        warnings.append(f"the outputs differ from the base's in {names}")
+    software = software_changes(base.source(), new.source())
+    return Comparison(changes, warnings, software, _commits(base, new))
+
+
+def run_alone(new: Side, why: str, say: Callable[[str], None]) -> Comparison:
+    """With no base to compare with, run each target for one round to see that it works."""
+    changes: list[Change] = []
+    with closing(new), forkserver.serving():
+        for number, (key, job) in enumerate(new.jobs.items(), 1):
+            member = new.member(key, say)
+            say(f"[{number}/{len(new.jobs)}] {job.target.name}")
+            take_turns([member], lambda own: {m: "repeats" for m in own if m.rounds}, quiet=True)
+            changes += ab.changes_of([], new.measurements(job), {})
+    return Comparison(changes, [f"no speed was compared, since {why}"], [], _commits(new))
+
+
+def _explain(
+    base: Side, new: Side, key: str, changes: Sequence[Change], say: Callable[[str], None]
+) -> bool:
+    """Add to a target's notes what else has changed, and tell whether its outputs have."""
+    jobs, timed = (base.jobs[key], new.jobs[key]), [change for change in changes if change.speedup]
+    if not (timed and jobs[1].target.settings.has_profile):
+        return False
+    worst = max(timed, key=lambda change: (change.fails, change.slowdown))
+    differ, note = output_change(*jobs)
+    worst.notes[:0] = filter(None, [note])
+    if worst.verdict == Verdict.SLOWER and worst.speedup:
+        say(f"profiling {jobs[1].target.name}")
+        old, fresh = base.profile(jobs[0]), new.profile(jobs[1])
+        layers = slower_layers(old, fresh, worst.speedup) if old and fresh else "profiling failed"
+        worst.notes += filter(None, [layers])
+    return differ
+
+
+def _commits(*sides: Side) -> dict[str, str]:
+    return {x.name: commit for x in sides if x.checkout and (commit := x.checkout.commit())}
 
 
 def _rule(
@@ -142,7 +187,9 @@ def _rule(
     effort, rounds = new.job.target.effort, new.rounds
     spent = sum(member.seconds for member in both)
     reason = ""
-    if len(waiting) < len(both) or (rounds and not new.pairs):
+    if len(waiting) < len(both) and new in waiting and not rounds:
+        reason = ""  # The base has failed, and one round shows whether the new side works.
+    elif len(waiting) < len(both) or (rounds and not new.pairs):
         reason = "no-case"
     elif effort.repeats != "auto":
         reason = "repeats" if rounds >= effort.repeats else ""
@@ -155,7 +202,7 @@ def _rule(
 
 
 def _judgements(both: Sequence[Member], margin: float, targets: int) -> dict[str, ab.Judgement]:
-    """A target's cases, devices and metrics share its part of the chance of a false verdict."""
+    """Judge with a Bonferroni correction over the targets, cases, devices and metrics."""
     new, settings = both[1], both[1].job.target.settings
     paired = {key: rounds for key, rounds in new.pairs.items() if rounds[0].baseline}
     further = settings.judged_metrics(settings.columns().get("scenario", ""))[1:]

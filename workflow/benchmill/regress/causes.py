@@ -11,8 +11,8 @@ _ROUNDING = 1e-3
 _MAX_LAYERS, _MIN_SHARE = 3, 0.15
 
 
-def output_change(base: MeasureJob, new: MeasureJob) -> str:
-    """Describe how the two sides' fp32 outputs differ on one batch. Return "" if they do not."""
+def output_change(base: MeasureJob, new: MeasureJob) -> tuple[bool, str]:
+    """Tell whether the two sides' fp32 outputs differ on one batch, and give a note or ""."""
     import torch
 
     from benchmill.models.built_in import samples_of
@@ -24,14 +24,15 @@ def output_change(base: MeasureJob, new: MeasureJob) -> str:
     )
     inputs, outputs = (old.inputs(0), fresh.inputs(0)), (old.outputs(0), fresh.outputs(0))
     if old.reruns or fresh.reruns:
-        return "outputs were not compared, since the model is random"
+        return False, "outputs were not compared, since the model is random"
     if len(inputs[0]) != len(inputs[1]) or not all(map(torch.equal, *inputs)):
-        return "outputs were not compared, since the inputs differ"
+        return False, "outputs were not compared, since the inputs differ"
     if [x.shape for x in outputs[0]] != [x.shape for x in outputs[1]]:
-        return "outputs differ from the base's in shape"
+        return True, "outputs differ from the base's in shape"
     pairs = ((a.double(), b.double()) for a, b in zip(*outputs, strict=True))
     error = max((float((b - a).norm() / a.norm().clamp(min=1e-30)) for a, b in pairs), default=0)
-    return f"outputs differ from the base's by {error:.1%} (relative L2)" * (error > _ROUNDING)
+    differ = error > _ROUNDING
+    return differ, f"outputs differ from the base's by {error:.1%} (relative L2)" * differ
 
 
 def slower_layers(base: Profile, new: Profile, speedup: Ratio) -> str:

@@ -3,6 +3,7 @@
 import filecmp
 import json
 import os
+import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -62,6 +63,15 @@ class Checkout:
                     f"--{self.side}-python for code, a path that starts from `__file__` for data"
                 )
 
+    def commit(self) -> str:
+        """Return its commit, with "-dirty" if a tracked file was edited, or "" outside git."""
+        command = ["git", "describe", "--always", "--dirty", "--abbrev=10", "--exclude=*"]
+        try:
+            done = subprocess.run(command, cwd=self.root, capture_output=True, text=True)
+        except OSError:
+            return ""
+        return done.stdout.strip()
+
     def _is_others(self, file: Path) -> bool:
         if not (file.is_file() and (twin := self._twin(file.resolve()))):
             return False
@@ -79,13 +89,13 @@ class Checkout:
 
 
 def checkouts_of(
-    base: Suite, new: Suite, configs: tuple[Path, Path], one_python: bool
+    base: Suite | None, new: Suite, configs: tuple[Path, Path], one_python: bool
 ) -> tuple[Checkout, Checkout] | tuple[None, None]:
     """Find the two trees from their factories' files, or else from their configs.
 
     Sides with an interpreter each have their packages installed as the user wants them.
     """
-    old, fresh = (_factories(suite) for suite in (base, new))
+    old, fresh = (_factories(suite) if suite else {} for suite in (base, new))
     pairs = [*((old[name], fresh[name]) for name in old if name in fresh), configs]
     folders = (tuple(file.resolve().parent for file in pair) for pair in pairs)
     if (homes := next((pair for pair in folders if pair[0] != pair[1]), None)) is None:
@@ -96,6 +106,15 @@ def checkouts_of(
         for side, home, root, other in zip(("base", "new"), homes, roots, roots[::-1], strict=True)
     )
     return first, second
+
+
+def is_counterpart(base: Path, new: Path) -> bool:
+    """Tell whether a path, which need not exist, is the new config's place in another checkout."""
+    base, new = base.resolve(), new.resolve()
+    if base.parent == new.parent:
+        return False
+    first, second = _roots(base.parent, new.parent)
+    return (first / ".git").exists() and base.relative_to(first) == new.relative_to(second)
 
 
 def _factories(suite: Suite) -> dict[str, Path]:

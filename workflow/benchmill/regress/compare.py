@@ -57,7 +57,7 @@ class Change:
     base: Row | None = None
     new: Row | None = None
     speedup: Ratio | None = None
-    """The new speed over the old one. If it is paired, it can differ a little from their values'."""
+    """The new speed over the old one. If paired, it can differ a little from that of the rows."""
     p_value: float | None = None
     label: str = ""
     """Its metric's name, where that is not its target's headline."""
@@ -239,7 +239,7 @@ def change_between(
         verdict = Verdict.BROKEN if old.ok else Verdict.UNMEASURED
         return Change(row if row.device else old.row, verdict, old.ok, _state(new))
     if not old.ok:
-        return Change(row, Verdict.FIXED, notes=[f"was {old.row.status}"])
+        return Change(row, Verdict.FIXED, notes=[f"was {old.row.state}"])
     shared = next((each.metric for each in new.headlines if old.positive(each.metric)), None)
     if shared is None:
         return Change(row, Verdict.INCONCLUSIVE, notes=["no speed metric is in both runs"])

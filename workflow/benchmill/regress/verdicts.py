@@ -112,7 +112,6 @@ def changes_of(
         if change is None or (change.row.device, change.row.case) in broken:
             continue
         if not (old and fresh and change.new):
-            change.notes += [f"base is {old.row.state}"] if old and old.row.fails else []
             yield change
             continue
         change.notes = [*noise_free_changes(old, fresh), *flag_notes(old, fresh, _QUIET_FLAGS)]

@@ -9,12 +9,12 @@ from benchmill.regress.compare import Change, Comparison, Verdict
 from benchmill.report.terminal import Line, console, print_table, say, varying
 from benchmill.results.csvfile import print_csv, six_digits
 from benchmill.table.measurements import (
+    amount_text,
     chosen_settings,
     group_by,
     is_rate,
     number_text,
     unit_of,
-    value_text,
 )
 from benchmill.table.ratios import Ratio
 from benchmill.table.words import device_text
@@ -24,6 +24,8 @@ _CHANGE_COLUMNS = (
     "ratio_high", "p_value", "verdict", "note",
 )  # fmt: skip
 _MAX_QUIET_LINES = 30
+# A longer label may be cut, so that of a failing row is repeated in a footnote.
+_ROOM_FOR_LABEL = 30
 _ADVICE = "To settle what is inconclusive, raise `budget` or `--margin`, or use a quieter machine."
 
 
@@ -35,10 +37,12 @@ def show_comparison(comparison: Comparison, margin: float, csv: bool) -> None:
         print_csv(_CHANGE_COLUMNS, map(_record, comparison.changes))
         return
     shown = _worst_first(comparison)
-    for title, own in group_by(shown, lambda c: c.row.model or c.row.benchmark).items():
+    alike = group_by(shown, lambda c: (c.row.model or c.row.benchmark, c.new and unit_of(c.new)))
+    for (name, unit), own in alike.items():
         labels, shared = _labels(own)
         lines = list(map(_terminal_line, own, labels))
-        print_table(out, lines, ("base", "new", "change", "95%"), f"{title} {shared}".strip())
+        title = f"{name} {shared}".strip() + (f", in {unit}" if unit else "")
+        print_table(out, lines, ("base", "new", "change", "95%"), title)
     if hidden := len(comparison.changes) - len(shown):
         say(out, f"... and {hidden:,} more, of which none is `slower`; --csv lists all")
     for line in filter(None, [_advice(shown), _tally(comparison, margin)]):
@@ -56,7 +60,7 @@ def summary_of(comparison: Comparison, margin: float) -> str:
         (
             c.verdict,
             " ".join(filter(None, [c.row.label, c.label, _place(c) * several])),
-            *(f"{value_text(row)} {unit_of(row)}" if row else "" for row in (c.base, c.new)),
+            *(amount_text(row) if row else "" for row in (c.base, c.new)),
             _change_text(c),
             c.speedup.change_interval if c.speedup else "",
             "; ".join(c.notes),
@@ -124,11 +128,11 @@ def _terminal_line(change: Change, label: str) -> Line:
         "verdict": change.verdict,
         "target": label,
         **{side: number_text(row.value or 0) if row else "" for side, row in sides.items()},
-        "unit": unit_of(change.new) if change.new else "",
         "change": _change_text(change),
         "95%": f"±{math.expm1(min(width or 0, 50)):.1%}" if exact else "",
     }
-    return Line(cells, notes=change.notes, style="red" * change.fails)
+    whole = [label] * (change.fails and len(label) > _ROOM_FOR_LABEL)
+    return Line(cells, notes=[*whole, *change.notes], style="red" * change.fails)
 
 
 def _change_text(change: Change) -> str:
