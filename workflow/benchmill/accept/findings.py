@@ -78,8 +78,8 @@ class Finding:
 def finding_at(row: Row, kind: Kind, detail: str, **fields: Any) -> Finding:
     """Make a finding about a row's device. One with a `value` is about the row's metric."""
     own = row.model_dump(include={"node", "device", "device_id", "device_name", "target", "case"})
-    metric = row.metric if "value" in fields else ""
-    return Finding(**own | {"kind": kind, "detail": detail, "metric": metric} | fields)
+    own["metric"] = row.metric if "value" in fields else ""
+    return Finding(kind=kind, detail=detail, **own | fields)
 
 
 def shortfall_finding(

@@ -49,7 +49,7 @@ def ab(
       benchmill ab main/bench.yaml branch/bench.yaml --margin 2%
       benchmill ab my.yaml my.yaml --new-python upgraded/bin/python
     """
-    from benchmill.regress.ab import Side, require_common_targets, run_ab, run_alone
+    from benchmill.regress.ab import AbSide, require_common_targets, run_ab, run_alone
     from benchmill.regress.checkouts import checkouts_of
     from benchmill.report.comparison import show_comparison, summary_of
 
@@ -63,13 +63,13 @@ def ab(
         known = None if isinstance(base, str) else base
         checkouts = checkouts_of(known, new, (base_file, new_file), pythons[0] == pythons[1])
         if isinstance(base, str):
-            measure = partial(run_alone, Side("new", new, pythons[1], folder, checkouts[1]), base)
+            measure = partial(run_alone, AbSide("new", new, pythons[1], folder, checkouts[1]), base)
         else:
             require_common_targets(base, new)
             both = zip(
                 ("base", "new"), (base, new), pythons, (folder, folder), checkouts, strict=True
             )
-            first, second = starmap(Side, both)
+            first, second = starmap(AbSide, both)
             measure = partial(run_ab, first, second, margin)
         try:
             for path in filter(None, [folder, markdown and markdown.parent]):

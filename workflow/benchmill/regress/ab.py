@@ -39,7 +39,7 @@ _SHARED_CODE = ("results", "runner", "spec", "timing")
 _PRINT_CODE = f"from benchmill.machine.fingerprint import code_digest as d; print(d{_SHARED_CODE})"
 
 
-class Side:
+class AbSide:
     """One config under one interpreter. It has a cache of its own, so that nothing is reused."""
 
     def __init__(
@@ -121,7 +121,7 @@ def require_common_targets(base: Suite, new: Suite) -> None:
         raise ConfigError("only one of the configs is a smoke run, so they cannot be compared")
 
 
-def run_ab(base: Side, new: Side, margin: float, say: Callable[[str], None]) -> Comparison:
+def run_ab(base: AbSide, new: AbSide, margin: float, say: Callable[[str], None]) -> Comparison:
     shared = [key for key in new.jobs if key in base.jobs]
     tests = sum(not new.jobs[key].skip for key in shared)
     changes = [_unmatched(job, Verdict.VANISHED) for k, job in base.jobs.items() if k not in shared]
@@ -145,7 +145,7 @@ def run_ab(base: Side, new: Side, margin: float, say: Callable[[str], None]) -> 
     return Comparison(changes, warnings, software, _commits(base, new))
 
 
-def run_alone(new: Side, why: str, say: Callable[[str], None]) -> Comparison:
+def run_alone(new: AbSide, why: str, say: Callable[[str], None]) -> Comparison:
     """With no base to compare with, run each target for one round to see that it works."""
     changes: list[Change] = []
     with closing(new), forkserver.serving():
@@ -158,7 +158,7 @@ def run_alone(new: Side, why: str, say: Callable[[str], None]) -> Comparison:
 
 
 def _explain(
-    base: Side, new: Side, key: str, changes: Sequence[Change], say: Callable[[str], None]
+    base: AbSide, new: AbSide, key: str, changes: Sequence[Change], say: Callable[[str], None]
 ) -> bool:
     """Add to a target's notes what else has changed, and tell whether its outputs have."""
     jobs, timed = (base.jobs[key], new.jobs[key]), [change for change in changes if change.speedup]
@@ -175,7 +175,7 @@ def _explain(
     return differ
 
 
-def _commits(*sides: Side) -> dict[str, str]:
+def _commits(*sides: AbSide) -> dict[str, str]:
     return {x.name: commit for x in sides if x.checkout and (commit := x.checkout.commit())}
 
 

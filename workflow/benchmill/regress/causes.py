@@ -1,6 +1,6 @@
 """What `ab` can tell of a change besides its speed: other outputs, and the layers that slowed."""
 
-from collections import Counter
+from collections import defaultdict
 
 from benchmill.results.profile import Profile
 from benchmill.spec.jobs import MeasureJob
@@ -40,7 +40,7 @@ def slower_layers(base: Profile, new: Profile, speedup: Ratio) -> str:
 
     The profiles were not taken in turns, so they give only each layer's share of its side's time.
     """
-    growth: dict[str, float] = Counter()
+    growth: dict[str, float] = defaultdict(float)
     for profile, total in ((base, -1), (new, 1 / speedup.value)):
         if not (whole := sum(time.ms for time in profile.times)):
             return ""

@@ -6,9 +6,10 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol
 
 from pydantic import Field
 
+from benchmill.spec.calls import CallSize
 from benchmill.spec.hashing import digest
 from benchmill.spec.metrics import Metric, standard
-from benchmill.spec.model import Dataset, FileData, ImageData, ModelInstance, ModelSpec
+from benchmill.spec.model import Dataset, ModelInstance, ModelSpec
 from benchmill.spec.quantization import Quantization
 from benchmill.spec.settings import Effort
 from benchmill.spec.values import Count, DeviceKind, Frozen, Gpu, Index, portable
@@ -55,8 +56,8 @@ class Launch(NamedTuple):
 class Builder(Protocol):
     """Plans the files that a target needs, and returns where they will be."""
 
-    def images(self, folder: Path, calibration_samples: int) -> ImageData: ...
-    def data_file(self, path: Path, calibration_samples: int) -> FileData: ...
+    def images(self, folder: Path, calibration_samples: int) -> Dataset: ...
+    def data_file(self, path: Path, calibration_samples: int) -> Dataset: ...
     def graph(
         self, precision: str, images: Dataset | None, quantization: Quantization = ...
     ) -> Path: ...
@@ -64,11 +65,11 @@ class Builder(Protocol):
 
 
 class Artifacts(NamedTuple):
-    images: ImageData | None = None
+    images: Dataset | None = None
     data: Path | None = None
     graph: Path | None = None
     engines: Mapping[str, Path] = {}
-    data_file: FileData | None = None
+    data_file: Dataset | None = None
 
 
 class Display(NamedTuple):
@@ -212,6 +213,10 @@ class Task(Frozen):
     ) -> str | None:
         """Return why it cannot exist on a kind of device. `gpu` is None while it is unknown."""
         return None
+
+    def call_size(self) -> CallSize:
+        """Describe one timed call, for the estimate of a run's time."""
+        return CallSize(self.columns().get("batch_size", 1))
 
     def memory_needed(self, model: ModelInstance) -> tuple[int, str] | None:
         """Return the least bytes that it takes on its device, and what takes them, if known."""

@@ -26,9 +26,7 @@ class Summary:
     texts: dict[str, str] = field(default_factory=dict)
 
 
-def summarise_cases(
-    repeats: Sequence[Repeat], metrics: Mapping[str, Metric], tolerance: float = 0
-) -> dict[str, Summary]:
+def summarise_cases(repeats: Sequence[Repeat], metrics: Mapping[str, Metric]) -> dict[str, Summary]:
     """`metrics` are those that the task declares. The case with no name is the whole target."""
     cases = {
         name: _summarise([repeat.cases[name] for repeat in repeats], metrics)

@@ -55,16 +55,16 @@ def align(runs: Sequence[Sequence[Measurement]], labels: Sequence[str]) -> list[
 def changed_settings(old: Measurement, new: Measurement) -> list[str]:
     """Describe how the settings of one target differ between two runs."""
     notes = []
-    for key, values in _differences(_Side.of(old), _Side.of(new)).items():
+    for key, values in _differences(_Recorded.of(old), _Recorded.of(new)).items():
         before, after = (None if value is _ABSENT else value for value in values)
         if before != after and "auto" not in values:  # A target that did not run keeps `auto`.
-            texts = (side.text(key) for side in map(_Side.of, (old, new)))
+            texts = (side.text(key) for side in map(_Recorded.of, (old, new)))
             notes.append(f"{key} {' -> '.join(texts)}")
     return notes
 
 
 @dataclass(frozen=True, eq=False)
-class _Side:
+class _Recorded:
     """What one run records of a target."""
 
     task: str
@@ -73,7 +73,7 @@ class _Side:
     """Version 0.1.0 stored it."""
 
     @staticmethod
-    def of(m: Measurement) -> "_Side":
+    def of(m: Measurement) -> "_Recorded":
         return _side(m.row.task, m.row.params, bool(former_name(m.stored_as or m.row.target)))
 
     def is_silent_on(self, key: str) -> bool:
@@ -98,14 +98,14 @@ class _Side:
 
 
 @cache
-def _side(task: str, params: str, former: bool) -> _Side:
+def _side(task: str, params: str, former: bool) -> _Recorded:
     values = json.loads(params)
     if isinstance(values.get("env"), dict):
         values |= {f"env.{name}": value for name, value in values.pop("env").items()}
-    return _Side(task, values, former)
+    return _Recorded(task, values, former)
 
 
-def _differences(a: _Side, b: _Side) -> dict[str, tuple[Any, Any]]:
+def _differences(a: _Recorded, b: _Recorded) -> dict[str, tuple[Any, Any]]:
     differences = {}
     for key in () if a is b else sorted(a.values.keys() | b.values.keys()):
         values = a.values.get(key, _ABSENT), b.values.get(key, _ABSENT)
@@ -132,7 +132,7 @@ def _same(key: str, a: Any, b: Any) -> bool:
     return key != "source" and (a.endswith(f"/{b}") or b.endswith(f"/{a}"))
 
 
-def _could_be_one_config(a: _Side, b: _Side, key: str) -> bool:
+def _could_be_one_config(a: _Recorded, b: _Recorded, key: str) -> bool:
     """Tell whether a release, and not only an edit of the config, can explain a difference."""
     if key.startswith(_FREE_KEYS):
         return True
@@ -145,7 +145,7 @@ def _could_be_one_config(a: _Side, b: _Side, key: str) -> bool:
     return not optional or (b if key in a.values else a).is_silent_on(key)
 
 
-def _has_usual_sizes(old: _Side, new: _Side) -> bool:
+def _has_usual_sizes(old: _Recorded, new: _Recorded) -> bool:
     """Tell whether both have their release's image size for a pretrained torchvision model."""
     family, _, source = str(new.values.get("source")).partition(":")
     if not (old.former and new.values.get("weights") == "pretrained" and built_in(family, source)):

@@ -56,10 +56,6 @@ class Ratio(NamedTuple):
         return not (self.distinct or self.equal)
 
     @property
-    def tied(self) -> bool:
-        return not self.distinct
-
-    @property
     def columns(self) -> dict[str, float | None]:
         """Return its cells in a CSV."""
         values = map(six_digits, (self.value, *(self.interval or (None, None))))
@@ -162,5 +158,5 @@ def speed_ratio(first: Measurement, second: Measurement) -> Ratio:
     rows = first.rate, second.rate
     if not (rows[0] and rows[1] and rows[0].metric == rows[1].metric):
         rows = first.headline, second.headline
-    assert rows[0] and rows[1]
-    return Ratio.unpaired(speed_of(rows[0]) / speed_of(rows[1]), *map(relative_width, rows))
+    own, other = filter(None, rows)
+    return Ratio.unpaired(speed_of(own) / speed_of(other), *map(relative_width, (own, other)))

@@ -20,7 +20,7 @@ _SUMMARY_KEYS = ("statistics", "aggregate", "categories", "metrics")
 _STATISTIC = re.compile(r"mean|min|max|std|count|p[0-9]{1,2}")
 
 
-class _Keys(Frozen):
+class _RuleKeys(Frozen):
     function: Literal["variance", "value", "failure_check", "multi_rules"]
     store: bool
 
@@ -167,7 +167,9 @@ def _require(rule: Rule, keys: dict[str, Node], *names: str) -> None:
 
 
 def _value(rule: Rule, key: str, keys: dict[str, Node]) -> Any:
-    return value_of(_Keys, key, replace(keys[key], where=f"{keys[key].where}: rule {rule.name!r}"))
+    return value_of(
+        _RuleKeys, key, replace(keys[key], where=f"{keys[key].where}: rule {rule.name!r}")
+    )
 
 
 def _pattern(node: Node, rule: str) -> re.Pattern[str]:
