@@ -22,7 +22,6 @@ ACCEPTED = b"+"
 
 
 def main(module: str, *arguments: str) -> Any:
-    os.environ["BENCHMILL_JOB"] = "1"
     die_with_starter(signal.SIGTERM)
     with socket.socket(socket.AF_UNIX) as link:
         if _is_accepted(link, module, arguments):

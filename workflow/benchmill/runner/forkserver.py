@@ -46,7 +46,7 @@ def serving(threads: int | None = None) -> Iterator[None]:
         listener.listen()  # Its first clients wait here while it imports.
         number, variables = (
             listener.fileno(),
-            environment.usual_environment(threads) | {"BENCHMILL_JOB": "1"},
+            environment.usual_environment(threads),
         )
         server = processes.Process(
             [sys.executable], _MODULE, [number], variables, (None, None, None), passed=[number]
@@ -109,7 +109,7 @@ def _answer(link: socket.socket, listener: socket.socket) -> None:
         if interpreter != client.interpreter() or not _is_servers(variables):
             return
         os.chdir(folder)
-        _import(partial(_preload, module, arguments))
+        _import(partial(preload_module, module, arguments))
         if _started_with and not os.fork():
             listener.close()
             os.umask(umask)
@@ -120,7 +120,8 @@ def _answer(link: socket.socket, listener: socket.socket) -> None:
             os.close(stream)
 
 
-def _preload(module: str, arguments: Sequence[str]) -> None:
+def preload_module(module: str, arguments: Sequence[str]) -> None:
+    """Import a module, and call its `preload` if it has one, which may only import too."""
     if preload := getattr(importlib.import_module(module), "preload", None):
         preload(*arguments)
 

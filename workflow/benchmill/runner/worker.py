@@ -32,11 +32,7 @@ from benchmill.spec.registry import plugin_source
 from benchmill.summary.saved import rows_from_samples
 from benchmill.tasks import running
 
-# What a build would import as it goes.
-_IMPORTS = {
-    "export": ("benchmill.graphs.export",),
-    "quantize": ("benchmill.graphs.int8",),
-}
+_BUILDERS = {"export": "benchmill.graphs.export", "quantize": "benchmill.graphs.int8"}
 
 
 def work(job: Job) -> None:
@@ -87,8 +83,8 @@ def preload(job: Job) -> None:
         return
     if (model := model_of(job)) and not model.instance.generates:
         importlib.import_module("benchmill.models.store").preload(model.instance)
-    for module in _IMPORTS.get(job.kind, ()):
-        importlib.import_module(module)
+    if job.kind in _BUILDERS:
+        forkserver.preload_module(_BUILDERS[job.kind], ())
 
 
 def main(job_file: str, *call: str) -> int:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
-from benchmill.data.batching import Batching, Dataset
+from benchmill.data.batching import Batching, TrainingData
 from benchmill.data.labels import Classes
 from benchmill.data.listing import folder_of_classes, number_classes
 from benchmill.machine import ranks
@@ -143,7 +143,7 @@ def open_feed(
 
 def _dataset(
     job: MeasureJob, settings: TrainingSettings, facts: store.Facts, training: bool
-) -> Dataset:
+) -> TrainingData:
     spec = job.model.instance.spec
     classes = classes_of(spec, facts.classes)
     any_order = not spec.classes and (settings.mode != "evaluate" or spec.random_weights)
@@ -167,7 +167,7 @@ def _dataset(
     )
 
 
-def _require_fit(dataset: Dataset, facts: store.Facts, settings: TrainingSettings) -> None:
+def _require_fit(dataset: TrainingData, facts: store.Facts, settings: TrainingSettings) -> None:
     if [shape[1:] for shape in facts.input_shapes] != [list(dataset.shape)]:
         raise TargetError(
             f"{settings.data} has samples of the shape {dataset.shape}, which {settings.model} "

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 from benchmill.data.listing import folder_of_classes
 from benchmill.models.catalog import FAMILIES
 from benchmill.runtimes.registry import lacks_precision
+from benchmill.spec.calls import CallSize
 from benchmill.spec.metrics import standard
 from benchmill.spec.model import ModelInstance, ModelSpec
 from benchmill.spec.settings import Effort
@@ -225,6 +226,10 @@ class TrainingSettings(ModelTask, Ranked):
     def can_pause(self) -> bool:
         """A loader would read ahead during a pause."""
         return super().can_pause and self.data == "synthetic"
+
+    def call_size(self) -> CallSize:
+        """A step costs about three forward passes."""
+        return CallSize(3 * self.batch_size, compiled=self.compile)
 
     @property
     def driver(self) -> str:
