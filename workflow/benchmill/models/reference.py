@@ -3,8 +3,8 @@
 import math
 import pickle
 import random
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Iterable, Iterator
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ BATCHES = 4
 # reference costs seconds on a CPU. A prime, so that a batch shifted by a power of two shows.
 _DISTINCT_SAMPLES = 5
 _SYNTHETIC_CALIBRATION_BATCHES = 4
+_TEXTS_AT_ONCE = 16
 # The most samples to check, and the FLOPs that their reference may cost.
 _USUAL, _FEW_VALUES, _REAL = (16, 2e10), (64, 1e12), (1024, 4e12)
 _MIN_VALUES = 256
@@ -85,15 +86,18 @@ class _Fp32:
         self.module: Any = store.load_module(stored, size, mapped=True)
         others = [_load(path) for path in stored.folder.glob("reference*.pt")]
         self._earlier = [saved["pairs"] for saved in others if not saved["reruns"]]
-        self._drops_padding = None if stored.instance.spec.family == "hf" and data else False
-        """None until a padded text has shown whether the padding has an effect."""
 
-    def outputs(self, number: int, inputs: Tensors) -> Tensors:
-        """Take them from another of the model's references, if that has this batch."""
-        for given, outputs in (pairs[number] for pairs in self._earlier if number < len(pairs)):
-            if all(map(torch.equal, given, inputs)):
-                return outputs
-        return (self._drops_padding is not False and self._unpadded(inputs)) or self.run(inputs)
+    def pairs(self, batches: dict[int, Tensors]) -> list[tuple[Tensors, Tensors]]:
+        """Return each batch with its outputs. The keys are the batches' places in the reference."""
+        known = {
+            number: pairs[number][1]
+            for number, inputs in batches.items()
+            for pairs in self._earlier
+            if number < len(pairs) and all(map(torch.equal, pairs[number][0], inputs))
+        }
+        if self._data and self._stored.instance.spec.family == "hf":
+            known |= self._unpadded({n: x for n, x in batches.items() if n not in known})
+        return [(inputs, known.get(n) or self.run(inputs)) for n, inputs in batches.items()]
 
     def run(self, inputs: Tensors, module: torch.nn.Module | None = None) -> Tensors:
         # Copies both ways, for a model that writes to its input or reuses its output.
@@ -111,25 +115,30 @@ class _Fp32:
             ) from error
         return tuple(tensor.clone() for tensor in outputs)
 
-    def _unpadded(self, inputs: Tensors) -> Tensors:
+    def _unpadded(self, batches: dict[int, Tensors]) -> dict[int, Tensors]:
         """Run each text at its own length, if that gives the same. ConvBERT mixes padding in."""
-        if not (texts := unpadded_texts(self.module.input_names, inputs)):
-            return ()
+        texts = {
+            (number, row): text
+            for number, inputs in batches.items()
+            for row, text in enumerate(unpadded_texts(self.module.input_names, inputs))
+        }
+        if not (order := sorted(texts, key=lambda place: texts[place][0].numel())):
+            return {}
+        # A short input may change a module for good, as it does BigBird's attention.
+        module, found = store.load_module(self._stored, mapped=True), {}
         try:
-            if self._drops_padding is None:
-                row = min(range(len(texts)), key=lambda row: texts[row][0].numel())
-                padded = self.run(tuple(x[row, None] for x in inputs))
-                self._drops_padding = _equal(self.run(texts[row], self._second_module), padded)
-            rows = [self.run(text, self._second_module) for text in texts if self._drops_padding]
-            return tuple(map(torch.cat, zip(*rows, strict=True)))
+            number, row = order[0]
+            padded = self.run(tuple(x[row, None] for x in batches[number]))
+            if not _equal(self.run(texts[number, row], module), padded):
+                return {}
+            for _, group in groupby(order, key=lambda place: texts[place][0].shape):
+                while places := list(islice(group, _TEXTS_AT_ONCE)):
+                    outputs = self.run(_joined(texts[place] for place in places), module)
+                    found |= {x: tuple(y[i, None] for y in outputs) for i, x in enumerate(places)}
         except TargetError:  # It takes only certain lengths, or the padded run will fail too.
-            self._drops_padding = False
-            return ()
-
-    @cached_property
-    def _second_module(self) -> torch.nn.Module:
-        """A short input may change a module for good, as it does BigBird's attention."""
-        return store.load_module(self._stored, mapped=True)
+            return {}
+        rows = range(_DISTINCT_SAMPLES)
+        return {n: _joined(found[n, row] for row in rows) for n in batches if (n, 0) in found}
 
 
 @torch.no_grad()
@@ -156,15 +165,14 @@ def ensure_reference(stored: StoredModel, batch: int, data: Samples | None) -> N
 
         first = inputs_of(0, len(real.held_out)) if real else example
         generators = _generator_states()
-        pairs = [(first, fp32.outputs(0, first))]
+        pairs = fp32.pairs({0: first})
         # A library's model can be random only through these. A user's may be in any way.
         may_be_random = not tiled or generators != _generator_states()
         wanted = _samples_to_check(stored, facts, pairs[0], size, data) + timed
         count = max(math.ceil(wanted / size), 1 if tiled or timed else BATCHES)
         samples = min(count * size, len(real.held_out)) if real else count * size
         count = math.ceil(samples / size) if tiled else _batch_count(samples, size, timed)
-        batches = ((number, inputs_of(number, samples)) for number in range(1, count))
-        pairs += [(inputs, fp32.outputs(number, inputs)) for number, inputs in batches]
+        pairs += fp32.pairs({number: inputs_of(number, samples) for number in range(1, count)})
         reruns = []
         if may_be_random and not _equal(again := fp32.run(first), pairs[0][1]):
             reruns = [again, *(fp32.run(inputs) for inputs, _ in pairs[1:BATCHES])]
@@ -217,6 +225,10 @@ def _samples_to_check(
 def _load(path: Path) -> dict[str, Any]:
     """Map the file, so that the batches which a process does not use stay out of its memory."""
     return torch.load(path, weights_only=True, mmap=True)
+
+
+def _joined(batches: Iterable[Tensors]) -> Tensors:
+    return tuple(map(torch.cat, zip(*batches, strict=True)))
 
 
 def _generator_states() -> bytes:
