@@ -24,6 +24,7 @@ PARAMETERS = {
     "swin_v2_b": 87_930_848,
     "convnext_base": 88_591_464,
 }
+SIDES = {"conv3d": {"image_size": 33}}  # The smallest that leaves its last stage several voxels.
 
 
 def instance(name, **more):
@@ -34,7 +35,9 @@ def instance(name, **more):
 
 @pytest.mark.parametrize("name", PARAMETERS)
 def test_each_has_its_published_size_and_takes_a_training_step(tmp_path, name):
-    task = workload(tmp_path, task="training", model=name, smoke=True, lr=0.01)
+    task = workload(
+        tmp_path, task="training", model=name, smoke=True, lr=0.01, **SIDES.get(name, {})
+    )
     first = next(task.module.parameters()).clone()
     found = task.inspect()
     assert math.isfinite(task.check()["loss"])
@@ -48,7 +51,8 @@ def test_each_has_its_published_size_and_takes_a_training_step(tmp_path, name):
 
 @pytest.mark.parametrize("name", ["fashion-mlp", "conv3d"])
 def test_they_export_and_run_inference(tmp_path, name):
-    found = workload(tmp_path, model=name, runtime="onnxruntime", smoke=True).inspect()
+    keys = {"runtime": "onnxruntime", "smoke": True, "image_size": 20}
+    found = workload(tmp_path, model=name, **keys).inspect()
     assert found.metrics["output_error"] < 1e-4
 
 
