@@ -6,9 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from benchmill.config.dialects import to_native
 from benchmill.config.document import ConfigError, Node
-from benchmill.config.native import to_suite
 from benchmill.config.overrides import parse_overrides
 from benchmill.config.reading import read_document
 from benchmill.results.rows import Row
@@ -31,14 +29,22 @@ SUMMARY_FILE = "results-summary.jsonl"
 
 def load_suite(path: Path, overrides: Mapping[str, object]) -> Suite:
     """`overrides` are top-level keys from the command line."""
-    return to_suite(to_native(read_document(path), overrides), path)
+    return _suite(read_document(path), overrides, path)
 
 
 def load_mapping(
     config: Mapping[str, object], base: Path, overrides: Mapping[str, object]
 ) -> Suite:
     """A config that has no file, as in a Snakemake module. Its paths are relative to `base`."""
-    return to_suite(to_native(Node.of(config, "config"), overrides), base / "benchmill")
+    return _suite(Node.of(config, "config"), overrides, base / "benchmill")
+
+
+def _suite(document: Node, overrides: Mapping[str, object], path: Path) -> Suite:
+    # Every command imports this package, and these two load every task.
+    from benchmill.config.dialects import to_native
+    from benchmill.config.native import to_suite
+
+    return to_suite(to_native(document, overrides), path)
 
 
 def write_summary(folder: Path, summary: Mapping[str, Any], rows: list[Row], run: RunInfo) -> None:
