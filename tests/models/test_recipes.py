@@ -141,12 +141,12 @@ def test_a_tokenizers_settings_are_obeyed(tmp_path, truncation_side, padding_sid
     model = instance("factory", "build", tokenizer_folder=tmp_path)
     texts = [*TEXTS, *zip(TEXTS, TEXTS[::-1], strict=True)]
     tokenize(model, names, [(1, 12)] * 5 + [(1,)], texts).save(tmp_path / "a.npz")
-    ours = read_tokens(tmp_path, "a.npz").arrays
+    ours = read_tokens(tmp_path, "a.npz")
     for row, text in enumerate(texts):
         pair = text if isinstance(text, tuple) else (text,)
         alone = tokenizer(*pair, truncation=True, return_token_type_ids=True)
         theirs = tokenizer.pad(dict(alone), padding="max_length", max_length=12)
-        ids, mask, types, hidden, positions, length = (ours[name][[row]][0] for name in names)
+        ids, mask, types, hidden, positions, length = (ours.batch([row])[name][0] for name in names)
         assert (list(ids), list(mask)) == (theirs["input_ids"], theirs["attention_mask"])
         assert (list(types), list(hidden)) == (theirs["token_type_ids"], list(1 - mask))
         assert (
@@ -187,7 +187,7 @@ def test_memory_grows_with_the_tokens_and_not_with_the_longest_text(tmp_path):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < len(texts) * 512  # Under one byte for each padded place.
-    assert tokens.arrays["attention_mask"][[0, 5000]].sum(1).tolist() == [4, 512]
+    assert tokens.batch([0, 5000])["attention_mask"].sum(1).tolist() == [4, 512]
 
 
 def test_a_model_file_takes_the_image_processor_that_a_hub_keeps_above_it(tmp_path):

@@ -29,9 +29,6 @@ class TrainingData(Protocol):
     def __getitem__(self, draw: Draw) -> Batch | TargetError: ...
 
 
-Dataset = TrainingData
-
-
 @dataclass
 class Batching:
     """Ranks take turns in one order, so an update has the same samples however it is split."""

@@ -4,7 +4,6 @@ GPUs are found by UUID: NVML's indices follow neither CUDA's order nor CUDA_VISI
 """
 
 import time
-from collections.abc import Callable
 from typing import Any
 
 import pynvml
@@ -17,20 +16,17 @@ _MAX_EVENTS = 100
 _WAIT_MS = 1  # NVIDIA's own bindings say that 0 waits for ever.
 
 
-def _ask(function: Callable[..., Any], *arguments: object) -> Any:
-    """None for what this device, driver or user cannot read, and where a handle is missing."""
-    if any(argument is None for argument in arguments):
+def query(function: str, *arguments: object) -> Any:
+    """Call one of NVML's functions by name.
+
+    Return None for what this device, driver, user or binding cannot read, or if a handle is None.
+    """
+    if not hasattr(pynvml, function) or any(argument is None for argument in arguments):
         return None
     try:
-        return function(*arguments)
+        return getattr(pynvml, function)(*arguments)
     except pynvml.NVMLError:
         return None
-
-
-def query(function: str, *arguments: object) -> Any:
-    """Call one of NVML's functions by name. None is also for one that older bindings lack."""
-    found = getattr(pynvml, function, None)
-    return None if found is None else _ask(found, *arguments)
 
 
 def field(handle: Any, number: int, scope: int = 0) -> int | None:
@@ -51,11 +47,11 @@ def _started() -> bool:
 
 
 def _handle(uuid: str) -> Any:
-    return _ask(pynvml.nvmlDeviceGetHandleByUUID, uuid) if _started() else None
+    return query("nvmlDeviceGetHandleByUUID", uuid) if _started() else None
 
 
 def driver() -> str:
-    return (_started() and _ask(pynvml.nvmlSystemGetDriverVersion)) or ""
+    return (_started() and query("nvmlSystemGetDriverVersion")) or ""
 
 
 def all_handles() -> tuple[list[Any], list[str]]:
@@ -78,12 +74,12 @@ def full_uuid(bare: str) -> str:
     # Whole GPUs first: a search that finds nothing wakes every GPU of the machine.
     for prefix in ("GPU", "MIG"):
         if (handle := _handle(f"{prefix}-{bare}")) is not None:
-            return _ask(pynvml.nvmlDeviceGetUUID, handle) or f"{prefix}-{bare}"
+            return query("nvmlDeviceGetUUID", handle) or f"{prefix}-{bare}"
     return f"GPU-{bare}"
 
 
 def serial(uuid: str) -> str:
-    return _ask(pynvml.nvmlDeviceGetSerial, _handle(uuid)) or ""
+    return query("nvmlDeviceGetSerial", _handle(uuid)) or ""
 
 
 def is_exclusive(uuid: str) -> bool:
@@ -123,10 +119,10 @@ class Sensor:
         self._device = self._board = _handle(uuid) if uuid else None
         self._mig = self._device is not None and uuid.startswith("MIG-")
         if self._mig:
-            self._board = _ask(pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle, self._device)
+            self._board = query("nvmlDeviceGetDeviceHandleFromMigDeviceHandle", self._device)
         else:
             # CUDA may name an instance by its board, whose other instances are not ours.
-            modes = _ask(pynvml.nvmlDeviceGetMigMode, self._device)
+            modes = query("nvmlDeviceGetMigMode", self._device)
             if modes and modes[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
                 self._device = None
         self._xids = XidWatch(self._board if with_xids else None)
@@ -135,34 +131,34 @@ class Sensor:
         """The energy counter. It counts the whole board, so a MIG instance has none of its own."""
         if self._mig:
             return None
-        return scaled(_ask(pynvml.nvmlDeviceGetTotalEnergyConsumption, self._device), 1e-3)
+        return scaled(query("nvmlDeviceGetTotalEnergyConsumption", self._device), 1e-3)
 
     def read(self) -> Reading | None:
         device, board = self._device, self._board
         if device is None and board is None:
             return None
-        rates = _ask(pynvml.nvmlDeviceGetUtilizationRates, device)
-        memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, device)
-        processes = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, device)
-        reasons = _ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons, board)
+        rates = query("nvmlDeviceGetUtilizationRates", device)
+        memory = query("nvmlDeviceGetMemoryInfo", device)
+        processes = query("nvmlDeviceGetComputeRunningProcesses", device)
+        reasons = query("nvmlDeviceGetCurrentClocksEventReasons", board)
         if reasons is None:  # Its name before driver 535.
-            reasons = _ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, board)
+            reasons = query("nvmlDeviceGetCurrentClocksThrottleReasons", board)
 
         def ecc(kind: int) -> int | None:
-            return _ask(pynvml.nvmlDeviceGetTotalEccErrors, board, kind, pynvml.NVML_VOLATILE_ECC)
+            return query("nvmlDeviceGetTotalEccErrors", board, kind, pynvml.NVML_VOLATILE_ECC)
 
         return Reading(
             time=time.time(),
             device_id=self._uuid,
             utilization=None if rates is None else rates.gpu,
             memory_mib=None if memory is None else memory.used / 2**20,
-            temperature=_ask(pynvml.nvmlDeviceGetTemperature, board, pynvml.NVML_TEMPERATURE_GPU),
+            temperature=query("nvmlDeviceGetTemperature", board, pynvml.NVML_TEMPERATURE_GPU),
             # A GPU without a sensor in its memory may answer 0.
             memory_temperature=field(board, pynvml.NVML_FI_DEV_MEMORY_TEMP) or None,
-            power_w=scaled(_ask(pynvml.nvmlDeviceGetPowerUsage, board), 1e-3),
-            power_limit_w=scaled(_ask(pynvml.nvmlDeviceGetEnforcedPowerLimit, board), 1e-3),
-            sm_clock_mhz=_ask(pynvml.nvmlDeviceGetClockInfo, board, pynvml.NVML_CLOCK_SM),
-            memory_clock_mhz=_ask(pynvml.nvmlDeviceGetClockInfo, board, pynvml.NVML_CLOCK_MEM),
+            power_w=scaled(query("nvmlDeviceGetPowerUsage", board), 1e-3),
+            power_limit_w=scaled(query("nvmlDeviceGetEnforcedPowerLimit", board), 1e-3),
+            sm_clock_mhz=query("nvmlDeviceGetClockInfo", board, pynvml.NVML_CLOCK_SM),
+            memory_clock_mhz=query("nvmlDeviceGetClockInfo", board, pynvml.NVML_CLOCK_MEM),
             clock_reasons=reasons,
             ecc_corrected=ecc(pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED),
             ecc_uncorrected=ecc(pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED),

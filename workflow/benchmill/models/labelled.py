@@ -102,31 +102,31 @@ class LabelledArrays(RealData):
         labels, self.random_weights = None, model.spec.random_weights
         if model.texts:
             tokens = read_tokens(stored.folder)
-            arrays = tokens.arrays
-            labels = (
-                None if tokens.labels is None or self.random_weights else tokens.labels.tolist()
-            )
+            self._batch, count = tokens.batch, len(tokens.lengths)
+            if tokens.labels is not None and not self.random_weights:
+                labels = tokens.labels.tolist()
             self.lengths, self.cut_at = tokens.lengths.tolist(), tokens.cut_at
             self.padded_to = tokens.how["length"]
         else:
             arrays = read_arrays(data.path)
+            sources = match_names(data.path, list(arrays), facts.input_names)
+            named = {name: arrays[source] for name, source in sources.items()}
+            self._batch = lambda rows: {k: x[rows] if x.ndim else x for k, x in named.items()}
+            count = next(len(array) for array in named.values() if array.ndim)
+            if LABEL in arrays and LABEL not in sources.values() and not self.random_weights:
+                labels = read_labels(data.path, classes_of(model.spec, facts.classes))
         self._path, self._spec, self._names = data.path, model.spec, facts.input_names
         self._settings = {*model.spec.inputs, *facts.guessed_inputs}
-        sources = match_names(data.path, list(arrays), self._names)
-        self._arrays = {name: arrays[source] for name, source in sources.items()}
-        first = next(array for array in self._arrays.values() if array.ndim)
-        if LABEL in arrays and LABEL not in sources.values() and not self.random_weights:
-            labels = read_labels(data.path, classes_of(model.spec, facts.classes))
         self.class_count = len(model.spec.classes or ()) or None
-        outputs = labels or [UNLABELLED] * len(first)
+        outputs = labels or [UNLABELLED] * count
         items = [(row, None if x == UNLABELLED else x) for row, x in enumerate(outputs)]
         self.calibration, held_out = draw_apart(items, data.calibration_samples, model.seed)
         self.held_out = held_out[: data.limit]
 
     def inputs(self, items: Sequence[Item], example: Tensors) -> Tensors:
-        rows = [row for row, _ in items]
+        arrays = self._batch([row for row, _ in items])
         pairs = zip(self._names, example, strict=True)
-        return tuple(self._input(name, rows, like, example) for name, like in pairs)
+        return tuple(self._input(name, arrays.get(name), x, example) for name, x in pairs)
 
     def raw(self, items: Sequence[Item]) -> list[Any] | None:
         if not self._model.texts:
@@ -135,9 +135,9 @@ class LabelledArrays(RealData):
         return [self._texts[row] for row, _ in items]
 
     def _input(
-        self, name: str, rows: list[int], like: torch.Tensor, example: Tensors
+        self, name: str, array: np.ndarray | None, like: torch.Tensor, example: Tensors
     ) -> torch.Tensor:
-        if (array := self._arrays.get(name)) is None:
+        if array is None:
             usual = any(word in name.lower() for word in ("mask", "position"))
             if usual or name in self._settings or like.ndim == 0 or like.numel() == 0:
                 return like
@@ -145,16 +145,15 @@ class LabelledArrays(RealData):
                 f"{self._path} has nothing for the input {name!r} of {self._spec.name}; give it "
                 "an array in an .npz, or a value under the model's `inputs`"
             )
-        chosen = array[rows] if array.ndim else array
-        values = torch.from_numpy(np.array(chosen, chosen.dtype.newbyteorder("=")))
+        values = torch.from_numpy(np.array(array, array.dtype.newbyteorder("=")))
         converted = values.to(like.dtype)
         if not like.is_floating_point() and not converted.to(values.dtype).equal(values):
             raise TargetError(f"{self._path}: {name!r} has values that its type {like.dtype} lacks")
         if array.ndim == 0:
             return converted.expand(like.shape).contiguous()
-        axes = [axis for axis, size in enumerate(like.shape) if size == len(rows)]
-        if len(axes) > 1 and len(rows) > 1:  # The shape alone does not show which is the batch.
-            self._axes = self._axes or batch_axes(self._model, self._names, example, len(rows))
+        axes = [axis for axis, size in enumerate(like.shape) if size == len(array)]
+        if len(axes) > 1 and len(array) > 1:  # The shape alone does not show which is the batch.
+            self._axes = self._axes or batch_axes(self._model, self._names, example, len(array))
             axes = [axis for axis in axes if axis == self._axes[name]]
         for axis in axes if converted.ndim == like.ndim else ():
             if (moved := converted.movedim(0, axis)).shape == like.shape:

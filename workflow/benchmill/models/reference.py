@@ -125,7 +125,8 @@ class _Fp32:
         if not (order := sorted(texts, key=lambda place: texts[place][0].numel())):
             return {}
         # A short input may change a module for good, as it does BigBird's attention.
-        module, found = store.load_module(self._stored, mapped=True), {}
+        module = store.load_module(self._stored, mapped=True)
+        found: dict[tuple[int, int], Tensors] = {}
         try:
             number, row = order[0]
             padded = self.run(tuple(x[row, None] for x in batches[number]))

@@ -90,7 +90,8 @@ def load_module(
 
 def save(value: object, path: Path) -> None:
     """Save without checksums, which take most of the time, and which `torch.load` never reads."""
-    with serialization.config.patch({"save.compute_crc32": False}), path.open("wb") as file:
+    unchecked = serialization.config.patch({"save.compute_crc32": False})  # type: ignore[attr-defined]
+    with unchecked, path.open("wb") as file:
         torch.save(value, file)
 
 

@@ -55,10 +55,6 @@ class Tokens:
     def cut_at(self) -> int:
         return int(self.how["max_length"])
 
-    @property
-    def arrays(self) -> dict[str, Any]:
-        return {name: _Padded(self, name) for name in self.how["fields"]}
-
     def batch(self, rows: Sequence[int]) -> dict[str, np.ndarray]:
         spans = [slice(self.starts[row], self.starts[row + 1]) for row in rows]
         ids, types = ([values[span] for span in spans] for values in (self.ids, self.types))
@@ -68,21 +64,6 @@ class Tokens:
         arrays = {key: x for key, x in vars(self).items() if isinstance(x, np.ndarray)}
         with atomic(path) as partial, partial.open("wb") as file:
             np.savez(file, allow_pickle=False, how=json.dumps(self.how), **arrays)
-
-
-class _Padded:
-    """One input for all texts, which can be indexed by a list of rows as an array can."""
-
-    def __init__(self, tokens: Tokens, name: str) -> None:
-        self._tokens, self._name = tokens, name
-        self.shape = (len(tokens.lengths), *self[[0]].shape[1:])
-        self.ndim = len(self.shape)
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __getitem__(self, rows: Sequence[int]) -> np.ndarray:
-        return self._tokens.batch(rows)[self._name]
 
 
 def read_tokens(folder: Path, name: str = TOKENS_FILE) -> Tokens:
