@@ -47,7 +47,7 @@ _IN_KEY = ("torch", *FAMILIES["factory"].packages)
 # A build hashes this much. Further files, such as a data set's, are known by size and time.
 _HASHED_BYTES = 2**32
 
-_watch: "_Recorder | None" = None
+_watch: "_ReadWatch | None" = None
 _inside = threading.local()
 
 
@@ -62,7 +62,7 @@ def is_users(file: str) -> bool:
 def recording(stored: StoredModel) -> Iterator[None]:
     """Add what the block reads to the model's record, if the block succeeds."""
     global _watch
-    watch = _Recorder(stored)
+    watch = _ReadWatch(stored)
     with ExitStack() as undo:
         if stored.instance.spec.family == "factory":
             _add_audit_hook()
@@ -109,7 +109,7 @@ def _holder(module: Path) -> Path:
     return next((path for path in module.parents if path.is_file()), module)
 
 
-class _Recorder:
+class _ReadWatch:
     def __init__(self, stored: StoredModel) -> None:
         self._given, self._cache = stored.env, stored.folder.parents[1]
         self._variables, self._start = dict(os.environ), reads.working_folder_read()

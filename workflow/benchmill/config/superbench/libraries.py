@@ -38,21 +38,21 @@ _FIRST_ALGORITHMS = {"forward": 6, "backward-data": 4, "backward-filter": 0}
 _CUDNN_TYPES = {0: "fp32", 1: "fp64", 2: "fp16", 9: "bf16"}
 
 
-class _Calls(Tool):
+class _FunctionTool(Tool):
     num_steps: Count = 100
     num_in_step: Count = 1000
     random_seed: Index = 33931
     config_json_str: tuple[Text, ...] = ()
 
 
-class _Cublas(_Calls):
+class _Cublas(_FunctionTool):
     num_warmup: Index = 8000
     correctness: bool = False
     eps: Positive | None = None
     random_data: bool = False
 
 
-class _Cudnn(_Calls):
+class _Cudnn(_FunctionTool):
     num_warmup: Index = 8
     enable_auto_algo: bool = False
 
@@ -118,7 +118,7 @@ def cudnn(entry: Entry) -> Iterator[Piece]:
 
 def _piece(
     entry: Entry,
-    given: _Calls,
+    given: _FunctionTool,
     keys: Mapping[str, Any],
     shapes: list[tuple[Any, str]],
     record: Mapping[str, Any],
