@@ -8,10 +8,11 @@ import pytest
 from huggingface_hub import constants, hf_hub_url
 
 from benchmill.config import ConfigError, load_suite, parse_overrides
-from benchmill.config.quick import suited_precisions, with_data
+from benchmill.config.quick import with_data
 from benchmill.deploy.quick import load_argument, require_loadable, save_config
 from benchmill.machine.fingerprint import this_machine
 from benchmill.machine.gpus import Gpus
+from benchmill.runtimes.registry import suited_precisions
 from tests.analysis.made import command
 from tests.doubles.tensorrt_target import GPU
 from tests.support import NETS, ROOT

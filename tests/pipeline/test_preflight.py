@@ -10,8 +10,9 @@ from benchmill import doctor
 from benchmill.config import ConfigError
 from benchmill.machine.fingerprint import this_machine
 from benchmill.machine.gpus import Gpus
-from benchmill.plan import preflight, trials
+from benchmill.plan import preflight
 from benchmill.plan.preflight import require_runtimes
+from benchmill.runtimes import trial
 from tests.doubles import tensorrt
 from tests.doubles.packages import add_package
 from tests.doubles.tensorrt_target import GPU
@@ -108,15 +109,15 @@ def test_a_broken_runtime_stops_a_run_before_any_export(tmp_path, monkeypatch):
 @pytest.mark.parametrize("major", [10, 11])
 def test_the_tensorrt_trial_builds_and_runs_an_engine(monkeypatch, major):
     state = tensorrt.install(monkeypatch, major).state
-    assert trials.main("tensorrt", "cpu") is None
+    assert trial.main("tensorrt", "cpu") is None
     assert len(state.builds) == len(state.launches) == 1
     state.failing["start"] = "CUDA initialization failure with error: 35"
-    assert "error: 35" in trials.main("tensorrt", "cpu")
+    assert "error: 35" in trial.main("tensorrt", "cpu")
 
 
 def test_a_wrong_convolution_fails(monkeypatch):
     monkeypatch.setattr(torch.nn.functional, "conv2d", lambda x, weights: x)
-    assert trials.main("pytorch", "cpu") == "its convolution is wrong by 71"
+    assert trial.main("pytorch", "cpu") == "its convolution is wrong by 71"
 
 
 @pytest.mark.parametrize(
@@ -124,8 +125,8 @@ def test_a_wrong_convolution_fails(monkeypatch):
     [("echo a warning >&2; kill -KILL $$", "crashed"), ("exec sleep 9", "did not finish")],
 )
 def test_a_trial_that_crashes_or_hangs(monkeypatch, script, reason):
-    monkeypatch.setattr(trials, "_SECONDS", 60 if reason == "crashed" else 0.1)
-    assert reason in trials.run_trial(["sh", "-c", script], "pytorch", "cpu")
+    monkeypatch.setattr(preflight, "_TRIAL_SECONDS", 60 if reason == "crashed" else 0.1)
+    assert reason in preflight.run_trial(["sh", "-c", script], "pytorch", "cpu")
 
 
 def test_doctor_misses_pythons_headers(tmp_path, monkeypatch, tried):

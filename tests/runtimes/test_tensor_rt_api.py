@@ -6,8 +6,8 @@ from enum import Enum
 import onnx
 import pytest
 
-from benchmill.plan import trials
 from benchmill.results.status import TargetError
+from benchmill.runtimes import trial
 from benchmill.runtimes.tensorrt.session import _TORCH_TYPES
 from tests.doubles import tensorrt as double
 from tests.doubles.tensorrt_api import Bindings
@@ -79,7 +79,7 @@ def test_every_use_of_tensorrt_fits_the_real_bindings(real, monkeypatch, tmp_pat
         watch.load(monkeypatch, name, source)
 
     Target(tmp_path_factory, precision="tf32", cuda_graph=True).build().build().load().inspect()
-    assert trials.main("tensorrt", "cpu") is None
+    assert trial.main("tensorrt", "cpu") is None
     target = Target(tmp_path_factory, precision="int8")
     target.build(sized_by=target.job.model).load().inspect()
     model, odd = onnx.load(target.job.graph), tmp_path_factory.mktemp("odd") / "odd.onnx"
@@ -124,7 +124,6 @@ def test_our_logger_and_a_failed_start_on_the_real_bindings(real):
     done = real.python(
         "-c",
         """
-from benchmill.plan import trials
 from benchmill.results.status import TargetError
 from benchmill.runtimes.tensorrt.library import load_library
 

@@ -10,7 +10,7 @@ import pytest
 from benchmill.config import load_mapping
 from benchmill.results.status import Skipped
 from benchmill.runtimes.registry import RUNTIMES
-from benchmill.runtimes.relations import Relation, Side
+from benchmill.runtimes.relations import Relation, TimedSide
 from benchmill.runtimes.tensorrt import relations as trtexec
 from benchmill.selftest import verdict
 from benchmill.selftest.relations import relations
@@ -58,7 +58,9 @@ def test_a_handicapped_runtime_fails_and_leaves_its_evidence(tmp_path, how, code
     [([3.0], "pass", 3), ([1.1], "fail", 1.1), ([3.0] * 7 + [0.1], "pass", 3)],
 )
 def test_a_slow_runtime_fails_and_a_stall_does_not(speeds, expected, ratio):
-    relation = Relation("fp16 over fp32", Side({}), Side({}), 1.5, float("inf"), "a source")
+    relation = Relation(
+        "fp16 over fp32", TimedSide({}), TimedSide({}), 1.5, float("inf"), "a source"
+    )
     line = verdict.in_turns(relation, cycle(speeds).__next__, lambda: 1.0)
     assert (line.verdict, line.ratio, line.expected) == (expected, ratio, "1.5 or more")
 

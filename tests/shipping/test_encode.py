@@ -4,6 +4,7 @@ import errno
 import json
 import runpy
 import shutil
+import sys
 
 import numpy as np
 import onnx
@@ -170,7 +171,7 @@ def test_a_file_that_changed_since_the_run_is_refused(run, tmp_path, monkeypatch
 def test_a_full_disk_is_named(run, tmp_path, monkeypatch):
     monkeypatch.setenv("MY_TOKEN", SECRET)
     with monkeypatch.context() as patch:  # A worker that dies with no word, on a full disk.
-        patch.setattr(packages.sys, "executable", shutil.which("false"))
+        patch.setattr(sys, "executable", shutil.which("false"))
         usage = shutil.disk_usage(tmp_path)._replace(free=0)
         patch.setattr(shutil, "disk_usage", lambda _: usage)
         died = export(run, tmp_path / "out")

@@ -1,20 +1,21 @@
 """The search, on a made-up machine whose speeds and errors follow a formula."""
 
+from itertools import cycle, islice
 from types import SimpleNamespace
 
 import pytest
 
 from benchmill.config import ConfigError, load_mapping
 from benchmill.deploy.tune import answer, tuner
-from benchmill.deploy.tune.space import QUANTIZED_LIMITS, Space, goal_of
+from benchmill.deploy.tune.space import Space, goal_of
 from benchmill.machine.fingerprint import this_machine
 from benchmill.machine.gpus import Gpus
-from benchmill.pipeline.pauses import active_time
 from benchmill.results.rows import plan_columns
+from benchmill.runner.pauses import active_time
 from benchmill.table.choices import Bounds
 from benchmill.table.measurements import group
 from benchmill.table.sources import Source
-from benchmill.tasks.inference.fidelity import LIMITS
+from benchmill.tasks.inference.spec import LIMITS
 from tests.analysis.made import command, ended, figure
 from tests.doubles.tensorrt_target import GPU
 
@@ -142,7 +143,7 @@ def test_keys_that_the_config_names_keep_to_its_values_and_exclusions(tune):
 def test_the_baseline_keeps_to_the_users_keys(tune):
     rounds = Rounds()
     result = tune(rounds, threads=1, memory_format="contiguous", deterministic=True)
-    assert result.winner.family == ("openvino", "int8")
+    assert family(result.winner) == ("openvino", "int8")
     assert result.speedup[1].value == pytest.approx(3.2 * 2)
     measured = [target.settings for targets in rounds.runs.values() for target in targets]
     assert {settings.threads for settings in measured} == {1}
@@ -155,9 +156,13 @@ def test_speedups_are_against_an_fp32_that_ran_or_there_are_none(tune):
     assert result.speedup[0] == "openvino fp32, batch 1, threads=1"
     assert result.speedup[1].value == pytest.approx(2)
     result = tune(Rounds(oom=lambda settings: settings.precision == "fp32"))
-    assert result.winner.family == ("openvino", "int8") and result.speedup is None
+    assert family(result.winner) == ("openvino", "int8") and result.speedup is None
     assert {record["speedup"] for record in answer.tried(result)} == {None}
     assert not any("as fast" in line for line in answer.sentences(result, Bounds()))
+
+
+def family(candidate):
+    return candidate.measurement.row.runtime, candidate.measurement.row.precision
 
 
 def calibrated(settings):
@@ -172,7 +177,7 @@ def test_int8_that_was_calibrated_on_noise_wins_only_with_random_weights(tune):
     assert "--data" in answer.sentences(result, Bounds())[-1]
     result = tune(Rounds(made_up=calibrated), runtime="openvino", precision="int8")
     assert result.winner is None and "--data" in answer.sentences(result, Bounds())[-1]
-    assert tune(Rounds(made_up=calibrated), weights="random").winner.family == ("openvino", "int8")
+    assert family(tune(Rounds(made_up=calibrated), weights="random").winner) == ("openvino", "int8")
 
 
 def test_only_the_layout_that_auto_does_not_give_is_tried(tune):
@@ -201,14 +206,14 @@ def test_a_gpu_measures_what_needs_no_build_first_and_wide_engines_last(tune):
 
 def test_a_build_that_overruns_costs_only_its_own_candidates(tune):
     result = tune(Rounds(unbuilt=lambda settings: settings.precision == "int8"))
-    assert result.winner.family == ("openvino", "fp32") and result.confirmed
+    assert family(result.winner) == ("openvino", "fp32") and result.confirmed
     assert "the budget left 2 candidates untried" in result.notes
 
 
 def test_the_first_round_is_an_answer_however_short_the_budget(tune):
     rounds = Rounds(stop_at="final")
     rounds.seconds = lambda label, targets: 1e6
-    assert tune(rounds).winner.family == ("pytorch", "fp32")
+    assert family(tune(rounds).winner) == ("pytorch", "fp32")
 
 
 def test_a_screening_never_passes_a_bound_on_p99_by_its_mean(tune):
@@ -223,21 +228,20 @@ def test_the_final_round_checks_unseen_samples_without_data_too(tune):
         return 0.12 if settings.scored_half == "second" else 0.01
 
     result = tune(Rounds(error=error), Bounds(error=0.1))
-    assert result.winner.family == ("openvino", "fp32") and result.confirmed
+    assert family(result.winner) == ("openvino", "fp32") and result.confirmed
 
 
 def test_blamed_layers_stay_in_float_until_int8_is_within_the_bound(tune):
     errors = {(): 0.5, ("a",): 0.1, ("a", "b"): 0.01}
     rounds = Rounds(error=lambda settings: errors[settings.float_layers])
     winner = tune(rounds, Bounds(error=0.05), blame=[["a"], ["b"]]).winner
-    assert winner.family == ("openvino", "int8")
+    assert family(winner) == ("openvino", "int8")
     assert winner.target.settings.float_layers == ("a", "b")
 
 
 def test_a_larger_max_error_lifts_the_limit_of_int8(tune):
-    assert QUANTIZED_LIMITS.items() <= LIMITS.items()
-    assert tune(Rounds(error=lambda _: 0.2)).winner.family == ("openvino", "fp32")
-    assert tune(Rounds(error=lambda _: 0.2), Bounds(error=0.3)).winner.family[1] == "int8"
+    assert family(tune(Rounds(error=lambda _: 0.2)).winner) == ("openvino", "fp32")
+    assert family(tune(Rounds(error=lambda _: 0.2), Bounds(error=0.3)).winner)[1] == "int8"
 
 
 def test_accuracy_that_only_the_searchs_samples_show_does_not_win(tune, tmp_path):
@@ -246,7 +250,7 @@ def test_accuracy_that_only_the_searchs_samples_show_does_not_win(tune, tmp_path
 
     result = tune(Rounds(top1=top1), Bounds(top1_loss=1), data_dir=str(tmp_path))
     assert {trial.verdict for trial in result.screened} == {"fits"}
-    assert result.winner.family == ("openvino", "fp32")
+    assert family(result.winner) == ("openvino", "fp32")
 
 
 def test_when_nothing_fits_the_nearest_miss_is_named(tune):
@@ -264,7 +268,7 @@ def test_a_round_takes_only_what_fits_in_the_time(tune):
 
 def test_without_a_final_round_the_best_so_far_wins_and_says_so(tune):
     result = tune(Rounds(stop_at="final"))
-    assert result.winner.family == ("openvino", "int8") and not result.finalists
+    assert family(result.winner) == ("openvino", "int8") and not result.finalists
     assert result.speedup[1].value == pytest.approx(3.2 * 2 * 1.08)
     assert "were not confirmed" in answer.sentences(result, Bounds())[-1]
     assert "&lt;b&gt;" in answer.chart("<b>", result, Bounds())
@@ -280,6 +284,18 @@ def test_random_weights_get_an_answer_and_no_package(tune, tmp_path, monkeypatch
     assert result.exit_code == 0 and "Winner: openvino int8" in result.stdout
     assert "No package was written, since the weights are random" in result.stdout
     assert not (tmp_path / "shipped").exists()
+
+
+def test_200_candidates_with_long_names_fit_100_columns(tune, capsys):
+    layers = [f"encoder.layers.{n}.self_attention.output_projection" for n in range(4)]
+    result = tune(Rounds(), precision="int8", float_layers=layers, scenario="offline")
+    result.screened = list(islice(cycle(result.screened), 200))
+    result.notes.append(f"{'a-long-organisation/a-long-model-name ' * 5}could not be profiled")
+    answer.show(result, Bounds())
+    lines = capsys.readouterr().out.splitlines()
+    assert max(map(len, lines)) <= 100 and len(lines) < 60
+    assert sum(line.startswith("*") and "winner" in line for line in lines) == 1
+    assert any(line.startswith("Winner: ") for line in lines)
 
 
 def test_several_workloads_are_refused(tune):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmill.results.status import Invalid
-from benchmill.tasks.inference.fidelity import Comparison
+from benchmill.tasks.inference.fidelity import OutputCheck
 from tests.support import workload
 
 HARD_NETS = Path(__file__).with_name("hard_nets.py")
@@ -23,7 +23,7 @@ def load(tmp_path_factory):
 
 
 def worst(outputs, expected, samples=()):
-    comparison = Comparison([(expected,)], len(expected), exact=False)
+    comparison = OutputCheck([(expected,)], len(expected), exact=False)
     return comparison.worst([comparison.sums((outputs,), (expected,), len(expected))], samples)
 
 

@@ -18,7 +18,7 @@ from benchmill.config import ConfigError
 from benchmill.report.charts.operators import kind_of
 from benchmill.results.csvfile import write_rows
 from benchmill.results.rows import status_row
-from benchmill.results.run import Run, TargetFiles
+from benchmill.results.run import RunInfo, TargetFiles
 from benchmill.results.status import Invalid, Status, TargetError
 from benchmill.spec.jobs import JOB_FILE
 from benchmill.tasks.inference.profiling import profile_of
@@ -102,7 +102,7 @@ def stored_run(job):
     (job.folder / JOB_FILE).write_text(job.model_dump_json())
     write_rows(run / "results.csv", [status_row(job.target, Status.INVALID, "NaN")])
     files = {name: TargetFiles.of(run, job.folder, None)}
-    Run(name="test", config={}, software={}, machines=[], targets=files).save(run)
+    RunInfo(name="test", config={}, software={}, machines=[], targets=files).save(run)
     return run, name
 
 

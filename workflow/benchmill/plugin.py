@@ -7,7 +7,7 @@ from benchmill.results.profile import LayerTime
 from benchmill.results.samples import Findings
 from benchmill.results.status import Invalid, Skipped, TargetError
 from benchmill.runtimes.package import Packed, Tensor, copy_graph, interface_of
-from benchmill.runtimes.relations import Relation, Side
+from benchmill.runtimes.relations import Relation, TimedSide
 from benchmill.runtimes.spec import Runtime
 from benchmill.runtimes.trial import INPUT_SHAPE, WEIGHT_SHAPE, trial_graph
 from benchmill.spec.cases import case_name
@@ -31,9 +31,10 @@ __all__ = [
     "INPUT_SHAPE", "MODEL_METRICS", "WEIGHT_SHAPE", "Bench", "Case", "Contradiction", "Count",
     "Device", "Display", "Findings", "Footprint", "GenerationRequest", "Invalid", "LayerTime",
     "MeasureJob", "Metric", "Micro", "ModelTask", "Operation", "Packed", "Ranked", "Relation",
-    "Request", "Runtime", "Session", "Side", "Skipped", "Sweep", "TargetError", "Tensor",
-    "TextGenerator", "Workload", "buffer_like", "case_name", "copy_graph", "draw", "ensure",
-    "interface_of", "load_module", "model_work", "preload", "standard", "trial_graph",
+    "Request", "Runtime", "Session", "Skipped", "Sweep", "TargetError", "Tensor",
+    "TextGenerator", "TimedSide", "Workload", "buffer_like", "case_name", "copy_graph",
+    "draw", "ensure", "interface_of", "load_module", "model_work", "preload", "standard",
+    "trial_graph",
 ]  # fmt: skip
 _NEEDING_TORCH = ("tasks.sweep", "models.store", "runtimes.session", "runtimes.generator")
 

@@ -10,42 +10,11 @@ from benchmill.config.model_argument import ModelArgument
 from benchmill.config.models import ModelKeys
 from benchmill.config.native import TOP_KEYS, Native
 from benchmill.config.spelling import respelled, spelled
-from benchmill.machine import host
-from benchmill.machine.fingerprint import Machine
-from benchmill.runtimes.registry import lacks_precision, ranked_runtimes
-from benchmill.runtimes.spec import Runtime
 from benchmill.spec.hashing import slug
 from benchmill.spec.target import Suite
 
 BENCHMARK = "quick"
 _REPEATS = 5
-
-
-def suited_precisions(machine: Machine, device: str, is_onnx: bool) -> dict[str, list[str]]:
-    """Return each installed runtime of a device, with the precisions that should be fast on it.
-
-    The first precision of the first runtime is the baseline.
-    """
-    gpus = machine.gpus.usable
-    if device == "cpu" or (device == "auto" and not (gpus or machine.gpus.problem)):
-        kind = "cpu"
-    else:
-        kind = "rocm" if any(gpu.capability is None for gpu in gpus) else "cuda"
-
-    def suits(runtime: Runtime, precision: str) -> bool:
-        if is_onnx and precision == "bf16" and precision not in runtime.casts:
-            return False  # An ONNX file has no conversion to it.
-        if kind == "cpu":
-            return precision not in ("fp16", "bf16") or host.cpu_computes_in(precision)
-        lacking = any(lacks_precision(precision, "cuda", gpu) for gpu in gpus)
-        return not lacking and (precision != "fp8" or bool(gpus))
-
-    return {
-        name: precisions
-        for name, runtime in ranked_runtimes().items()
-        if runtime.is_installed(machine) and not (is_onnx and runtime.takes == "module")
-        if (precisions := [each for each in runtime.tries.get(kind, ()) if suits(runtime, each)])
-    }
 
 
 def sets_any(overrides: Mapping[str, Node], *keys: str) -> bool:

@@ -13,7 +13,7 @@ from benchmill.config.document import Node, suggestion
 from benchmill.config.model_argument import FORMS, ModelArgument, parse_model
 from benchmill.config.native import Native, to_suite
 from benchmill.config.printing import to_yaml
-from benchmill.config.quick import model_config, quick_matrix, sets_any, suited_precisions
+from benchmill.config.quick import model_config, quick_matrix, sets_any
 from benchmill.config.spelling import spelled
 from benchmill.machine.fingerprint import this_machine
 from benchmill.models.catalog import BUILT_IN, FAMILIES
@@ -22,10 +22,11 @@ from benchmill.models.model_files import layout_of
 from benchmill.pipeline.resources import find_config, shipped_configs
 from benchmill.plan.commits import with_commits
 from benchmill.plan.jobs import JobMaker
-from benchmill.plan.restore import run_build
 from benchmill.results.files import write_text
-from benchmill.results.outcome import LOG_FILE, read_outcome
+from benchmill.results.outcome import LOG_FILE
 from benchmill.results.status import Status, TargetError
+from benchmill.runner import execute
+from benchmill.runtimes.registry import suited_precisions
 from benchmill.spec.jobs import FetchJob, StoredModel
 from benchmill.spec.model import ModelSpec
 from benchmill.spec.target import Suite
@@ -114,17 +115,16 @@ def require_loadable(
     print(f"Loading {name}", flush=True)
     job = FetchJob(folder=stored.folder, model=stored, timeout=seconds)
     try:
-        if run_build(job):
-            return stored
+        outcome = execute.build(job)
     except OSError as error:
         raise ConfigError(
             f"results cannot be written to {suite.results}: {error.strerror}"
         ) from None
-    outcome = read_outcome(job.folder)
-    cause = outcome.reason if outcome else "its process failed"
-    if outcome and outcome.status == Status.TIMEOUT:
+    if not outcome.status.fails:
+        return stored
+    if outcome.status == Status.TIMEOUT:
         raise TargetError(f"{name} was still loading when the time ran out; raise --budget")
-    raise ConfigError(f"{name} cannot be loaded: {cause} (log: {job.folder / LOG_FILE})")
+    raise ConfigError(f"{name} cannot be loaded: {outcome.reason} (log: {job.folder / LOG_FILE})")
 
 
 def read_any_facts(stored: StoredModel) -> dict[str, Any] | None:

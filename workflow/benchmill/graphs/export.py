@@ -34,9 +34,13 @@ class Flat(torch.nn.Module):
         return flatten(self.model(*inputs))
 
 
+def preload() -> None:
+    """Import what PyTorch's exporter would import in each job."""
+    importlib.import_module("onnxscript.function_libs.torch_lib.ops")
+    importlib.import_module("torch._dynamo")
+
+
 def export(job: ExportJob) -> None:
-    if job.runtime:
-        return importlib.import_module(f"benchmill.runtimes.{job.runtime}.build").build(job)
     given = job.model.instance.spec.family == "onnx"
     graph = adopt(job) if given else _export_module(job)
     require_same_content(job.model.sources)

@@ -1,5 +1,6 @@
 """Quantization to int8 or fp8, with a recipe for each consumer of the graph."""
 
+import importlib
 import tempfile
 from collections.abc import Iterable
 from itertools import islice
@@ -27,6 +28,10 @@ from benchmill.spec.jobs import GRAPH_FILE, WEIGHTS_FILE, QuantizeJob
 
 # The channels that stand out are the same for every input.
 _SMOOTHING_BATCHES = 4
+
+
+def preload() -> None:
+    importlib.import_module("benchmill.graphs.attention")  # `publish` imports it late.
 
 
 def quantize(job: QuantizeJob) -> None:

@@ -22,7 +22,7 @@ _FUSED_INTO_CONV = ("Add", "Clip", "HardSigmoid", "HardSwish", "Mul", "Relu", "S
 _RESHAPES = ("Dropout", "Flatten", "Identity", "Reshape", "Squeeze")
 
 
-class Placement(NamedTuple):
+class QdqPlan(NamedTuple):
     layers: list[ir.Node]
     """The convolutions and matmuls whose input and weight are quantized."""
     inputs: list[tuple[ir.Node, int]]
@@ -31,7 +31,7 @@ class Placement(NamedTuple):
 
 def place(
     graph: ir.Graph, flops: Mapping[str, int], in_float: Collection[ir.Node], precision: str
-) -> Placement:
+) -> QdqPlan:
     """`flops` gives each layer's FLOPs by name, and is empty where they are unknown."""
     depth = _depths(graph)
     pools = _last_pools(graph, depth)
@@ -55,7 +55,7 @@ def place(
             inputs.append((node, 0))
         elif node.op_type == "Add" and (index := _shortcut(node, convolutions, depth)) is not None:
             inputs.append((node, index))
-    return Placement(layers, [pair for pair in inputs if pair[0] not in in_float])
+    return QdqPlan(layers, [pair for pair in inputs if pair[0] not in in_float])
 
 
 def weight_shape(node: ir.Node) -> tuple[int, ...]:

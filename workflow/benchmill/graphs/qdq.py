@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from benchmill.graphs.flops import graph_work
-from benchmill.graphs.placement import Placement
+from benchmill.graphs.placement import QdqPlan
 from benchmill.graphs.traversal import add_constant, constant_of
 
 _DYNAMIC = ("DynamicQuantizeLSTM", "MatMulInteger")
@@ -20,7 +20,7 @@ _MIN_SCALE = 2**-24
 
 
 def insert_qdq(
-    model: ir.Model, placement: Placement, limits: Mapping[str, float], precision: str
+    model: ir.Model, placement: QdqPlan, limits: Mapping[str, float], precision: str
 ) -> None:
     """`limits` gives the largest magnitude of each activation. Only the chosen readers of a tensor
     get its rounded values, so a residual stream stays in float."""

@@ -38,7 +38,7 @@ from benchmill.spec.jobs import (
     model_of,
     needs,
 )
-from benchmill.spec.model import Dataset, FileData, ImageData, ModelInstance
+from benchmill.spec.model import Dataset, ModelInstance
 from benchmill.spec.quantization import Quantization
 from benchmill.spec.registry import plugin_source
 from benchmill.spec.target import Suite, Target
@@ -85,7 +85,7 @@ class JobMaker:
         model = self._model(target) if target.model else None
         skips = (settings.skip_reason(target.model, device, gpu) for gpu in (*gpus, None))
         skip = next(filter(None, skips), None) or memory_shortage(target, self._machine)
-        builder = _Builder(self, target, device, model, gpus)
+        builder = _TargetBuilder(self, target, device, model, gpus)
         made = settings.artifacts(builder, target.smoke, bool(skip))
         data, graph, engines = made.data, made.graph, made.engines
         dataset = made.images or made.data_file
@@ -212,16 +212,14 @@ class JobMaker:
         source = self._snapshot(data, data.is_file())
         return model.model_copy(update={"sources": (*model.sources, source)})
 
-    def images(self, folder: Path, count: int, smoke: bool) -> ImageData:
+    def dataset(self, path: Path, count: int, smoke: bool) -> Dataset:
         limit = _SMOKE_IMAGES if smoke else None
-        key = digest([self._listing(folder), count, limit, self._versions(["pillow"])])
-        return ImageData(folder=folder, calibration_samples=count, limit=limit, key=key)
-
-    def data_file(self, path: Path, count: int, smoke: bool) -> FileData:
-        limit = _SMOKE_IMAGES if smoke else None
-        content = self._snapshot(path, True).key
-        key = digest([content, path.suffix, count, limit, self._versions(["transformers"])])
-        return FileData(path=path, calibration_samples=count, limit=limit, key=key)
+        if path.is_dir():
+            key = [self._listing(path), count, limit, self._versions(["pillow"])]
+        else:
+            content = self._snapshot(path, True).key
+            key = [content, path.suffix, count, limit, self._versions(["transformers"])]
+        return Dataset(path=path, calibration_samples=count, limit=limit, key=digest(key))
 
     def graph(
         self,
@@ -258,8 +256,8 @@ class JobMaker:
             model=self._with_data(model, images.path if images else None),
             graph=export.folder / GRAPH_FILE,
             recipe=recipe,
-            images=images if isinstance(images, ImageData) else None,
-            data_file=images if isinstance(images, FileData) else None,
+            images=images if images and images.is_images else None,
+            data_file=None if images and images.is_images else images,
             quantization=quantization,
             download=download,
         )
@@ -311,7 +309,7 @@ class JobMaker:
 
 
 @dataclass(frozen=True)
-class _Builder:
+class _TargetBuilder:
     """Plans the artifacts that one target's task asks for."""
 
     maker: JobMaker
@@ -320,11 +318,8 @@ class _Builder:
     model: StoredModel | None
     gpus: list[Gpu]
 
-    def images(self, folder: Path, calibration_samples: int) -> ImageData:
-        return self.maker.images(folder, calibration_samples, self.target.smoke)
-
-    def data_file(self, path: Path, calibration_samples: int) -> FileData:
-        return self.maker.data_file(path, calibration_samples, self.target.smoke)
+    def dataset(self, path: Path, calibration_samples: int) -> Dataset:
+        return self.maker.dataset(path, calibration_samples, self.target.smoke)
 
     def graph(
         self, precision: str, images: Dataset | None, quantization: Quantization = Quantization()

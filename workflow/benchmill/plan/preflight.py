@@ -1,5 +1,6 @@
 """Refuse a run whose runtimes are absent or cannot start, before anything is exported or built."""
 
+import subprocess
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,11 +8,13 @@ from benchmill.config import ConfigError
 from benchmill.machine import cuda_install
 from benchmill.machine.fingerprint import Machine
 from benchmill.plan.plan import Plan
-from benchmill.plan.trials import run_trial
+from benchmill.runner.execute import run_module
 from benchmill.runtimes.registry import BASELINE, ONNX_BASELINE, RUNTIMES
 from benchmill.spec.jobs import MeasureJob
 from benchmill.spec.quantization import EIGHT_BIT
 from benchmill.tasks.reported import missing_program
+
+_TRIAL_SECONDS = 300
 
 
 def require_runtimes(plan: Plan, python: Sequence[str]) -> None:
@@ -84,3 +87,18 @@ def find_fault(
         command = cuda_install.reinstall_command(python[-1], cuda)
         return f"{mix}: {cause}. To install the whole CUDA {cuda} set, run:\n  {command}"
     return f"it cannot start on {device}: {cause}. To reinstall it, run:\n  {install}"
+
+
+def run_trial(python: Sequence[str], runtime: str, device: str) -> str | None:
+    """Return why a runtime cannot run a convolution. A broken one can crash, so it runs apart."""
+    try:
+        trial = run_module(
+            "benchmill.runtimes.trial", runtime, device, python=python, timeout=_TRIAL_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return f"it did not finish a convolution in {_TRIAL_SECONDS} s"
+    if trial.returncode == 0:
+        return None
+    # A crash leaves no line of its own, and the last one may be a harmless warning.
+    lines = trial.stderr.strip().splitlines() if trial.returncode > 0 else []
+    return lines[-1] if lines else f"it crashed with exit code {trial.returncode}"

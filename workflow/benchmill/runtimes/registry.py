@@ -1,5 +1,7 @@
-"""The installed runtimes, and the precisions that a device lacks."""
+"""The installed runtimes, and their precisions on a device."""
 
+from benchmill.machine import host
+from benchmill.machine.fingerprint import Machine
 from benchmill.runtimes.spec import Runtime
 from benchmill.spec.registry import Registry
 from benchmill.spec.values import DeviceKind, Gpu
@@ -32,3 +34,30 @@ def lacks_precision(precision: str, device: DeviceKind, gpu: Gpu | None) -> str 
     if gpu and old and precision in ("tf32", "bf16", "amp-bf16"):
         return f"{precision} needs an Ampere GPU or newer, and this is a {gpu.name}"
     return None
+
+
+def suited_precisions(machine: Machine, device: str, is_onnx: bool) -> dict[str, list[str]]:
+    """Return each installed runtime of a device, with the precisions that should be fast on it.
+
+    The first precision of the first runtime is the baseline.
+    """
+    gpus = machine.gpus.usable
+    if device == "cpu" or (device == "auto" and not (gpus or machine.gpus.problem)):
+        kind = "cpu"
+    else:
+        kind = "rocm" if any(gpu.capability is None for gpu in gpus) else "cuda"
+
+    def suits(runtime: Runtime, precision: str) -> bool:
+        if is_onnx and precision == "bf16" and precision not in runtime.casts:
+            return False  # An ONNX file has no conversion to it.
+        if kind == "cpu":
+            return precision not in ("fp16", "bf16") or host.cpu_computes_in(precision)
+        lacking = any(lacks_precision(precision, "cuda", gpu) for gpu in gpus)
+        return not lacking and (precision != "fp8" or bool(gpus))
+
+    return {
+        name: precisions
+        for name, runtime in ranked_runtimes().items()
+        if runtime.is_installed(machine) and not (is_onnx and runtime.takes == "module")
+        if (precisions := [each for each in runtime.tries.get(kind, ()) if suits(runtime, each)])
+    }

@@ -3,7 +3,10 @@
 A runtime's `trial` has `convolve(device)`, which returns the output for inputs and weights of ones.
 """
 
+import importlib
+
 from benchmill.runtimes.registry import RUNTIMES
+from benchmill.spec.registry import plugin_source
 
 INPUT_SHAPE, WEIGHT_SHAPE, OUTPUT_SHAPE = (1, 8, 16, 16), (8, 8, 3, 3), (1, 8, 14, 14)
 _EXPECTED = 8 * 3 * 3
@@ -19,6 +22,13 @@ def trial_graph() -> bytes:
         f"(float{list(OUTPUT_SHAPE)} y) <float{list(WEIGHT_SHAPE)} w = {{{ones}}}> "
         "{ y = Conv(x, w) }"
     ).SerializeToString()
+
+
+def preload(name: str, device: str) -> None:
+    """Import in the fork server what the targets will need too. A plugin's stays in its process."""
+    if device == "cpu" and not plugin_source(RUNTIMES[name].module):
+        importlib.import_module("onnx.parser")
+        RUNTIMES[name].part("trial")
 
 
 def main(name: str, device: str) -> str | None:

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import median
 
@@ -61,7 +61,8 @@ def open_timer(job: MeasureJob, clock: Clock, device: Device, gpu: Gpu | None) -
     def block() -> float:
         set_switches(precision, threads)  # They are global, and the other side has set its own.
         if clock == "bare":
-            return flops / median(_bare_seconds(loop.call, gpu) for _ in range(count))
+            with loop.mode():
+                return flops / median(_bare_seconds(loop.call, gpu) for _ in range(count))
         if clock == "events":  # Like a vendor's tool, it times a GPU that has been under load.
             loop.run(4 * count)
         calls = loop.run(20 * count if clock == "events" else count)
@@ -84,7 +85,7 @@ def _model(
     loop = Loop(
         workload.call, workload.stage, workload.after, device.synchronize, device.stopwatch()
     )
-    return loop, workload.work["flops"], findings
+    return replace(loop, mode=workload.mode), workload.work["flops"], findings
 
 
 def _matmul(

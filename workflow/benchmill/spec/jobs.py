@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, TypeAdapter
 
-from benchmill.spec.model import Dataset, FileData, ImageData, ModelInstance
+from benchmill.spec.model import Dataset, ModelInstance
 from benchmill.spec.quantization import Quantization
 from benchmill.spec.secrets import Environment
 from benchmill.spec.target import Target
@@ -27,7 +27,7 @@ MAX_KEPT = 50_000
 KEEP_GOING = "--keep-going"
 
 
-class Source(Frozen):
+class Snapshot(Frozen):
     """A user's file or folder, as it was when the run was planned."""
 
     path: Path
@@ -41,12 +41,15 @@ class Source(Frozen):
     """The file lists what the model's code has read, and stands for the files in that list."""
 
 
+Source = Snapshot
+
+
 class StoredModel(Frozen):
     """A model, and the cache folder that keeps its weights and reference outputs."""
 
     instance: ModelInstance
     folder: Path
-    sources: tuple[Source, ...] = ()
+    sources: tuple[Snapshot, ...] = ()
     """The user's files that the model is made from, and the data that this job feeds it."""
     batch: int = 2
     """The batch size that was asked for. A model that may not take every size is built at it."""
@@ -110,8 +113,8 @@ class QuantizeJob(_Job):
     graph: Path
     recipe: str
     """`cpu`, `cpu-7bit` where 8 bits would saturate, `gpu` or `gpu-fp8`."""
-    images: ImageData | None = None
-    data_file: FileData | None = None
+    images: Dataset | None = None
+    data_file: Dataset | None = None
     quantization: Quantization = Quantization()
 
     products = (GRAPH_FILE, FUSED_FILE, WEIGHTS_FILE)
@@ -146,8 +149,8 @@ class MeasureJob(_Job):
     device: DeviceKind
     stored: StoredModel | None = None
     """None for a task that runs no model."""
-    images: ImageData | None = None
-    data_file: FileData | None = None
+    images: Dataset | None = None
+    data_file: Dataset | None = None
     data: Path | None = None
     """The folder of the training data."""
     graph: Path | None = None

@@ -56,8 +56,7 @@ class Launch(NamedTuple):
 class Builder(Protocol):
     """Plans the files that a target needs, and returns where they will be."""
 
-    def images(self, folder: Path, calibration_samples: int) -> Dataset: ...
-    def data_file(self, path: Path, calibration_samples: int) -> Dataset: ...
+    def dataset(self, path: Path, calibration_samples: int) -> Dataset: ...
     def graph(
         self, precision: str, images: Dataset | None, quantization: Quantization = ...
     ) -> Path: ...
@@ -112,6 +111,8 @@ class Task(Frozen):
     """The keys that are an error where they affect no target, each with its advice."""
     on_host: ClassVar[bool] = False
     """It measures the host, whatever `device` says."""
+    search_rules: ClassVar[str] = ""
+    """The `module:Class` of its `tasks.search.SearchRules`, if `tune` can search it."""
     deployable: ClassVar[bool] = False
     """Its targets are ways to serve a model's forward pass: `recommend`, `tune` and `export` choose
     among them, and their speed-ups are against plain fp32."""

@@ -135,10 +135,6 @@ class ModelTask(Task):
         )
 
 
-class Exportable(ModelTask):
-    """A task whose targets `benchmill export` can write as packages."""
-
-
 def fixed_batch(model: ModelSpec) -> int | None:
     """Return the batch size of a model file that allows no other."""
     return layout_of(model).fixed_batch if FAMILIES[model.family].one_file else None

@@ -1,41 +1,34 @@
 """Find a measured target, and have its package written and checked. Needs no torch."""
 
-import os
-import subprocess
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from benchmill.config import ConfigError
 from benchmill.deploy.export.folder import require_empty, staged
 from benchmill.deploy.export.manifest import MANIFEST_FILE, Figure, Manifest
-from benchmill.machine.lock import machine_lock
 from benchmill.plan.restore import restored_job
 from benchmill.results.files import write_text
-from benchmill.results.outcome import Outcome
 from benchmill.results.samples import read_samples
 from benchmill.results.status import Status, TargetError
-from benchmill.runner import failures
-from benchmill.runner.environment import worker_environment
-from benchmill.runner.lifetime import PARENT
+from benchmill.runner import execute, failures
 from benchmill.runtimes.registry import RUNTIMES
 from benchmill.spec.jobs import MeasureJob
 from benchmill.spec.registry import task_named
-from benchmill.spec.secrets import masked
 from benchmill.spec.values import portable
 from benchmill.table.choices import speedup_over_plain
 from benchmill.table.measurements import Measurement, list_text, median_devices
 from benchmill.table.ratios import Ratio
 from benchmill.table.sources import Source
-from benchmill.table.words import FLAG_MEANINGS
-from benchmill.tasks.model import Exportable
+from benchmill.table.words import FLAG_MEANINGS, matching
+
+_WORKER = "benchmill.deploy.export.worker:write_package"
 
 
 def find_exportable(source: Source, part: str) -> Measurement:
     """Return the one target with `part` in its name, on its median device."""
     names = list(dict.fromkeys(m.row.target for m in source.measurements))
-    matches = [part] if part in names else [name for name in names if part in name]
+    matches = matching(part, names)
     if len(matches) != 1:
         problem = f"{len(matches)} targets have" if matches else "no target has"
         raise ConfigError(f"{problem} {part!r} in the name: {list_text(matches or names, 8)}")
@@ -51,7 +44,7 @@ def why_not_exportable(m: Measurement) -> str | None:
     """Say what in its row keeps a target from being exported."""
     row = m.row
     shipping = [name for name, runtime in RUNTIMES.usable.items() if runtime.has("ship")]
-    if not issubclass(task_named(row.task), Exportable) or row.runtime not in shipping:
+    if not task_named(row.task).deployable or row.runtime not in shipping:
         return f"{row.target} is not inference on one of {', '.join(shipping)}"
     if row.status != Status.OK:
         return f"{row.target} is {row.status}, so it is not exported: {row.reason}"
@@ -95,22 +88,26 @@ def export(
     job, draft = _describe(measurement, job, speedup)
     draft.tuning = tuning
     files = {**extra_files, MANIFEST_FILE: draft.model_dump_json()}
-    # A GPU in the exclusive compute mode has room for one process, so packing ends first.
-    processes = [("pack", "check")] if job.device == "cpu" else [("pack",), ("check",)]
     try:
-        with staged(output) as package, machine_lock(f"exports {draft.target}", True, _say_waiting):
+        with staged(output) as package:
             for name, text in files.items():
                 write_text(package / name, text)
-            for steps in processes:
-                _run_worker(job.model_copy(update={"folder": package.parent}), package, steps)
+            _write_and_check(job, package)
     except OSError as error:
         reason = failures.from_exception(error).reason
         raise TargetError(f"{draft.target} was not exported: {reason}") from None
     return Manifest.model_validate_json((output / MANIFEST_FILE).read_bytes())
 
 
-def _say_waiting(holder: str) -> None:
-    print(f"waiting for {holder}", file=sys.stderr)
+def _write_and_check(job: MeasureJob, package: Path) -> None:
+    # The target's timeout is for measuring, and must not cut off a compilation here.
+    job = job.model_copy(update={"folder": package.parent, "timeout": None})
+    # A GPU in the exclusive compute mode has room for one process, so packing ends first.
+    for steps in [("pack", "check")] if job.device == "cpu" else [("pack",), ("check",)]:
+        ended = execute.call(_WORKER, job, package, *steps, purpose=f"exports {job.target.name}")
+        if ended.status != Status.OK:
+            reason = failures.on_full_disk(ended, package).reason
+            raise TargetError(f"{job.target.name} was not exported: {reason}")
 
 
 def _describe(
@@ -150,20 +147,3 @@ def _describe(
         flags={flag: FLAG_MEANINGS.get(flag, "") for flag in m.flags},
         check={"limit": evidence["error_limit"]},
     )
-
-
-def _run_worker(job: MeasureJob, package: Path, steps: Sequence[str]) -> None:
-    """The job and the reason of a failure go through pipes, which work on a full disk too."""
-    done = subprocess.run(
-        [sys.executable, "-P", "-m", "benchmill.deploy.export.worker", package, *steps],
-        input=job.model_dump_json().encode(),
-        env=worker_environment(job) | {PARENT: str(os.getpid())},
-        capture_output=True,
-    )
-    if done.returncode:
-        outcome = failures.from_exit_code(done.returncode, 0)
-        said = (done.stdout or done.stderr).decode(errors="replace").strip().rpartition("\n")[2]
-        if done.returncode > 0 and said:
-            outcome = Outcome(status=Status.FAILED, reason=masked(said))
-        reason = failures.on_full_disk(outcome, package).reason
-        raise TargetError(f"{job.target.name} was not exported: {reason}")

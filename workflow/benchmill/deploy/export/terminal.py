@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from benchmill.deploy.export.manifest import Manifest
-from benchmill.report.terminal import console
+from benchmill.report.terminal import console, say
 from benchmill.table.measurements import number_text
 
 
@@ -25,9 +25,9 @@ def show_package(manifest: Manifest, folder: Path) -> None:
         rate = number_text(figures["package_throughput"].value)
         lines.append(f"`load_streams` keeps {streams} calls in flight, at {rate} samples/s")
     out = console()
-    out.print(f"Package: {folder}, of {manifest.target}", style="bold", soft_wrap=True)
+    say(out, f"Package: {folder}, of {manifest.target}", "bold")
     for line in lines:
-        out.print(f"  {line}", soft_wrap=True)
+        say(out, line, indent=2)
 
 
 def _about_encode(manifest: Manifest) -> list[str]:

@@ -1,18 +1,12 @@
-"""Write and check a package: `python -m benchmill.deploy.export.worker DIR STEP... < job.json`.
-
-If it fails, the last line of its output says why.
-"""
+"""Write and check a package, in a worker."""
 
 import hashlib
 import inspect
-import os
 import re
-import sys
-from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from benchmill.data import encoding
 from benchmill.deploy.export import predict
@@ -27,19 +21,16 @@ from benchmill.models.built_in import real_data
 from benchmill.models.labelled import open_dataset
 from benchmill.results.files import write_text
 from benchmill.results.status import TargetError
-from benchmill.runner import failures
-from benchmill.runner.lifetime import die_with_starter
 from benchmill.runtimes.package import Packed
 from benchmill.runtimes.registry import RUNTIMES
 from benchmill.runtimes.session import Request, Session
-from benchmill.spec.jobs import MeasureJob, read_job
+from benchmill.spec.jobs import MeasureJob
 from benchmill.tasks.inference import run as inference
 
 
-def write_package(
-    job: MeasureJob, folder: Path, steps: Collection[str] = ("pack", "check")
-) -> Manifest:
+def write_package(job: MeasureJob, package: Path | str, *steps: str) -> Manifest:
     """Complete the manifest that the folder holds, and put all other files beside it."""
+    folder, steps = Path(package), steps or ("pack", "check")
     manifest = Manifest.model_validate_json((folder / MANIFEST_FILE).read_bytes())
     device = _device_for(job, manifest) if "pack" in steps else Cpu()
     job.scratch.mkdir(exist_ok=True)
@@ -114,17 +105,3 @@ def _device_for(job: MeasureJob, manifest: Manifest) -> Device:
             "or choose the GPU with CUDA_VISIBLE_DEVICES"
         )
     return open_device(gpus[0])
-
-
-def main(folder: str, *steps: str) -> int:
-    die_with_starter()
-    try:
-        write_package(cast(MeasureJob, read_job(Path("/dev/stdin"))), Path(folder), steps)
-    except (Exception, SystemExit) as error:
-        print(f"\n{failures.from_exception(error).reason}", flush=True)
-        return 1
-    return 0
-
-
-if __name__ == "__main__":
-    os._exit(main(*sys.argv[1:]))  # Unloading torch takes a second.

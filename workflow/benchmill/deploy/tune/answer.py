@@ -1,19 +1,18 @@
 """What a search ends with: sentences, a chart of all that was tried, and the manifest's record."""
 
 from collections.abc import Iterator
-from textwrap import shorten
 from typing import Any
 
 from benchmill.deploy.tune.candidates import Candidate, baseline_among
 from benchmill.deploy.tune.tuner import TuneResult
-from benchmill.report.answers import evidence_of
+from benchmill.report.advice import answer_to, speed_text
 from benchmill.report.pages import html_of
-from benchmill.report.terminal import console, print_table
+from benchmill.report.terminal import Line, console, print_table, say
 from benchmill.table.choices import Bounds
-from benchmill.table.measurements import number_text, value_text
+from benchmill.table.measurements import number_text
 
 CHART_FILE = "search.html"
-_BAR_LENGTH = 20
+_BAR_LENGTH, _MAX_LINES = 10, 40
 
 
 def sentences(result: TuneResult, bounds: Bounds) -> list[str]:
@@ -25,18 +24,10 @@ def sentences(result: TuneResult, bounds: Bounds) -> list[str]:
             *result.advice.notes,
             *result.notes,
         ]
-    m = winner.measurement
-    lines = [f"Winner: {winner.name}", f"{value_text(m.time)} ms, {evidence_of(winner.option)}"]
-    if speedup := result.speedup:
-        lines.append(speedup[1].against(speedup[0]))
-    if (agreement := m.value("agreement")) is not None:
-        scores = f"{number_text(agreement)}% of its predictions are those of fp32"
-        if (top1 := m.value("top1")) is not None:
-            scores += f", and {number_text(top1)}% are right"
-        unseen = ", on samples that the search did not use" if result.confirmed else ""
-        lines.append(scores + unseen)
-    tied = (option.name for option in result.advice.tied)
-    lines += [f"tied with {name}" for name in tied if not (speedup and name == speedup[0])]
+    answer = answer_to(result.advice, "", result.speedup)
+    lines = [f"Winner: {answer.choice}", *(fact.text for fact in answer.facts), *answer.remarks]
+    if result.confirmed and winner.measurement.value("agreement") is not None:
+        lines.append("its accuracy is from samples that the search did not use")
     return [*lines, *result.advice.notes, *result.notes]
 
 
@@ -47,7 +38,7 @@ def _nearest_miss(result: TuneResult, bounds: Bounds) -> Iterator[str]:
         return [len(shares), *sorted(shares, reverse=True)]
 
     if nearest := min(result.advice.options, key=excess, default=None):
-        yield f"the nearest miss is {nearest.name}: {evidence_of(nearest)}"
+        yield f"the nearest miss is {nearest.name}: {speed_text(nearest)}"
     elif not result.screened:
         yield "no measurement ended in time; raise --budget"
     for candidate in () if nearest else (*result.finalists, *result.screened):
@@ -92,18 +83,24 @@ def show(result: TuneResult, bounds: Bounds) -> None:
     out, records = console(), tried(result)
     fastest = max((record["speedup"] or 0 for record in records), default=0) or 1
     lines = [
-        {
-            "stage": record["stage"],
-            "candidate": shorten(record["candidate"], 70, placeholder="..."),
-            "speed": "#" * round(_BAR_LENGTH * (record["speedup"] or 0) / fastest),
-            "times fp32": f"{record['speedup']:.2f}" if record["speedup"] else "",
-            "error": number_text(record["output_error"]) if record["output_error"] else "",
-            "verdict": record["verdict"],
-        }
+        Line(
+            {
+                "stage": record["stage"],
+                "candidate": record["candidate"],
+                "speed": "#" * round(_BAR_LENGTH * (record["speedup"] or 0) / fastest),
+                "times fp32": f"{record['speedup']:.2f}" if record["speedup"] else "",
+                "error": number_text(record["output_error"]) if record["output_error"] else "",
+                "verdict": record["verdict"],
+            },
+            best=record["verdict"] == "winner",
+        )
         for record in records
     ]
-    print_table(out, lines, right=("times fp32", "error"))
+    shown = [line for place, line in enumerate(lines) if place < _MAX_LINES or line.best]
+    print_table(out, shown, right=("times fp32", "error"))
+    if hidden := len(lines) - len(shown):
+        say(out, f"{hidden} slower or failed ones are left out; a package's {CHART_FILE} has all.")
     verdict, *details = sentences(result, bounds)
-    out.print(verdict, style="bold" if result.winner else "red", soft_wrap=True)
+    say(out, verdict, "bold" if result.winner else "red")
     for line in details:
-        out.print(f"  {line}", soft_wrap=True)
+        say(out, line, indent=2)

@@ -8,7 +8,7 @@ from benchmill.spec.target import Target
 from benchmill.table.choices import BOUND_WORDS, Advice, Bounds, Option, needs_data, recommend
 from benchmill.table.measurements import Measurement, group_by
 from benchmill.table.sources import Source
-from benchmill.table.workloads import name_of
+from benchmill.table.words import name_of
 
 _ACCURACY = {"error", "top1_loss"}
 
@@ -29,10 +29,6 @@ class Candidate:
     @property
     def name(self) -> str:
         return name_of(self.measurement)
-
-    @property
-    def family(self) -> tuple[str, str]:
-        return self.measurement.row.runtime, self.measurement.row.precision
 
     @property
     def needs_data(self) -> bool:

@@ -1,10 +1,11 @@
-"""Decide what to try next: a hill climb from each runtime and precision, one key at a time."""
+"""Decide what to try next: a hill climb from each family of candidates, one key at a time."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from benchmill.deploy.tune.candidates import Candidate, fastest_first
-from benchmill.deploy.tune.space import MAX_GAIN, QUANTIZED_LIMITS, Build, Space, build_of, value_of
+from benchmill.deploy.tune.space import Space, value_of
+from benchmill.runtimes.registry import RUNTIMES
 from benchmill.spec.target import Target
 from benchmill.table.choices import Bounds
 from benchmill.table.measurements import Measurement, group_by
@@ -13,6 +14,8 @@ from benchmill.table.measurements import Measurement, group_by
 _NOISE, _MIN_GAIN = 1.1, 1.02
 _MAX_REPAIRS = 3
 _FINALISTS = 3
+# Two of a task's `build_cost`.
+_ENGINE, _UNLIKELY_ENGINE = 2, 3
 
 FindLayers = Callable[[Candidate], Sequence[str]]
 """It names the layers at which a candidate's error enters."""
@@ -21,6 +24,7 @@ FindLayers = Callable[[Candidate], Sequence[str]]
 class Search:
     def __init__(self, space: Space, bounds: Bounds, find_layers: FindLayers) -> None:
         self._space, self._bounds, self._find_layers = space, bounds, find_layers
+        self._rules = space.rules
         self.starts = space.starts(small=bounds.latency is not None or bounds.memory is not None)
         self.screened: dict[str, Candidate] = {}
         self._sensitive_layers: dict[object, Sequence[str]] = {}
@@ -37,7 +41,9 @@ class Search:
     @property
     def fp32(self) -> Measurement | None:
         """A valid measurement whose `top1` the others are held against."""
-        exact = (c for c in self.screened.values() if c.option and c.family[1] == "fp32")
+        exact = (
+            c for c in self.screened.values() if c.option and c.measurement.row.precision == "fp32"
+        )
         return next((candidate.measurement for candidate in exact), None)
 
     def record(self, candidates: Sequence[Candidate]) -> None:
@@ -59,15 +65,15 @@ class Search:
 
         What needs no build comes first, so that there is an answer before any build can overrun.
         """
-        untried = group_by(self._new(self.starts), build_of)
-        engines = (c for c in self._promising() if build_of(c.target) >= Build.ENGINE)
-        # A wider engine is seldom the faster one, so it waits unless no other engine is of use.
-        last = untried.pop(Build.WIDE_ENGINE, []) if any(engines) else []
+        untried = group_by(self._new(self.starts), cost := self._rules.build_cost)
+        engines = (c for c in self._promising() if cost(c.target) >= _ENGINE)
+        # The unlikely engines wait, unless no other engine is of use.
+        last = untried.pop(_UNLIKELY_ENGINE, []) if any(engines) else []
         baseline = None if self.screened else self._space.baseline(self.starts[0])
         for build in sorted(untried):
             yield self._new([*untried[build], baseline])
         inside = (c for c in self.screened.values() if self._space.holds(c.target))
-        families = list(group_by(inside, lambda candidate: candidate.family).values())
+        families = list(group_by(inside, self._family_of).values())
         stuck = [family for family in families if not any(c.promising for c in family)]
         bests = fastest_first(_best_of(family) for family in families if family not in stuck)
         repairs = [target for family in stuck for target in self._repairs(family)]
@@ -80,8 +86,11 @@ class Search:
         near = [c for c in ranked if c.speed * _NOISE >= ranked[0].speed][:_FINALISTS]
         safe = [candidate for candidate in ranked if candidate.fits][:1]
         if self._bounds.error is not None or self._bounds.top1_loss is not None:
-            safe += [c for c in ranked if c.family[1] not in QUANTIZED_LIMITS][:1]
+            safe += [c for c in ranked if not self._rules.error_limit(c.target)][:1]
         return list(dict.fromkeys([*near[:1], *safe, *near[1:]]))
+
+    def _family_of(self, candidate: Candidate) -> tuple[object, ...]:
+        return tuple(value_of(candidate.target, key) for key in self._rules.family_keys)
 
     def _promising(self) -> list[Candidate]:
         promising = (candidate for candidate in self.screened.values() if candidate.promising)
@@ -91,7 +100,7 @@ class Search:
         return list({t.name: t for t in targets if t and t.name not in self.screened}.values())
 
     def _could_win(self, candidate: Candidate, keys: Iterable[str]) -> bool:
-        room = _NOISE * math.prod(MAX_GAIN.get(key, _NOISE) for key in set(keys))
+        room = _NOISE * math.prod(self._rules.keys[key].max_gain for key in set(keys))
         return (best := self.best) is None or candidate.speed * room >= best.speed
 
     def _steps(self, start: Candidate) -> list[Target]:
@@ -99,7 +108,7 @@ class Search:
         return [t for _, t in steps] if self._could_win(start, (key for key, _ in steps)) else []
 
     def _repairs(self, family: Sequence[Candidate]) -> Iterator[Target | None]:
-        """Yield what could bring a runtime and precision within the bounds."""
+        """Yield what could bring a family within the bounds."""
         fastest = _fastest(family)
         keys = [key for key, _ in self._space.neighbours(family[0].target)]
         if fastest and not self._could_win(fastest, keys):
@@ -107,33 +116,33 @@ class Search:
         for candidate in family:
             if candidate.too_large:
                 yield self._space.smaller(candidate.target)
-            if candidate.needs_data:  # Dynamic quantization needs no calibration.
-                yield self._space.changed(candidate.target, quantization="dynamic")
+            if candidate.needs_data:
+                yield self._space.changed(candidate.target, **self._rules.uncalibrated)
         if slow := _fastest(candidate for candidate in family if candidate.too_large):
             # A lower latency may be one step away.
-            yield from (t for k, t in self._space.neighbours(slow.target) if k != "batch_size")
-        wrong = [c for c in family if c.inaccurate and c.family[1] in QUANTIZED_LIMITS]
+            steps = self._space.neighbours(slow.target)
+            yield from (target for key, target in steps if key != self._rules.size_key)
+        wrong = [c for c in family if c.inaccurate and self._rules.error_limit(c.target)]
         if wrong:
             yield from self._space.recipes(wrong[0].target)
-            first = _float_layers(wrong[0])
-            chain = [wrong[0], *(c for c in wrong[1:] if _float_layers(c) != first)]
+            first = self._exact_layers(wrong[0])
+            chain = [wrong[0], *(c for c in wrong[1:] if self._exact_layers(c) != first)]
             if len(chain) <= _MAX_REPAIRS:
-                yield self._with_more_in_float(chain[-1])
+                yield self._with_more_exact_layers(chain[-1])
 
-    def _with_more_in_float(self, candidate: Candidate) -> Target | None:
-        kept = _float_layers(candidate)
-        if self._space.changed(candidate.target, float_layers=(*kept, "*")) is None:
+    def _with_more_exact_layers(self, candidate: Candidate) -> Target | None:
+        key, kept = self._rules.layers_key, self._exact_layers(candidate)
+        if self._space.changed(candidate.target, **{key: (*kept, "*")}) is None:
             return None  # The config has chosen the layers itself.
         # Runtimes that are given the same graph share its profile.
-        graph = candidate.family[0] == "pytorch", kept
+        graph = RUNTIMES[candidate.measurement.row.runtime].takes == "module", kept
         if graph not in self._sensitive_layers:
             self._sensitive_layers[graph] = self._find_layers(candidate)
         layers = tuple(dict.fromkeys([*kept, *self._sensitive_layers[graph]]))
-        return self._space.changed(candidate.target, float_layers=layers)
+        return self._space.changed(candidate.target, **{key: layers})
 
-
-def _float_layers(candidate: Candidate) -> tuple[str, ...]:
-    return value_of(candidate.target, "float_layers")
+    def _exact_layers(self, candidate: Candidate) -> tuple[str, ...]:
+        return value_of(candidate.target, self._rules.layers_key) or ()
 
 
 def _fastest(candidates: Iterable[Candidate]) -> Candidate | None:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -10,11 +11,12 @@ from benchmill.config.document import Node
 from benchmill.config.quick import require_data_used, with_data, with_defaults
 from benchmill.deploy.quick import load_argument, read_any_facts, require_loadable
 from benchmill.deploy.tune.rounds import RoundRunner
-from benchmill.deploy.tune.space import Goal, Space, goal_of, inference_targets, value_of
+from benchmill.deploy.tune.space import Goal, Space, goal_of, rules_of, searchable_targets
 from benchmill.deploy.tune.tuner import Tuner
 from benchmill.machine.fingerprint import this_machine
-from benchmill.pipeline.pauses import active_time
 from benchmill.plan.commits import with_commits
+from benchmill.report import terminal
+from benchmill.runner.pauses import active_time
 from benchmill.table.choices import Bounds
 
 
@@ -29,19 +31,16 @@ def start(
 ) -> tuple[Tuner, Goal]:
     if flags and not flags[0].startswith("-"):
         raise ConfigError(f"`tune` takes one model or config, and {flags[0]} is a second")
-    if goal == "throughput":
+    if goal == "throughput":  # Or the config's batch sizes would be dropped as it is read.
         overrides = with_defaults(overrides, {"scenario": "offline"})
     suite, model, _ = load_argument(text, with_data(overrides, data), matrix=False)
-    targets = inference_targets(suite)
+    targets = searchable_targets(suite)
     # With `fresh`, a later round keeps what an earlier one has built.
     suite = suite.model_copy(update={"targets": tuple(targets), "fresh_since": time.time()})
     require_data_used(suite, data)
-    spec, say = targets[0].instance.spec, partial(print, flush=True)
-    if bounds.top1_loss is not None:
-        if spec.random_weights:
-            raise ConfigError(f"--max-top1-loss needs trained weights, and {spec.name} has none")
-        if not (value_of(targets[0], "data_dir") or value_of(targets[0], "data_file")):
-            raise ConfigError("--max-top1-loss needs labelled samples; give them with --data")
+    spec, say = targets[0].instance.spec, partial(terminal.say, terminal.console())
+    if problem := rules_of(targets[0]).bounds_problem(targets[0], asdict(bounds)):
+        raise ConfigError(problem)
 
     suite = with_commits(suite)
     facts = read_any_facts(require_loadable(suite, model, seconds=deadline - active_time()))

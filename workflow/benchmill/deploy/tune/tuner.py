@@ -16,11 +16,11 @@ from benchmill.deploy.tune.candidates import (
 )
 from benchmill.deploy.tune.rounds import RoundRunner
 from benchmill.deploy.tune.search import Search
-from benchmill.deploy.tune.space import QUANTIZED_LIMITS, Space, value_of
-from benchmill.pipeline.pauses import active_time
+from benchmill.deploy.tune.space import Space
 from benchmill.plan.bounds import format_duration
 from benchmill.results.csvfile import ResultsError
 from benchmill.results.status import TargetError
+from benchmill.runner.pauses import active_time
 from benchmill.spec.target import Target
 from benchmill.table.choices import Advice, Bounds, advise, data_note
 from benchmill.table.measurements import pluralize
@@ -161,7 +161,7 @@ class Tuner:
         if fastest := baseline_among(screened.values()):
             baselines.insert(0, fastest.target)
         effort = {"repeats": repeats}
-        prepared = (self._prepared(t, "second", effort) for t in (*baselines, *finalists))
+        prepared = (self._prepared(t, effort, final=True) for t in (*baselines, *finalists))
         return list({target.name: target for target in prepared}.values())
 
     def _choose(self, finalists: list[Candidate]) -> TuneResult:
@@ -205,15 +205,14 @@ class Tuner:
         return [reference.target, *targets] if reference else list(targets)
 
     def _for_screening(self, targets: Sequence[Target]) -> list[Target]:
-        return [self._prepared(target, "first", _SCREENING) for target in targets]
+        return [self._prepared(target, _SCREENING, final=False) for target in targets]
 
-    def _prepared(self, target: Target, half: str, effort: dict[str, Any]) -> Target:
+    def _prepared(self, target: Target, effort: dict[str, Any], final: bool) -> Target:
         """Give a target its effort, and its half of the user's or the built-in samples."""
         # An error that the user allows must not make it `invalid`; a smaller one is only a bound.
-        limit = QUANTIZED_LIMITS.get(value_of(target, "precision"), math.inf)
-        if (self._bounds.error or 0) > limit:
+        if (self._bounds.error or 0) > (self._space.rules.error_limit(target) or math.inf):
             effort = effort | {"max_error": self._bounds.error}
-        settings = target.settings.model_copy(update={"scored_half": half})
+        settings = target.settings.model_copy(update=self._space.rules.halves[final])
         update = {"effort": target.effort.model_copy(update=effort), "settings": settings}
         return target.model_copy(update=update)
 

@@ -85,6 +85,7 @@ class OrtSession:
         self._request = request
         self._provider = _CPU if request.device.place.type == "cpu" else _CUDA
         self._graph = graph_for(request)
+        self._seen: tuple[list[_Kernel], Counter[str]] | None = None
         # Torch only stages inputs here, and its idle threads would spin against ONNX Runtime's.
         torch.set_num_threads(1)
         self._session = shared or self._open(self._options(), request.settings.cuda_graph)
@@ -132,9 +133,15 @@ class OrtSession:
         if self._provider == _CUDA and not os.environ.items() >= PROFILE_ENV.items():
             return []
         self._close()
-        events = self._profiled_calls(self._options(), 1 + calls)
+        # In fp32 on a CPU, `inspect` needs no kernel's FLOPs, and so no session of its own.
+        enough = self._provider == _CPU and self._request.settings.precision == "fp32"
+        events, layouts = self._profiled_calls(self._options(), 1 + calls, with_layouts=enough)
         warm_up = min((x for x in events if x["name"] == "model_run"), key=lambda x: x["ts"])
-        timed = [x for x in events if x["ts"] >= warm_up["ts"] + warm_up["dur"]]
+        timed_from = warm_up["ts"] + warm_up["dur"]
+        timed = [x for x in events if x["ts"] >= timed_from]
+        if enough:
+            first = (x["args"] for x in events if _is_kernel(x) and x["ts"] < timed_from)
+            self._seen = [_kernel(x, weighed=False) for x in first], layouts
         return with_layer_names(_kernel_times(timed, calls), self._graph)
 
     def inspect(self) -> Findings:
@@ -142,7 +149,7 @@ class OrtSession:
         options = self._provider_options
         self._close()
         with _attention_log(request.job.scratch / f"attention-{os.getpid()}") as log:
-            kernels, layouts = self._profile()
+            kernels, layouts = self._seen or self._profile()
         # On a GPU the operator falls back on separate matmuls, as for a short sequence in fp32.
         unfused = log.read_text(errors="replace").count("SdpaKernel=MATH")
         attention = (k for k in kernels if k.operator.endswith("Attention"))
@@ -296,27 +303,29 @@ class OrtSession:
         options = self._options()
         # The profile leaves out the shapes of packed weights.
         options.add_session_config_entry("session.disable_prepacking", "1")
+        events, layouts = self._profiled_calls(options, 1, with_layouts=True)
+        return [_kernel(event["args"]) for event in events if _is_kernel(event)], layouts
+
+    def _profiled_calls(
+        self, options: ort.SessionOptions, calls: int, with_layouts: bool
+    ) -> tuple[list[dict[str, Any]], Counter[str]]:
         optimized = self._request.job.scratch / f"optimized-{os.getpid()}.onnx"
-        weights = optimized.with_suffix(".data")
+        weights, facts = optimized.with_suffix(".data"), self._request.facts
         # Saving the graph writes all of its weights, which a transformer's one Conv is not worth.
-        if self._request.facts.convolution_flops > self._request.facts.flops * _MIN_CONV_SHARE:
+        if saved := with_layouts and facts.convolution_flops > facts.flops * _MIN_CONV_SHARE:
             options.optimized_model_filepath = str(optimized)
             options.add_session_config_entry(
                 "session.optimized_model_external_initializers_file_name", weights.name
             )
-        events = self._profiled_calls(options, 1)
-        weights.unlink(missing_ok=True)
-        kernels = [_kernel(x["args"]) for x in events if x["name"].endswith("_kernel_time")]
-        return kernels, _conv_layouts(optimized) if optimized.exists() else Counter()
-
-    def _profiled_calls(self, options: ort.SessionOptions, calls: int) -> list[dict[str, Any]]:
         options.enable_profiling = True
         options.profile_file_prefix = str(self._request.job.scratch / f"profile-{os.getpid()}")
         session = self._open(options, cuda_graph=False)  # A replay runs no node.
         binding = self._bind(session)
         for _ in range(calls):
             session.run_with_iobinding(binding)
-        return json.loads(Path(session.end_profiling()).read_text())
+        weights.unlink(missing_ok=True)
+        events = json.loads(Path(session.end_profiling()).read_text())
+        return events, _conv_layouts(optimized) if saved else Counter()
 
 
 @contextmanager
@@ -339,7 +348,7 @@ def _kernel_times(events: list[dict[str, Any]], calls: int) -> Iterator[LayerTim
     for event in events:
         name, operator = event["name"], event.get("args", {}).get("op_name")
         # The time of a branch or a loop is that of the kernels inside it.
-        if name.endswith("_kernel_time") and operator not in ("If", "Loop", "Scan"):
+        if _is_kernel(event) and operator not in ("If", "Loop", "Scan"):
             totals[name.removesuffix("_kernel_time"), operator] += event["dur"]
     for (name, operator), microseconds in (+totals).items():
         yield LayerTime(layer=name, operator=operator, ms=microseconds / 1e3 / calls)
@@ -355,17 +364,22 @@ def _conv_layouts(path: Path) -> Counter[str]:
     return layouts
 
 
+def _is_kernel(event: dict[str, Any]) -> bool:
+    return event["name"].endswith("_kernel_time")
+
+
 def _element_type(value: Any) -> str:
     return value.type.removeprefix("tensor(").removesuffix(")")
 
 
-def _kernel(event: dict[str, Any]) -> _Kernel:
+def _kernel(event: dict[str, Any], weighed: bool = True) -> _Kernel:
     inputs, outputs = (
         [pair for typed in event[side] for pair in typed.items()]
         for side in ("input_type_shape", "output_type_shape")
     )
     output = outputs[0][1] if outputs else []
-    flops = operator_flops(event["op_name"], [shape for _, shape in inputs], output)
+    shapes = [shape for _, shape in inputs]
+    flops = operator_flops(event["op_name"], shapes, output) if weighed else 0
     types = {kind for kind, _ in inputs[:2]}
     return _Kernel(event["op_name"], event["provider"], types, flops, math.prod(output))
 

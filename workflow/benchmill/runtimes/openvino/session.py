@@ -23,7 +23,7 @@ _TYPES = {"fp32": "f32", "fp16": "f16", "bf16": "bf16", "int8": "f32"}
 _INTEGERS = {"i8", "u8"}
 
 
-class _Layer(NamedTuple):
+class _CompiledNode(NamedTuple):
     """A node of the compiled model."""
 
     kind: str
@@ -123,7 +123,7 @@ class OpenVinoSession:
             findings.flags.append("emulated")
         return findings
 
-    def _is_attention(self, layer: _Layer) -> bool:
+    def _is_attention(self, layer: _CompiledNode) -> bool:
         return layer.kind == "ScaledDotProductAttention" or bool(layer.fused & self._softmaxes)
 
     def _bound(self, compiled: Any) -> Any:
@@ -149,12 +149,12 @@ class OpenVinoSession:
         return core.compile_model(model, "CPU", options | more)
 
 
-def _layer(node: Any) -> _Layer:
+def _layer(node: Any) -> _CompiledNode:
     facts = {name: value.astype(str) for name, value in node.get_rt_info().items()}
     kind = facts["layerType"]
     several = kind == "Subgraph" and len(node.inputs()) >= 3
     fused = set(facts["originalLayersNames"].split(",") if several else ())
-    return _Layer(kind, facts["runtimePrecision"], _flops(kind, node), fused)
+    return _CompiledNode(kind, facts["runtimePrecision"], _flops(kind, node), fused)
 
 
 def _flops(kind: str, node: Any) -> int:

@@ -12,7 +12,7 @@ from statistics import median
 from typing import Any
 
 from benchmill.results.status import Skipped, TargetError
-from benchmill.runtimes.relations import BATCHED, RESNET_ON_GPU, Relation, Side, on_gpu
+from benchmill.runtimes.relations import BATCHED, RESNET_ON_GPU, Relation, TimedSide, on_gpu
 from benchmill.spec.jobs import MeasureJob
 
 # NVIDIA's packages and containers put it here, and not always on the PATH.
@@ -27,7 +27,7 @@ def relations(device: str) -> Iterator[Relation]:
     source = "NVIDIA's published layer times of ResNet-18 on an A100 give 1.5"
     int8 = engine.using(precision="int8")
     yield Relation("tensorrt int8 over fp16", int8, engine, 1.2, math.inf, source)
-    ours, trtexec = Side(engine.keys, "events"), Side(engine.keys, "vendor")
+    ours, trtexec = TimedSide(engine.keys, "events"), TimedSide(engine.keys, "vendor")
     source = "both replay one engine between CUDA events"
     yield Relation("tensorrt our time over trtexec", ours, trtexec, 0.97, 1.03, source)
 

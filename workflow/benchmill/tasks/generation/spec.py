@@ -17,6 +17,7 @@ from benchmill.runtimes.registry import (
     ranked_runtimes,
     runtimes_with,
 )
+from benchmill.spec.calls import CallSize
 from benchmill.spec.model import Columns, ModelInstance, ModelSpec
 from benchmill.spec.settings import Effort
 from benchmill.spec.task import Artifacts, Builder, Contradiction, Display, Task
@@ -221,6 +222,10 @@ class GenerationSettings(Task):
             or ("a CUDA graph needs a GPU" if device == "cpu" and self.cuda_graph is True else None)
             or lacks_precision(self.precision, device, gpu)
         )
+
+    def call_size(self) -> CallSize:
+        tokens = self.prompt_tokens, self.output_tokens
+        return CallSize(self.batch_size, *tokens, compiled=self.compile)
 
     def weight_bytes(self, parameters: int) -> int:
         """A model is loaded in 16 bits before it is quantized."""

@@ -34,7 +34,7 @@ def run_round(turn: Round) -> dict[str, CaseSamples]:
     service_ns, case.series, case.energy = case.series["calls"].values, {}, None
     start = time.perf_counter()
     try:
-        with pulsing(turn.job, loaded.loop) as loop:
+        with pulsing(turn.job, loaded.loop) as loop, loaded.loop.mode():
             case.rate, latencies = _serve(turn, loop, service_ns, case.trials)
         case.series = {"calls": Series.of(latencies)}
     except _NoRate as error:

@@ -11,9 +11,7 @@ from benchmill.models.padding import Masks, masked
 from benchmill.models.tensors import Tensors
 from benchmill.results.status import Invalid
 from benchmill.tasks.inference.parts import Part, find_parts, varying_axes
-
-# Relative L2 error. bf16 has three bits fewer than fp16.
-LIMITS = {"fp32": 1e-4, "tf32": 2e-2, "fp16": 2e-2, "bf16": 0.1, "int8": 0.15, "fp8": 0.25}
+from benchmill.tasks.inference.spec import LIMITS
 
 
 class Worst(NamedTuple):
@@ -28,7 +26,7 @@ Sums = dict[Part, torch.Tensor]
 """A row for each sample: the squared error, the squared reference and the squared output."""
 
 
-class Comparison:
+class OutputCheck:
     """Compares outputs with one reference, part by part and over many batches."""
 
     def __init__(self, references: Sequence[Tensors], batch: int, exact: bool) -> None:

@@ -15,7 +15,7 @@ from benchmill.models.padding import answer_masks
 from benchmill.models.taps import Tap
 from benchmill.models.tensors import Tensors
 from benchmill.results.profile import LayerError
-from benchmill.tasks.inference.fidelity import Comparison, Sums
+from benchmill.tasks.inference.fidelity import OutputCheck, Sums
 
 # Below this, a layer differs only by the order of fp32 sums.
 _MIN_OWN_ERROR = 1e-5
@@ -31,7 +31,7 @@ def errors_by_layer(
     rounded: Tap,
     batches: Sequence[Tensors],
     size: int,
-    comparison: Comparison,
+    comparison: OutputCheck,
     facts: Facts,
     unclipped: Collection[str] = (),
 ) -> tuple[list[LayerError], float]:

@@ -1,11 +1,13 @@
 """What `benchmill profile` finds out about an inference target."""
 
+from __future__ import annotations
+
 import json
 import math
 from collections.abc import Collection
 from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from benchmill.models import store
 from benchmill.models.taps import ModuleTap, ProgramTap, Tap
@@ -16,8 +18,10 @@ from benchmill.runtimes.session import Request
 from benchmill.spec.jobs import GRAPH_FILE, JOB_FILE, ExportJob, QuantizeJob, read_job
 from benchmill.spec.quantization import EIGHT_BIT
 from benchmill.tasks.inference.layer_errors import blame, errors_by_layer
-from benchmill.tasks.inference.run import Inference
 from benchmill.tasks.inference.spec import InferenceSettings
+
+if TYPE_CHECKING:
+    from benchmill.tasks.inference.run import Inference
 
 _TIMED_CALLS = 10
 # Errors by layer are taken on this many samples: those on which the target is furthest off.

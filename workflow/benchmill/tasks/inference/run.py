@@ -32,8 +32,9 @@ from benchmill.runtimes.shares import require_share
 from benchmill.spec.jobs import MeasureJob
 from benchmill.spec.quantization import EIGHT_BIT
 from benchmill.tasks.inference.boundary import Feeder
-from benchmill.tasks.inference.fidelity import Comparison, Sums, Worst, limit_of
+from benchmill.tasks.inference.fidelity import OutputCheck, Sums, Worst, limit_of
 from benchmill.tasks.inference.parts import Part
+from benchmill.tasks.inference.profiling import profile_of
 from benchmill.tasks.inference.scoring import Scores
 from benchmill.tasks.inference.spec import InferenceSettings
 from benchmill.tasks.inference.verdict import reason_for
@@ -96,7 +97,7 @@ class Inference:
         coarsest = "int8" if is_fake_int8(job.model.instance.spec) else settings.precision
         self.limit = job.target.effort.max_error or limit_of(coarsest)
         self.reference = reference = Reference(job.model, settings.batch_size, samples_of(job))
-        self.comparison = Comparison(
+        self.comparison = OutputCheck(
             reference.distinct_outputs(), reference.computed_at, settings.precision == "fp32"
         )
         if (shapes_vary := self.comparison.shapes_vary) and settings.cuda_graph is True:
@@ -155,7 +156,7 @@ class Inference:
         self._feeders.append(feeder)
         stopwatch = feeder.stopwatch or device.stopwatch()
         after = partial(self.after, stream)
-        return Loop(feeder.call, feeder.stage, after, device.synchronize, stopwatch)
+        return Loop(feeder.call, feeder.stage, after, device.synchronize, stopwatch, mode=self.mode)
 
     def begin(self) -> None:
         pass
@@ -231,8 +232,9 @@ class Inference:
         if settings.precision in EIGHT_BIT:
             share = findings.metrics.get(f"{settings.precision}_share")
             if share is None or share < _PARTIAL_SHARE:
-                fault = "unverified" if share is None else "partial"
-                findings.flags.append(f"{fault}-{settings.precision}")
+                findings.flags.append(
+                    "unverified-precision" if share is None else "partly-quantized"
+                )
             static = job.graph and settings.quantization == "static"
             if getattr(self._session, "calibrated", static) and real is None:
                 findings.flags.append("random-calibration")
@@ -347,7 +349,7 @@ class Inference:
             raise Invalid(f"{spec.name} gives NaN or infinity in fp32, so nothing can be checked")
         if reference.reruns:
             note = f"two fp32 runs of {spec.name} on one input differ by {self._noise():.3g}"
-            return Findings(flags=["random-output"], notes=[note])
+            return Findings(flags=["weak-check"], notes=[note])
         first = reference.outputs(0)
         if any(self.error(first, number) >= _MIN_REACTION for number in range(1, BATCHES)):
             return Findings()
@@ -380,8 +382,6 @@ def load(job: MeasureJob, device: Device, threads: int) -> Inference:
 
 
 def profile(job: MeasureJob, gpu: Gpu | None, threads: int) -> Profile:
-    from benchmill.tasks.inference.profiling import profile_of  # It imports this module.
-
     os.environ.update(getattr(_backend(job), "PROFILE_ENV", {}))
     _ensure_reference(job)
     return profile_of(Inference(job, open_device(gpu), threads))

@@ -10,7 +10,7 @@ from benchmill.models.store import Facts
 from benchmill.models.tensors import Tensors
 from benchmill.results.samples import Findings
 from benchmill.results.status import TargetError
-from benchmill.spec.model import Dataset, ImageData
+from benchmill.spec.model import Dataset
 
 # An output with such a name is a vector of features, whose largest value predicts nothing.
 _FEATURES = ("hidden", "embed", "pool", "feature")
@@ -81,7 +81,7 @@ class Scores:
         pairs = zip(guesses, self._labels, strict=True)
         hits = [guess == label for guess, label in pairs if label is not None]
         findings.metrics["top1"] = 100 * sum(hits) / len(hits)
-        kind = "images" if isinstance(self._data, ImageData) else "samples"
+        kind = "images" if self._data and self._data.is_images else "samples"
         findings.evidence[f"top1_{kind}"] = len(hits)
         return findings
 

@@ -12,6 +12,7 @@ from benchmill.runtimes.registry import (
     lacks_precision,
     runtimes_with,
 )
+from benchmill.spec.calls import CallSize
 from benchmill.spec.metrics import standard
 from benchmill.spec.model import Columns, ModelInstance, ModelSpec
 from benchmill.spec.quantization import EIGHT_BIT, Calibrator, Method, Quantization
@@ -19,8 +20,10 @@ from benchmill.spec.task import Artifacts, Builder, Contradiction, Display
 from benchmill.spec.values import Count, DeviceKind, Gpu, Name, Positive
 from benchmill.tasks.data_dir import check_class_folders
 from benchmill.tasks.inference.data_file import check_data_file
-from benchmill.tasks.model import MODEL_METRICS, Exportable, fixed_batch
+from benchmill.tasks.model import MODEL_METRICS, ModelTask, fixed_batch
 
+# Relative L2 error. bf16 has three bits fewer than fp16.
+LIMITS = {"fp32": 1e-4, "tf32": 2e-2, "fp16": 2e-2, "bf16": 0.1, "int8": 0.15, "fp8": 0.25}
 _RUNTIME_KEYS = {"compile", "deterministic", "memory_format", "optimization", "quantization"}
 _COLUMN_KEYS = ("text_column", "pair_column", "label_column")
 _SMOKE_CALIBRATION_SAMPLES = 2
@@ -34,7 +37,7 @@ else:
     RuntimeName = Literal[tuple(RUNTIMES.usable)]
 
 
-class InferenceSettings(Exportable):
+class InferenceSettings(ModelTask):
     task: Literal["inference"] = "inference"
     runtime: RuntimeName = BASELINE
     """What runs the model. A model that is given as ONNX runs on `onnxruntime` by default."""
@@ -92,7 +95,8 @@ class InferenceSettings(Exportable):
         "scored_half", "streams",
     )  # fmt: skip
     list_keys = ("float_layers",)
-    has_profile = True
+    has_profile = deployable = True
+    search_rules = "benchmill.tasks.inference.search:InferenceSearch"
     unused_errors: ClassVar[dict[str, str]] = {
         **{
             key: f"it is for runtime: {runtimes_with(key)}"
@@ -169,6 +173,10 @@ class InferenceSettings(Exportable):
         calibration = {"calibration_samples": _SMOKE_CALIBRATION_SAMPLES} if real else {}
         return super().smoke_values(model) | calibration
 
+    def call_size(self) -> CallSize:
+        bound = self.max_latency if self.scenario == "server" else None
+        return CallSize(self.batch_size, max_latency=bound, compiled=self.compile)
+
     @property
     def obeys_budget(self) -> bool:
         return self.scenario != "server"
@@ -235,8 +243,8 @@ class InferenceSettings(Exportable):
 
     def artifacts(self, builder: Builder, smoke: bool, skipped: bool) -> Artifacts:
         samples = self.calibration_samples
-        images = builder.images(self.data_dir, samples) if self.data_dir else None
-        file = builder.data_file(self.data_file, samples) if self.data_file else None
+        images = builder.dataset(self.data_dir, samples) if self.data_dir else None
+        file = builder.dataset(self.data_file, samples) if self.data_file else None
         half = {"half": self.scored_half}
         scored = images and images.model_copy(update=half), file and file.model_copy(update=half)
         if skipped or (takes := RUNTIMES[self.runtime].takes) == "module":

@@ -35,7 +35,7 @@ _BLOCK = 50
 _SECONDS_BETWEEN_LINES = 10
 
 
-class Progress(BaseModel):
+class _EpochsDone(BaseModel):
     """All that finished epochs have measured. It is saved with the weights."""
 
     curve: list[dict[str, float]] = Field(default_factory=list)
@@ -87,14 +87,14 @@ class Epochs:
         self._training, self._loop, self._settings = training, loop, settings
         self._epochs = settings.epochs or 1
         self._warmup = _WARMUP_STEPS if effort.warmup_steps is None else effort.warmup_steps
-        self._progress = Progress()
+        self._progress = _EpochsDone()
         self._said = time.monotonic()
 
-    def run(self, checkpoint: Path | None) -> Progress:
+    def run(self, checkpoint: Path | None) -> _EpochsDone:
         if checkpoint and checkpoint.exists():
             state = torch.load(checkpoint, map_location="cpu", weights_only=True)
             self._training.restore(state)
-            self._progress = Progress.model_validate_json(state["progress"])
+            self._progress = _EpochsDone.model_validate_json(state["progress"])
             self._progress.resumed_after.append(len(self._progress.curve))
             self._say("is in the checkpoint; going on from there", done=True)
         progress, validation = self._progress, self._training.validation

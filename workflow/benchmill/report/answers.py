@@ -1,3 +1,0 @@
-from benchmill.report.advice import speed_text as evidence_of
-
-__all__ = ["evidence_of"]
