@@ -202,3 +202,13 @@ def test_each_precision_has_a_floor_well_under_the_peak(name):
     shares = {f.when["precision"]: f.min / peak.tflops[f.when["precision"]] for f in floors}
     assert shares.keys() == peak.tflops.keys()
     assert all(0.24 < share < 0.7 for share in shares.values())
+
+
+@pytest.mark.parametrize(
+    ("value", "warned"), [(510, True), (490, True), (700, False), (300, False)]
+)
+def test_noise_is_named_only_where_it_reaches_across_a_floor(tmp_path, value, warned):
+    marks = {"builtin_floors": False, "floors": [{"task": "matmul", "metric": "flops", "min": 500}]}
+    (config := tmp_path / "marks.yaml").write_text(yaml.safe_dump({"pass_marks": marks}))
+    done = command("fleet", saved(tmp_path, gpus("a", value, spread=0.1)), "--pass-marks", config)
+    assert (done.exit_code, "noise could put" in done.stderr) == (value < 500, warned)

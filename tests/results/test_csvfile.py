@@ -1,5 +1,6 @@
 import csv
 import os
+import re
 import subprocess
 import sys
 
@@ -9,6 +10,8 @@ import benchmill
 from benchmill.results.csvfile import read_rows, write_rows
 from benchmill.results.files import atomic
 from benchmill.results.rows import COLUMNS, Row
+from benchmill.spec.cases import CaseKind
+from tests.support import ROOT
 
 
 def row(**columns):
@@ -63,3 +66,19 @@ def test_an_ascii_locale_prints_any_name(tmp_path):
     command = [sys.executable, "-m", "benchmill", "compare", tmp_path, tmp_path, "--csv"]
     ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
     assert "nœud".encode() in subprocess.check_output(command, env=os.environ | ascii_only)
+
+
+def test_a_row_gives_its_facts_typed():
+    shared = row(node="a;b", device="cuda:0;cuda:3", case="from=a to=b", flags="smoke;retried")
+    assert (shared.nodes, shared.gpu_numbers, shared.device_ids) == (("a", "b"), (0, 3), ())
+    assert (shared.kind, shared.point) == (CaseKind.LINK, {"from": "a", "to": "b"})
+    assert shared.flagged(["noisy"]).flag_names == ("noisy", "retried", "smoke")
+    kinds = [row(case=case).kind for case in ("", "epoch=2", "check=ecc", "bytes=8 epoch=2")]
+    assert kinds == [CaseKind.WHOLE, CaseKind.EPOCH, CaseKind.CHECK, CaseKind.POINT]
+    assert [row(metric=x, reason="against t").baseline for x in ("speedup", "xids")] == ["t", ""]
+
+
+def test_only_one_module_parses_a_cell():
+    parsing = r"""(split|count)\(";"\)|";" (not )?in |startswith\("(epoch=|check=|from=|against )"""
+    files = (ROOT / "workflow").rglob("*.py")
+    assert [path.name for path in files if re.search(parsing, path.read_text())] == ["cells.py"]

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from benchmill.results.cells import baseline_cell
 from benchmill.results.rows import Row
+from benchmill.runtimes.registry import BASELINE
 from benchmill.table.measurements import Measurement, group, group_by, median_devices
 from benchmill.table.ratios import baseline_of, group_of, paired_ratio
 
@@ -18,7 +19,7 @@ def plain(measurements: Iterable[Measurement]) -> list[Measurement]:
         m for m in measurements if m.ok and m.row.precision == "fp32"
         if not m.settings.get("compile")
     ]  # fmt: skip
-    return [m for m in fp32 if m.row.runtime == "pytorch"] or fp32
+    return [m for m in fp32 if m.row.runtime == BASELINE] or fp32
 
 
 def can_replace(baseline: Measurement, m: Measurement) -> bool:
