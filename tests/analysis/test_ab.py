@@ -1,12 +1,17 @@
 """The verdicts of paired rounds, on simulated timings whose truth is known."""
 
 import math
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from benchmill.regress.ab import _rule
 from benchmill.regress.verdicts import MIN_ROUNDS, judge
 from benchmill.results.samples import CaseSamples, Paired, Series
+from benchmill.runner.turns import Member
+from benchmill.spec.settings import Effort
 from benchmill.summary.paired import sequential_half_width, sequential_p_value
 
 
@@ -57,3 +62,14 @@ def test_the_interval_holds_however_often_it_is_looked_at():
     assert 5 < missed < 50
     edge = trials[0].mean() + sequential_half_width(trials[0], 0.05)
     assert sequential_p_value(trials[0], edge) == pytest.approx(0.05)
+
+
+def test_the_budget_never_ends_it_before_there_is_an_interval():
+    def reason(count):
+        job = SimpleNamespace(target=SimpleNamespace(effort=Effort(budget=1)), folder=Path())
+        both = [Member(job), Member(job)]
+        for member in both:
+            member.rounds, member.seconds, member.pairs = count, 100, {"cpu|": rounds(count)}
+        return set(_rule(both, 0.05, 1, both).values())
+
+    assert (reason(MIN_ROUNDS - 1), reason(MIN_ROUNDS)) == (set(), {"budget"})

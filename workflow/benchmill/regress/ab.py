@@ -32,7 +32,6 @@ from benchmill.spec.target import Suite, Target
 from benchmill.spec.values import portable
 from benchmill.table.measurements import Measurement, group, list_text
 from benchmill.table.sources import Source
-from benchmill.timing.stopping import MIN_REPEATS
 
 _PROFILE = "benchmill.runner.profile:profile"
 _SHARED_CODE = ("results", "runner", "spec", "timing")
@@ -193,11 +192,12 @@ def _rule(
         reason = "no-case"
     elif effort.repeats != "auto":
         reason = "repeats" if rounds >= effort.repeats else ""
-    elif rounds >= MIN_REPEATS and spent * (rounds + 1) / rounds > effort.budget:
+    elif rounds < ab.MIN_ROUNDS:
+        reason = ""  # Fewer could catch nothing, so the budget does not end them.
+    elif spent * (rounds + 1) / rounds > effort.budget:
         reason = "budget"
-    elif rounds >= ab.MIN_ROUNDS:
-        settled = all(each.settled for each in _judgements(both, margin, tests).values())
-        reason = "settled" if settled else ""
+    elif all(each.settled for each in _judgements(both, margin, tests).values()):
+        reason = "settled"
     return dict.fromkeys(waiting, reason) if reason else {}
 
 
