@@ -1,3 +1,5 @@
+from itertools import cycle
+
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -19,6 +21,21 @@ def test_a_product_is_two_m_n_k(tmp_path, precision):
     )
     assert figures["output_error"] <= LIMITS[precision] / 3
     assert {(row.precision, row.repeats) for row in rows} == {(precision, 2)}
+
+
+@pytest.mark.parametrize(
+    ("seconds", "library"), [((2, 1), "oneDNN"), ((1, 2), "BLAS"), ((1.05, 1), "BLAS")]
+)
+def test_a_cpus_matmul_runs_on_its_fastest_library(tmp_path, monkeypatch, seconds, library):
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    times = cycle(seconds)
+    monkeypatch.setattr("benchmill.tasks.matmul.run.timeit", lambda call, number: next(times))
+    ((_, operation),) = operations(tmp_path, task="matmul", m=24, n=40, k=56)
+    with torch.profiler.profile() as profile:
+        assert operation.check() < LIMITS["fp32"] / 3
+    ran_onednn = any("mkldnn" in event.name for event in profile.events())
+    assert (operation.findings.evidence["library"], ran_onednn) == (library, library == "oneDNN")
 
 
 def test_the_check_sees_one_wrong_element_and_tf32_under_fp32s_name():

@@ -1,7 +1,8 @@
 """Open a report in headless Chromium: python -m tests.report.browse REPORT.html [options]
 
 It tries the first table's filter and sorting, and prints what it saw as JSON. With --picture it
-saves the first screen instead, as for the README.
+saves the first screen instead, as for the README. With --fit it lists what is cut off in these
+reports at 1280 and at 390 pixels, and with --picture too it saves each whole page beside it.
 """
 
 import argparse
@@ -16,6 +17,19 @@ _CHARTS = """charts => charts.map(chart => ({
     marks: chart.querySelectorAll(".point, .js-line, .hm image").length,
     spills: chart.querySelector("svg").clientWidth > chart.clientWidth + 1,
 }))"""
+_CUT_OFF = """() => {
+    const within = (inner, outer) => ["left", "top"].every(side => inner[side] >= outer[side] - 1)
+        && ["right", "bottom"].every(side => inner[side] <= outer[side] + 1);
+    const box = element => element.getBoundingClientRect();
+    const wide = [...document.querySelectorAll("html, .scroll, article, figure, pre, dl")]
+        .filter(element => element.scrollWidth > element.clientWidth + 1);
+    if (innerWidth > 1000) wide.push(...document.querySelectorAll(".stacked"));
+    const clipped = [...document.querySelectorAll(".chart text")]
+        .filter(text => box(text).width && !within(box(text), box(text.closest("svg"))));
+    const place = element => element.closest("section")?.id;
+    return [...wide, ...clipped].map(x => `${place(x)} ${x.tagName} ${x.textContent.slice(0, 60)}`);
+}"""
+_NEXT_FRAMES = "() => new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
 _INK = "() => document.querySelector('.chart .xtick text').style.fill"
 
 
@@ -50,11 +64,27 @@ def explore(page, word):
     return seen
 
 
+def cut_off(page, reports, pictures):
+    found = {}
+    for report in reports:
+        page.goto(report.resolve().as_uri())
+        for width in (1280, 390):
+            page.set_viewport_size({"width": width, "height": 900})
+            page.evaluate(_NEXT_FRAMES)
+            wait_for_charts(page)
+            if pictures:
+                page.screenshot(path=report.with_name(f"{width}.png"), full_page=True)
+            found[f"{report.parent.name} at {width}"] = page.evaluate(_CUT_OFF)
+        page.set_viewport_size({"width": 1280, "height": 900})
+    return {"cut off": found}
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("report", type=Path)
     parser.add_argument("--filter", default="")
     parser.add_argument("--picture", type=Path)
+    parser.add_argument("--fit", type=Path, nargs="+", default=[])
     parser.add_argument("--height", type=int, default=900)
     parser.add_argument("--dark", action="store_true")
     options = parser.parse_args()
@@ -74,6 +104,7 @@ def main():
         if options.picture:
             page.screenshot(path=options.picture)
         seen = {} if options.picture else explore(page, options.filter)
+        seen |= cut_off(page, options.fit, options.picture)
         browser.close()
     print(json.dumps(seen | {"errors": errors, "requests": requests}))
 

@@ -81,6 +81,23 @@ def workstation(folder, models=("resnet50", "bert-base", "vit-b16"), more=(), se
     return rows
 
 
+def demo(folder):
+    """The demo's targets on a CPU, with random weights and a few flags."""
+    inventor = Inventor(device_name="AMD EPYC 9B45 128-Core Processor")
+    rows = [*inventor.inference(72, ["resnet50", "bert-base"]), *inventor.hardware()]
+    rows = [row for row in rows if row.runtime != "tensorrt" and row.batch_size != 64]
+    rows = [row for row in rows if row.precision in ("fp32", "int8")]
+    rows += [row for row in inventor.training() if row.ranks == 1 and row.precision == "tf32"]
+    for row in rows:
+        row.device, row.device_id = "cpu", ""
+        if row.model:
+            sizes = {"seq_len": 128} if row.model == "bert-base" else {"image_size": 224}
+            layout = {"memory_format": "channels_last"} if row.model == "resnet50" else {}
+            row.params = json.dumps({"weights": "random"} | sizes | layout)
+            row.flags = "partly-quantized;noisy" if row.precision == "int8" else ""
+    save(folder, rows)
+
+
 def troubled_fleet(folder, nodes):
     """node2 has a slow GPU, node3 lacks one, and the last node is down."""
     inventor = Inventor()

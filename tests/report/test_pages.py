@@ -13,7 +13,7 @@ from benchmill.report.charts.roofline import intensity
 from benchmill.results.run import read_run
 from benchmill.table.measurements import group
 from tests.analysis.made import command, ended, figure, saved
-from tests.report.examples import NASTY, nasty_rows, save, troubled_fleet, workstation
+from tests.report.examples import NASTY, demo, nasty_rows, save, troubled_fleet, workstation
 
 
 class Page(HTMLParser):
@@ -74,6 +74,39 @@ def test_the_findings_and_their_evidence(tmp_path):
     assert bars["error_x"]["array"] == pytest.approx(
         [rows[2].ci_high - 2, rows[0].ci_high - 8], 1e-3
     )
+
+
+def test_the_first_screen_has_every_setting_the_accuracy_and_the_weights(tmp_path):
+    demo(tmp_path)
+    first = report(tmp_path).text.partition("All metrics")[0]
+    assert "onnxruntime int8, batch 8, memory_format=channels_last" in first
+    assert first.count("times as fast as pytorch fp32, batch 8") == 2
+    assert first.count("output error against fp32") == 2
+    assert first.count("Its weights are random") == 3
+    assert "`" not in first
+
+
+def test_a_training_choice_names_the_setting_that_made_it_fastest(tmp_path):
+    shared = {"task": "training", "model": "m", "precision": "amp-bf16", "batch_size": 8}
+    rows = [figure("a", 1301, **shared), figure("b", 2349, params='{"compile": true}', **shared)]
+    page = report(saved(tmp_path, rows).parent)
+    assert "**m training: amp-bf16, batch 8, compile=true**\n  - 2,349" in page.markdown
+
+
+def test_no_kernel_lies_above_a_measured_roof(tmp_path):
+    kernels = [
+        ("matmul", "size=600", {"flops": 0.2}),
+        ("gemm-shapes", "m=900 n=900 k=900 batch=1 trans=NN", {"flops": 0.4}),
+        ("vector", "size=9", {"flops": 0.003, "bandwidth": 24}),
+    ]
+    shared = {"precision": "fp32", "device": "cpu", "device_name": "EPYC"}
+    rows = [
+        figure(task, value, metric=metric, task=task, case=case, **shared)
+        for task, case, values in kernels
+        for metric, value in (values | {"latency_mean": 1}).items()
+    ]
+    roof, points, _ = report(saved(tmp_path, rows).parent).data["roofline"][0]["data"]
+    assert roof["y"][0] == max(points["y"]) == 0.4
 
 
 def test_a_rehearsal_recommends_nothing(tmp_path):

@@ -109,7 +109,7 @@ def test_a_speedup_has_one_value_wherever_it_is_printed(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("effort", "spread", "flags", "step"),
     [
-        ({}, 0.05, "noisy", "To come closer to ±2%, set budget to 120."),
+        ({}, 0.05, "noisy", "For narrower intervals, set budget to 120."),
         ({"budget": 3, "timeout": 20}, 0.05, "noisy", "set budget to 12 and timeout to 24."),
         ({"repeats": 10}, 0.05, "noisy", "set repeats to 40."),
         ({}, 0.5, "noisy", "This machine is too noisy for ±2%: measure again on an idle one."),
@@ -124,3 +124,8 @@ def test_the_advice_on_noise_is_one_step(tmp_path, capsys, effort, spread, flags
     show_run(tmp_path, rows)
     printed = " ".join(capsys.readouterr().out.split())
     assert step in printed and f"1 target at ±{spread * 0.7154:.1%}" in printed
+
+
+def test_help_shows_a_flag_as_a_flag_and_each_command_whole():
+    assert re.search(r"--csv +Print CSV", command("recommend", "--help").stdout)
+    assert "..." not in command("--help").stdout.partition("Commands:")[2]

@@ -10,18 +10,21 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from benchmill.commands import (
-    ab,
-    configs,
-    fleet,
-    profile,
-    results,
-    rules,
-    running,
-    selftest,
-    shipping,
-    tune,
-)
+from benchmill.runner.startup import importing
+
+with importing():
+    from benchmill.commands import (
+        ab,
+        configs,
+        fleet,
+        profile,
+        results,
+        rules,
+        running,
+        selftest,
+        shipping,
+        tune,
+    )  # fmt: skip
 
 
 class _Commands(TyperGroup):
@@ -37,7 +40,12 @@ class _Commands(TyperGroup):
 
 
 app = typer.Typer(
-    cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+    cls=_Commands,
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # The boxed help writes a flag as `--csv <bool>`.
+    context_settings={"terminal_width": 100},
 )
 for group in (running, selftest, ab, results, profile, tune, shipping, fleet, rules, configs):
     app.add_typer(group.commands)

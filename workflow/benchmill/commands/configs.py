@@ -6,12 +6,6 @@ import typer
 
 from benchmill.commands import Config, Pairs
 from benchmill.config import exit_on_bad_input, parse_overrides
-from benchmill.config.dialects import to_native
-from benchmill.config.native import to_suite
-from benchmill.config.printing import to_yaml
-from benchmill.config.reading import read_document
-from benchmill.config.schema import schema_text
-from benchmill.pipeline.resources import find_config
 from benchmill.spec.text import printable
 
 commands = typer.Typer()
@@ -20,6 +14,12 @@ commands = typer.Typer()
 @commands.command()
 def convert(config: Config, pairs: Pairs = None) -> None:
     """Print a SuperBench or ConvNets config in benchmill's own format."""
+    from benchmill.config.dialects import to_native
+    from benchmill.config.native import to_suite
+    from benchmill.config.printing import to_yaml
+    from benchmill.config.reading import read_document
+    from benchmill.pipeline.resources import find_config
+
     with exit_on_bad_input():
         path = find_config(config)
         native = to_native(read_document(path), parse_overrides(pairs or []))
@@ -32,4 +32,6 @@ def convert(config: Config, pairs: Pairs = None) -> None:
 @commands.command()
 def schema() -> None:
     """Print the JSON Schema of a config, which gives an editor completion and checks."""
+    from benchmill.config.schema import schema_text
+
     sys.stdout.write(schema_text())

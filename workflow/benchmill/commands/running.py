@@ -3,6 +3,7 @@
 import sys
 import time
 from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +11,6 @@ import typer
 
 from benchmill.commands import ConfigOrModel, Csv, Data, Pairs
 from benchmill.config import ConfigError, exit_on_bad_input, parse_overrides
-from benchmill.plan.bounds import describe_bound, format_duration
 from benchmill.results.csvfile import ResultsError, print_csv
 from benchmill.results.rows import PLAN_COLUMNS, plan_columns
 from benchmill.spec.text import printable
@@ -30,7 +30,7 @@ def run(
         bool, typer.Option("--verbose", help="Show Snakemake's log in place of the progress bar.")
     ] = False,
 ) -> None:
-    """Measure a config's targets, or compare the runtimes on one model, and write the report.
+    """Measure a config's targets, or the runtimes on one model, and write the report.
 
     Further flags go to Snakemake. A second run measures only the targets that failed, are missing
     or have changed. For a model, --set also takes the keys of a benchmark and of a model.
@@ -50,17 +50,21 @@ def run(
     from benchmill.deploy.quick import load_argument, require_loadable, save_config
     from benchmill.pipeline.launch import launch
     from benchmill.plan.ownership import require_own_folder
+    from benchmill.runner import forkserver
 
     flags, more_pairs = _take_config_pairs(context.args)
-    with exit_on_bad_input():
-        overrides = with_data(parse_overrides([*(pairs or []), *more_pairs]), data)
-        suite, model, native = load_argument(config, overrides)
-        require_data_used(suite, data)
-        if model and native and _DRY_RUN.isdisjoint(flags):
-            require_own_folder(suite)
-            require_loadable(suite, model)
-            print(f"The config of this run is {save_config(native)}; edit it to measure more.")
-    ending = launch(suite, flags, verbose)
+    with ExitStack() as stack:
+        with exit_on_bad_input():
+            overrides = with_data(parse_overrides([*(pairs or []), *more_pairs]), data)
+            suite, model, native = load_argument(config, overrides)
+            require_data_used(suite, data)
+            if model and native and _DRY_RUN.isdisjoint(flags):
+                require_own_folder(suite)
+                # Loading the model and the run then share one import of torch.
+                stack.enter_context(forkserver.serving(suite.selected[0].settings.threads))
+                require_loadable(suite, model)
+                print(f"The config of this run is {save_config(native)}; edit it to measure more.")
+        ending = launch(suite, flags, verbose)
     if model and ending.results:
         from benchmill.deploy.recommend import show_fastest
 
@@ -72,6 +76,7 @@ def run(
 def plan(config: ConfigOrModel, pairs: Pairs = None, csv: Csv = False) -> None:
     """List a config's targets and estimate how long a run takes, without running anything."""
     from benchmill.deploy.quick import load_argument
+    from benchmill.plan.bounds import describe_bound
     from benchmill.plan.estimate import describe_estimate, describe_shortages
     from benchmill.report.terminal import console, say
     from benchmill.table.measurements import chosen_settings, pluralize
@@ -104,6 +109,7 @@ def status(
     results: Annotated[Path, typer.Argument(help="A run's folder, or its results.csv.")],
 ) -> None:
     """Count the targets that are done, running, failed and left, during a run or after it."""
+    from benchmill.plan.bounds import format_duration
     from benchmill.plan.progress import STAGES, progress_of
 
     with exit_on_bad_input():

@@ -71,10 +71,12 @@ def tune(
     from benchmill.deploy.recommend import export_offer
     from benchmill.deploy.tune import answer, space
     from benchmill.deploy.tune.start import start
+    from benchmill.report.terminal import console, say
+    from benchmill.runner import forkserver
     from benchmill.table.choices import Bounds, has_random_weights
 
     bounds = Bounds(max_latency, max_error, max_top1_loss, max_memory)
-    with exit_on_failure(), pausing():
+    with exit_on_failure(), pausing(), forkserver.serving():
         if output:
             package.require_empty(output)
         overrides = parse_overrides(pairs or [])
@@ -97,4 +99,4 @@ def tune(
         source, measurement = winner.source, winner.measurement
         manifest = package.export(source, measurement, output, record, files, result.speedup)
     show_package(manifest, output)
-    print(f"Chart: {output / answer.CHART_FILE}")
+    say(console(), f"Chart: {output / answer.CHART_FILE}")

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from benchmill.report.terminal import console, print_table
+from benchmill.report.terminal import console, print_table, say
 from benchmill.results.csvfile import print_csv
 from benchmill.results.profile import Profile, by_operator
 from benchmill.spec.text import printable
@@ -25,20 +25,21 @@ def show_profile(target: str, profile: Profile, csv: bool) -> None:
         print(*map(printable, sentences), sep="\n", file=sys.stderr)
         return
     out, total = console(), sum(time.ms for time in profile.times)
-    out.print(target, style="bold", soft_wrap=True)
+    say(out, target, "bold")
     if profile.times:
         kinds = (f"{name} {ms / total:.0%}" for name, ms in by_operator(profile.times).items())
         out.print(f"Under the profiler, a call's operators take {number_text(total)} ms:")
-        out.print(f"  {list_text(kinds, most=6)}", soft_wrap=True)
+        say(out, list_text(kinds, most=6), indent=2)
         print_table(out, _lines(records, "ms", ("ms", "time_share")), right=_COLUMNS[2:])
     if profile.errors:
-        out.print(
+        say(
+            out,
             "`error` is that of a layer's output, `own_error` the same on exact inputs, and "
-            "`output_error` that of the model's output if no other layer had any."
+            "`output_error` that of the model's output if no other layer had any.",
         )
         print_table(out, _lines(records, "output_error", _ERRORS), right=_ERRORS)
     for sentence in sentences:
-        out.print(sentence, soft_wrap=True)
+        say(out, sentence)
     if len(records) > _MAX_LINES:
         out.print(f"--csv lists all {len(records):,} layers.")
 

@@ -28,7 +28,7 @@ _BRIEF_LOG = 300
 
 
 @dataclass(frozen=True)
-class Table:
+class Listing:
     title: str
     columns: list[str]
     cells: list[list[str]]
@@ -43,7 +43,7 @@ class Table:
         texts: dict[str, list[str]],
         numeric: Sequence[str] = (),
         prose: bool = False,
-    ) -> "Table":
+    ) -> "Listing":
         """From columns, of which the empty ones are left out."""
         used = {name: cells for name, cells in texts.items() if any(cells)}
         cells = [list(line) for line in zip(*used.values(), strict=True)]
@@ -65,7 +65,7 @@ class Failure:
         return list_text(self.targets)
 
 
-def metric_tables(measurements: Sequence[Measurement], speedups: Speedups) -> Iterator[Table]:
+def metric_tables(measurements: Sequence[Measurement], speedups: Speedups) -> Iterator[Listing]:
     """One for each task. Epochs are left to their curves."""
     shown = [
         m
@@ -95,7 +95,7 @@ def metric_tables(measurements: Sequence[Measurement], speedups: Speedups) -> It
         texts |= metrics | {"against": list(baselines), "flags": [" ".join(m.flags) for m in own]}
         # A model's row has its settings in columns, so the end of its name is enough.
         texts["target"] = [short[m.row.target] if m.row.model else m.row.target for m in own]
-        yield Table.of(task.capitalize(), texts, [*metrics, "batch_size", "ranks"])
+        yield Listing.of(task.capitalize(), texts, [*metrics, "batch_size", "ranks"])
 
 
 def _speedup_cells(m: Measurement, speedups: Speedups) -> tuple[str, str]:
@@ -126,7 +126,7 @@ def shared_metrics(
     return [metric for metric in found if len(metric) > 1]
 
 
-def side_by_side(metrics: Sequence[dict[str, Measurement]]) -> Table:
+def side_by_side(metrics: Sequence[dict[str, Measurement]]) -> Listing:
     names = list(dict.fromkeys(name for metric in metrics for name in metric))
     firsts = [row for metric in metrics if (row := next(iter(metric.values())).headline)]
     texts = {
@@ -143,23 +143,23 @@ def side_by_side(metrics: Sequence[dict[str, Measurement]]) -> Table:
             speed_ratio(f[name], f[names[0]]).cell if name in f and names[0] in f else ""
             for f in metrics
         ]
-    return Table.of("Side by side", texts, [name for name in texts if name not in labels])
+    return Listing.of("Side by side", texts, [name for name in texts if name not in labels])
 
 
-def verdicts_table(runs: Sequence[tuple[str, Sequence[Verdict]]]) -> Table:
+def verdicts_table(runs: Sequence[tuple[str, Sequence[Verdict]]]) -> Listing:
     """The nodes that fail come first."""
     pairs = sorted(((run, v) for run, own in runs for v in own), key=lambda pair: not pair[1].fails)
     texts = {"run": [run for run, _ in pairs], "node": [v.node for _, v in pairs]}
     texts |= {"verdict": [v.word for _, v in pairs]}
     texts |= {"findings": [", ".join(v.categories) for _, v in pairs]}
-    return Table.of("Verdicts", texts)
+    return Listing.of("Verdicts", texts)
 
 
-def findings_table(findings: Sequence[tuple[str, Finding]]) -> Table:
+def findings_table(findings: Sequence[tuple[str, Finding]]) -> Listing:
     texts = {"run": [source for source, _ in findings]}
     texts |= {"kind": [f.kind.value for _, f in findings]}
     texts |= {"finding": [f.sentence for _, f in findings]}
-    return Table.of("Bad nodes and GPUs", texts, prose=True)
+    return Listing.of("Bad nodes and GPUs", texts, prose=True)
 
 
 def failures(
@@ -180,16 +180,16 @@ def failures(
     return list(found.values())
 
 
-def failures_table(found: Sequence[Failure]) -> Table:
+def failures_table(found: Sequence[Failure]) -> Listing:
     texts = {"targets": [", ".join(failure.targets) for failure in found]}
     texts |= {
         name: [str(getattr(f, name)) for f in found] for name in ("where", "status", "reason")
     }
     texts["end of the log"] = ["\n".join(f.tail.splitlines()[-3:])[-_BRIEF_LOG:] for f in found]
-    return Table.of("All failures", texts, prose=True)
+    return Listing.of("All failures", texts, prose=True)
 
 
-def unmeasured_table(measurements: Sequence[Measurement]) -> Table:
+def unmeasured_table(measurements: Sequence[Measurement]) -> Listing:
     """What was skipped, and cases that did not fit in memory, by reason."""
     left = [m for m in measurements if not m.ok and not m.row.fails]
     reasons = group_by(left, lambda m: (m.source, str(m.row.status), m.row.reason))
@@ -203,4 +203,7 @@ def unmeasured_table(measurements: Sequence[Measurement]) -> Table:
         "count": [str(len(own)) for own in each],
         "targets": [list_text(own, 12) for own in each],
     }
-    return Table.of("Not measured", texts, ["count"], prose=True)
+    return Listing.of("Not measured", texts, ["count"], prose=True)
+
+
+Table = Listing

@@ -34,7 +34,7 @@ def _next_step(m: Measurement, effort: Effort, width: float) -> str:
     if factor > _MAX_FACTOR or repeats * factor > MAX_REPEATS:
         return f"This machine is too noisy for {goal}: measure again on an idle one."
     if effort.repeats != "auto":
-        return f"To come closer to {goal}, set repeats to {repeats * factor}."
+        return f"For narrower intervals, set repeats to {repeats * factor}."
     budget = effort.budget * factor
     timeout = f" and timeout to {2 * budget:g}" * (0 < (effort.timeout or 0) < 2 * budget)
-    return f"To come closer to {goal}, set budget to {budget:g}{timeout}."
+    return f"For narrower intervals, set budget to {budget:g}{timeout}."

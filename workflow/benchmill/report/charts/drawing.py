@@ -21,7 +21,6 @@ from benchmill.table.words import OPERATION_KEYS, operation_of, settings_of
 Trace = dict[str, Any]
 
 # Okabe and Ito's colours, which colour-blind eyes can tell apart. Shapes and names repeat them.
-_RUNTIME_COLOURS = ("#E69F00", "#56B4E9", "#009E73", "#CC79A7", "#D55E00", "#b3a200")
 COLOURS = ("#2b8ccc", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#b3a200", "#8c8c8c")
 SHAPES = ("circle", "square", "diamond", "triangle-up", "x", "triangle-down", "cross", "star")
 GREY = "#858b94"
@@ -101,9 +100,8 @@ def precision_index(precision: str) -> int:
 
 
 def runtime_colour(m: Measurement) -> str:
-    """A runtime has the same colour in every report, by its place among those that are known."""
-    colours = dict(zip(RUNTIMES, _RUNTIME_COLOURS, strict=False))
-    return colours.get(m.row.runtime, COLOURS[0])
+    runtime = RUNTIMES.usable.get(m.row.runtime)
+    return (runtime and runtime.colour) or COLOURS[0]
 
 
 def names(measurements: Sequence[Measurement], without: Sequence[str] = ()) -> list[str]:

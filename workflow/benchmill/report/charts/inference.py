@@ -14,8 +14,8 @@ from benchmill.table.words import name_of
 from benchmill.table.workloads import workload_keys, workload_of
 
 _SCENARIOS = {
-    "online": ("latency_mean", "latency of one sample"),
     "offline": ("throughput", "throughput"),
+    "online": ("latency_mean", "latency of one sample"),
     "server": ("throughput", "highest rate within its bound"),
 }
 _MARKS = {
@@ -42,8 +42,7 @@ def sections(
     yield Section(
         "inference",
         "Inference",
-        "Whiskers are 95% intervals. In brackets is the speed-up over the fastest plain fp32 that "
-        "does the same job; interleaved, it is more exact than a ratio of two bars.",
+        "Whiskers are 95% intervals, and brackets hold the speed-up over the fastest plain fp32.",
         [
             bars(f"{title}: {words}", found, metric, machines, speedups)
             for title, ms in titled.items()

@@ -46,7 +46,7 @@ def _scaling(model: str, measurements: Sequence[Measurement], machines: Machines
             drawing.share_text(ratio.value * ranks[0] / count, ratio.half_width)
             for ratio, count in zip(ratios, ranks[1:], strict=True)
         ]
-        labels = {"mode": "lines+markers+text", "text": shares, "textposition": "bottom right"}
+        labels = {"mode": "lines+markers+text", "text": shares, "textposition": "bottom center"}
         data += [
             drawing.guide("perfect", ranks, ideal, drawing.colour_of(index))
             | {"showlegend": False},
@@ -56,7 +56,8 @@ def _scaling(model: str, measurements: Sequence[Measurement], machines: Machines
         return []
     ticks = sorted({x for trace in data for x in trace["x"]})
     layout = {
-        "xaxis": drawing.axis("ranks", type="log", tickvals=ticks),
+        "xaxis": drawing.log_axis("ranks", ticks, room=0.2)
+        | {"tickvals": ticks, "ticktext": ticks},
         "yaxis": drawing.log_axis("samples/s", [y for trace in data for y in trace["y"]]),
         "showlegend": True,
     }

@@ -1,7 +1,7 @@
 // Draws the charts and runs the tables. Users' text only ever goes in as textContent.
 "use strict";
 
-const CHARTS_AT_ONCE = 6, LINES_AT_ONCE = 40, PRINT_WIDTH = 660, LETTER_WIDTH = 6.5, LINE_HEIGHT = 14;
+const CHARTS_AT_ONCE = 6, LINES_AT_ONCE = 40, PRINT_WIDTH = 660, NARROW_WIDTH = 440, LETTER_WIDTH = 6.5, LINE_HEIGHT = 14;
 // Orange and blue stay apart for all eyes. The middle fifth, where sound devices lie, is plain.
 const scale = (slow, plain, fast) => [[0, slow], [0.4, plain], [0.6, plain], [1, fast]];
 const HEAT = { light: scale("#c24e00", "#e9ebee", "#0b62a0"), dark: scale("#ff9a4d", "#333a44", "#74bdf0") };
@@ -99,7 +99,10 @@ function draw(plot) {
   const colour = (name, onPaper) => (printing ? onPaper : style.getPropertyValue(name).trim());
   const ink = colour("--ink", "#1c2128"), soft = colour("--soft", "#59616c"), rule = colour("--rule", "#dde1e6");
   const { data, layout } = structuredClone(charts.get(plot));
+  const narrow = !printing && plot.clientWidth < NARROW_WIDTH;
+  if (narrow && layout.barmode) layout.xaxis.range[1] *= 1.35;  // The values stand right of the bars.
   for (const trace of data) {
+    if (narrow && trace.type === "heatmap") [trace.showscale, layout.xaxis.tickangle] = [false, -45];
     trace.hoverinfo ??= "text";
     for (const part of [trace.marker, trace.error_x, trace.error_y]) if (part?.color === "ink") part.color = ink;
     if (trace.type === "heatmap") trace.colorscale = HEAT[!printing && dark.matches ? "dark" : "light"];

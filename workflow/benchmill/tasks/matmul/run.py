@@ -4,6 +4,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from timeit import timeit
+from typing import Any
 
 import torch
 
@@ -15,6 +17,7 @@ from benchmill.tasks.operands import LIMITS, TYPES, matmul_error, random
 from benchmill.tasks.sweep import Bench, Case, Operation, Sweep
 
 _SIZES = (128, 512, 2048, 8192, 16384)
+_TRIAL_SIDE, _TRIALS, _MIN_GAIN = 768, 5, 1.1
 _RESULT_TYPES = {"int8": torch.int32, "fp8": torch.bfloat16}
 # Sums keep about 14 bits, which costs up to 2% at k = 4,096 (DeepSeek-V3's report). The check takes
 # the worst row, which is about four times the typical one.
@@ -71,8 +74,31 @@ def _build(
         )
     else:
         call = partial(torch.mm, a, b, out=out)
+    if bench.gpu is None and precision == "fp32":
+        library = _fastest_library(a[:_TRIAL_SIDE, :_TRIAL_SIDE], b[:_TRIAL_SIDE, :_TRIAL_SIDE])
+        findings |= Findings(evidence={"library": library})
+        call = _cpu_calls(a, b, out)[library]
     operation = checked_matmul(call, a, b, out, precision, findings)
     return replace(operation, limit=_FAST_ACCUMULATION_LIMIT) if fast else operation
+
+
+def _cpu_calls(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> dict[str, Callable[[], Any]]:
+    """Return a call for each library in torch that multiplies fp32 matrices on a CPU."""
+    calls: dict[str, Callable[[], Any]] = {"BLAS": partial(torch.mm, a, b, out=out)}
+    if torch.backends.mkldnn.is_available():
+        linear, weight = torch.ops.mkldnn._linear_pointwise, b.T.contiguous()
+        # It allocates its result, which `out` takes over without a copy.
+        calls["oneDNN"] = lambda: out.set_(linear(a, weight, None, "none", [], ""))
+    return calls
+
+
+def _fastest_library(a: torch.Tensor, b: torch.Tensor) -> str:
+    """MKL leaves out AVX-512 on AMD's CPUs, where the models' own kernels are twice as fast."""
+    calls = _cpu_calls(a.contiguous(), b.contiguous(), torch.empty(len(a), b.shape[1]))
+    times = [{name: timeit(call, number=1) for name, call in calls.items()} for _ in range(_TRIALS)]
+    best = {name: min(each[name] for each in times) for name in calls}
+    # A near tie always goes to the same one, so that the repeats of a target agree.
+    return min(best, key=lambda name: best[name] * (1 if name == "BLAS" else _MIN_GAIN))
 
 
 def checked_matmul(
