@@ -7,7 +7,7 @@ from benchmill.machine import reads
 from benchmill.machine.fingerprint import content_digest, listing_digest, walk_files
 from benchmill.results.status import TargetError
 from benchmill.spec.hashing import digest
-from benchmill.spec.jobs import Source
+from benchmill.spec.jobs import Snapshot
 
 
 class SourceChanged(TargetError):
@@ -16,7 +16,7 @@ class SourceChanged(TargetError):
         super().__init__(f"{subject} {how} during the run; run again to measure it as it is now")
 
 
-def _change_of(source: Source) -> SourceChanged:
+def _change_of(source: Snapshot) -> SourceChanged:
     files = (file for _, file in walk_files(source.path))
     written = (file for file in files if file.stat().st_ctime_ns > source.newest_ns)
     if changed := next(written, None):
@@ -25,20 +25,20 @@ def _change_of(source: Source) -> SourceChanged:
     return SourceChanged(f"{inside}{source.path}", "was removed")
 
 
-def recorded(model_folder: Path) -> Source:
+def recorded(model_folder: Path) -> Snapshot:
     """Return the source that stands for all files that a model's code reads, now or later."""
     path = reads.record_of(model_folder)
-    return Source(path=path, by_content=True, key="", stamp="", newest_ns=0, is_record=True)
+    return Snapshot(path=path, by_content=True, key="", stamp="", newest_ns=0, is_record=True)
 
 
-def snapshot(path: Path, by_content: bool) -> Source:
+def snapshot(path: Path, by_content: bool) -> Snapshot:
     """Record a file or folder as it is now. A data set is too big to hash `by_content`."""
     stamp, newest_ns = _stamp(path)  # Before the hash, so that a write in between is noticed.
     key = _key(path, by_content)
-    return Source(path=path, by_content=by_content, key=key, stamp=stamp, newest_ns=newest_ns)
+    return Snapshot(path=path, by_content=by_content, key=key, stamp=stamp, newest_ns=newest_ns)
 
 
-def require_same_content(sources: Iterable[Source]) -> list[Source]:
+def require_same_content(sources: Iterable[Snapshot]) -> list[Snapshot]:
     """Raise unless each source still has its key. Return them with their current timestamps."""
     current = []
     for source in sources:
@@ -49,14 +49,14 @@ def require_same_content(sources: Iterable[Source]) -> list[Source]:
     return current
 
 
-def require_untouched(sources: Iterable[Source]) -> None:
+def require_untouched(sources: Iterable[Snapshot]) -> None:
     """Raise if a source was written to. A job may have read an edit that has since been undone."""
     for source in sources:
         if not _is_untouched(source):
             raise _change_of(source)
 
 
-def _is_untouched(source: Source) -> bool:
+def _is_untouched(source: Snapshot) -> bool:
     """A record raises by itself, since it knows which of its files has changed."""
     if not source.is_record:
         return _stamp(source.path)[0] == source.stamp

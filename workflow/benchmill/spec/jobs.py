@@ -41,9 +41,6 @@ class Snapshot(Frozen):
     """The file lists what the model's code has read, and stands for the files in that list."""
 
 
-Source = Snapshot
-
-
 class StoredModel(Frozen):
     """A model, and the cache folder that keeps its weights and reference outputs."""
 

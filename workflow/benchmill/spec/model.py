@@ -133,11 +133,3 @@ class Dataset(Frozen):
     @property
     def is_images(self) -> bool:
         return self.path.is_dir()
-
-
-class ImageData(Dataset):
-    pass
-
-
-class FileData(Dataset):
-    pass
