@@ -76,7 +76,7 @@ def test_tables_show_the_speedup_and_compare_ignores_it(tmp_path, capsys):
     save(tmp_path / "a", rows)
     save(tmp_path / "b", [*member("fp32", 100, 1), *member("fp16", 150, 9)])
     show_run(tmp_path / "a", rows)
-    assert "2.00 ±1%" in capsys.readouterr().out
+    assert "2.00 ±1.0%" in capsys.readouterr().out
     command("report", tmp_path / "a", tmp_path / "b", "--output", tmp_path)
     for name in ("report.md", "report.html"):
         page = (tmp_path / name).read_text()

@@ -63,11 +63,30 @@ def test_a_table_has_what_varies_and_what_decides(tmp_path, capsys):
     show_run(tmp_path, rows)
     assert capsys.readouterr().out.splitlines()[1:7] == [
         "m on NVIDIA L4: batch 8",
-        "  settings      target  samples/s   speedup  error  MiB  notes",
-        "* pytorch int8    int8  300 ±0.9%  3.00 ±1%   0.02  150  a",
-        "  pytorch fp32    fp32  100 ±0.9%  baseline",
+        "  settings      target  samples/s     speedup  error  MiB  notes",
+        "* pytorch int8    int8  300 ±0.9%  3.00 ±1.0%   0.02  150  a",
+        "  pytorch fp32    fp32  100 ±0.9%    baseline",
         "",
         "  a) emulated: the device or provider only imitates this precision",
+    ]
+
+
+def test_batches_have_a_column_and_a_flag_of_all_rows_is_said_once(tmp_path, capsys):
+    single = member("fp32", 50, 1, baseline="one", scenario="online", batch_size=1)
+    for row in single:
+        row.target = "one"
+    rows = [*single, *member("fp32", 100, 1), *member("int8", 120, 1.2, width=5)]
+    rows = [row.flagged(["throttled"]) for row in rows]
+    save(tmp_path, rows)
+    show_run(tmp_path, rows)
+    assert capsys.readouterr().out.splitlines()[2:9] == [
+        "  settings      batch  target  samples/s   speedup",
+        "* pytorch int8      8    int8   120 ±28%   unknown",
+        "  pytorch fp32      8    fp32   100 ±28%  baseline",
+        "",
+        "  pytorch fp32      1     one    50 ±28%  baseline",
+        "",
+        "  all rows) throttled: the GPU slowed itself for heat or a hardware fault",
     ]
 
 
@@ -99,7 +118,7 @@ def test_a_speedup_has_one_value_wherever_it_is_printed(tmp_path, capsys):
     page = (tmp_path / "report.html").read_text().partition("<script>")[0]
     texts = [capsys.readouterr().out, command("recommend", tmp_path).stdout, page]
     texts.append((tmp_path / "report.md").read_text())
-    ratio = r"(?<![\d.])(\d+\.\d\d)(?:</b>)?(?: times| ±\d+%| \(\d|\N{MULTIPLICATION SIGN})"
+    ratio = r"(?<![\d.])(\d+\.\d\d)(?:</b>)?(?: times| ±[\d.]+%| \(\d|\N{MULTIPLICATION SIGN})"
     assert [set(re.findall(ratio, text)) for text in texts] == [{"5.88"}] * 4
     assert len(re.findall(ratio, page)) >= 3  # The first screen, the bar and the table.
     (stored,) = (row.value for row in rows if (row.target, row.metric) == ("int8", "speedup"))

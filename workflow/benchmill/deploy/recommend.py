@@ -36,7 +36,7 @@ def advice_for(source: Source, bounds: Bounds) -> list[Advice]:
 
 def show_advice(advice: Sequence[Advice], source: Source, with_tables: bool = True) -> None:
     out, names = console(), short_names({m.row.target for m in source.measurements})
-    footnotes = Footnotes()
+    footnotes = Footnotes([option.measurement.flags for one in advice for option in one.options])
     for one in advice:
         show_answer(one)
         if one.best and (offer := export_offer(source, one.best.measurement)):
@@ -44,7 +44,8 @@ def show_advice(advice: Sequence[Advice], source: Source, with_tables: bool = Tr
         out.print()
         if with_tables and one.options:
             print_options(out, one.options, one, names, footnotes)
-    footnotes.show(out)
+    if with_tables:
+        footnotes.show(out)
 
 
 def show_fastest(results: Path) -> None:

@@ -115,5 +115,6 @@ def _remarks(advice: Advice, best: Option) -> Iterator[str]:
         bounds = {time.upper(): searched.settings.get(f"max_{time}") for time in TIMES[1:]}
         within = " and ".join(f"a {time} of {most:g} ms" for time, most in bounds.items() if most)
         yield f"it holds {users_text(searched.positive('users'))} within {within}"
-    # The interval shows the noise, and the run's one piece of advice on it is elsewhere.
-    yield from (f"{x}: {FLAG_MEANINGS.get(x, 'see its row')}" for x in m.flags if x != "noisy")
+    # The interval shows the noise, and random weights have no real error to miss.
+    told = ("noisy", "random-calibration") if has_random_weights(m) else ("noisy",)
+    yield from (f"{x}: {FLAG_MEANINGS.get(x, 'see its row')}" for x in m.flags if x not in told)

@@ -1,6 +1,6 @@
 """What a run prints: a line for each finished target, and the tables that end it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from textwrap import shorten
 
@@ -15,7 +15,6 @@ from benchmill.report.terminal import (
     Footnotes,
     Line,
     console,
-    elided,
     print_table,
     say,
     width_of,
@@ -48,7 +47,7 @@ from benchmill.table.measurements import (
 from benchmill.table.ratios import baseline_of, speedup_of
 from benchmill.table.sources import Source
 from benchmill.table.varied import varied_settings
-from benchmill.table.words import device_text, settings_of, short_names, tally
+from benchmill.table.words import ELLIPSIS, device_text, settings_of, short_names, tally
 
 _MAX_LINES, _MAX_TABLES = 60, 12
 _MAX_FAILURES = 10
@@ -100,7 +99,8 @@ def _print_tables(
     tables = group_by(models, lambda m: (m.row.task, title_of(m, m.row.device_name)))
     chosen = (one for one in recommend(measurements, Bounds()) if one.best)
     advice = {(o.target, one.device_name): one for one in chosen for o in one.options}
-    names, footnotes = short_names({m.row.target for m in measurements}), Footnotes()
+    names = short_names({m.row.target for m in measurements})
+    footnotes = Footnotes([m.flags for m in measurements if m.headline])
     for (_, title), ms in list(tables.items())[:_MAX_TABLES]:
         found = filter(None, (advice.get((m.row.target, m.row.device_name)) for m in ms))
         own = next(found, Advice("", "", "", "", []))
@@ -133,21 +133,34 @@ def print_options(
         for place, option in enumerate(options)
         if place < most or option.target == best or speedups.is_baseline(option.measurement)
     ]
-    settings = [settings_of(option.measurement).values() for option in shown]
-    shared = [word for word in settings[0] if all(word in own for own in settings)]
-    cells = [{"target": names[o.target], **_metric_cells(o, speedups)} for o in shown]
-    notes = [list(_notes(option, advice)) for option in shown]
-    columns = {name for own in cells for name, text in own.items() if text}
-    taken = sum(max(len(x), *(len(own.get(x, "")) for own in cells)) + 2 for x in columns)
-    room = width_of(out) - taken - len("*   notes") - 2 * max(max(map(len, notes)) - 2, 0)
-    lines = []
-    for option, own, metrics, its_notes in zip(shown, settings, cells, notes, strict=True):
-        words, spilled = [word for word in own if word not in shared], list[str]()
-        while words and cell_len(", ".join(words)) > room:  # A footnote, so that none is cut.
-            spilled.insert(0, words.pop())
-        label = ", ".join(words) or "defaults" * (len(shown) > 1 and not spilled)
-        its_notes += [f"with {', '.join(spilled)}"] if spilled else []
-        lines.append(Line({"settings": label} | metrics, option.target == best, its_notes))
+    settings = {option: settings_of(option.measurement) for option in shown}
+    shared = [
+        x for x in settings[shown[0]].values() if all(x in settings[o].values() for o in shown)
+    ]
+    varied = {
+        o: {key: x for key, x in own.items() if x not in shared} for o, own in settings.items()
+    }
+    cells = {
+        option: _load_cell(option.measurement, own.pop("load", ""))
+        | {"target": names[option.target]}
+        | _metric_cells(option, speedups)
+        for option, own in varied.items()
+    }
+    columns = {name for own in cells.values() for name, text in own.items() if text}
+    taken = sum(max(len(x), *(len(own.get(x, "")) for own in cells.values())) + 2 for x in columns)
+    marks = max(len(footnotes.marks(_notes(option, advice))) for option in shown) + len(",z")
+    room = width_of(out) - taken - len("*   ") - max(marks, len("notes"))
+    lines: list[Line] = []
+    # Rows with one baseline stand together, so that their speed-ups can be read down the column.
+    for rivals in group_by(shown, advice.baseline_for).values():
+        lines += [Line({})] * bool(lines)
+        for option in rivals:
+            words, spilled = list(varied[option].values()), list[str]()
+            while words and cell_len(", ".join(words)) > room:  # A footnote, so that none is cut.
+                spilled.insert(0, words.pop())
+            notes = _notes(option, advice) + [f"with {', '.join(spilled)}"] * bool(spilled)
+            label = {"settings": ", ".join(words)}
+            lines.append(Line(label | cells[option], option.target == best, notes))
     if title:
         title = ": ".join(filter(None, [title, ", ".join(shared)]))
         if (peers := max(option.measurement.peers for option in shown)) > 1:
@@ -157,15 +170,24 @@ def print_options(
     print_table(out, lines, columns, title, footnotes)
 
 
+def _load_cell(m: Measurement, load: str) -> dict[str, str]:
+    """Give a batch size a column of plain numbers. A server's load keeps its unit."""
+    return {"batch": str(m.row.batch_size)} if load and m.row.batch_size else {"load": load}
+
+
+def _plus_minus(width: float | None) -> str:
+    return f" ±{width:.{int(width < 0.1)}%}" if width else ""
+
+
 def _metric_cells(option: Option, speedups: Speedups) -> dict[str, str]:
     """Give the metrics that decide: speed, error and memory."""
-    m, width = option.measurement, "" if option.width is None else f" ±{option.width:.1%}"
+    m = option.measurement
     own = [x for x in m.display.summary_metrics if x not in ("token_throughput", "users")]
     times = {_TITLES.get(x, x): m.value(x) for x in own} or {"ms": m.time.value if m.time else None}
     quality = "top1" if m.value("top1") is not None else "agreement"
     costs = {"error": option.error, quality.replace("agreement", "agree") + " %": m.value(quality)}
     return {
-        option.unit: number_text(option.throughput) + width,
+        option.unit: number_text(option.throughput) + _plus_minus(option.width),
         **{name: "" if x is None else number_text(x) for name, x in times.items()},
         "speedup": _speedup_cell(m, speedups),
         **{name: "" if x is None else number_text(x) for name, x in costs.items()},
@@ -179,16 +201,13 @@ def _speedup_cell(m: Measurement, speedups: Speedups) -> str:
     if (ratio := found.ratio if (found := speedups.of(m)) else speedup_of(m)) is None:
         return ""
     _, high = ratio.interval or (0, ratio.value)
-    return ratio.text + f" ±{high / ratio.value - 1:.0%}" * (high > ratio.value)
+    width = high / ratio.value - 1
+    return "unknown" if ratio.undecided and width > 1 else ratio.text + _plus_minus(width)
 
 
-def _notes(option: Option, advice: Advice) -> Iterator[str]:
-    yield from option.measurement.flags
-    if broken := " and ".join(BOUND_WORDS[name][0] for name in option.breaks(advice.bounds)):
-        yield f"ruled out by the bound on {broken}"
-    baseline = advice.baseline_for(option)
-    if advice.best and baseline and baseline is not advice.baseline_for(advice.best):
-        yield f"the baseline of these is {baseline.name}"
+def _notes(option: Option, advice: Advice) -> list[str]:
+    broken = " and ".join(BOUND_WORDS[name][0] for name in option.breaks(advice.bounds))
+    return option.measurement.flags + [f"ruled out by the bound on {broken}"] * bool(broken)
 
 
 def _sweep_line(cases: Sequence[Measurement], varied: Mapping[str, object]) -> Line:
@@ -217,10 +236,13 @@ def target_line(
         status = Status.OK
         result = _joined(_headline_text(best), _case_text(best, len(timed[0])), devices)
     about = _joined(_settings_text(varied), rows[0].node if with_node else "")
-    room = _LINE_LENGTH - cell_len(f"{status}: {about} : {result}")
-    return (
-        f"{status}: {_joined(elided(rows[0].target, max(room, _SHORTEST_NAME)), about)}: {result}"
-    )
+    room = max(_LINE_LENGTH - cell_len(f"{status}: {about} : {result}"), _SHORTEST_NAME)
+    name = rows[0].target
+    if cell_len(name) > room:  # Its end tells it from its neighbours.
+        while cell_len(ELLIPSIS + name) > room:
+            name = name.partition("-")[2] if "-" in name else name[1:]
+        name = ELLIPSIS + name
+    return f"{status}: {_joined(name, about)}: {result}"
 
 
 def failure_line(status: Status, name: str, reason: str, log: Path | None) -> str:

@@ -17,7 +17,7 @@ from benchmill.spec.text import printable
 from benchmill.table.words import ELLIPSIS, FLAG_MEANINGS
 
 WIDTH = 100
-_NOTES = "notes"
+_NOTES, _ALL = "notes", "all rows"
 _NARROWEST = 8
 
 
@@ -51,13 +51,15 @@ class Line:
 class Footnotes:
     """Gives each note a letter. Several tables may share one, and print it once at their end."""
 
-    def __init__(self) -> None:
-        self._letters: dict[str, str] = {}
+    def __init__(self, every_row: Sequence[Sequence[str]] = ()) -> None:
+        """Given the notes of every row, it says those that all rows have once, with no letter."""
+        first = every_row[0] if len(every_row) > 1 else ()
+        self._letters = {note: _ALL for note in first if all(note in own for own in every_row)}
         self._free = ("".join(x) for n in count(1) for x in product(ascii_lowercase, repeat=n))
 
     def marks(self, notes: Sequence[str]) -> str:
         self._letters |= {note: next(self._free) for note in notes if note not in self._letters}
-        return ",".join(sorted(self._letters[note] for note in notes))
+        return ",".join(sorted({self._letters[note] for note in notes} - {_ALL}))
 
     def show(self, out: Console) -> None:
         for note, letter in self._letters.items():
