@@ -19,7 +19,8 @@ from benchmill.pipeline.run import Run, exit_on_refusal
 from benchmill.pipeline.slurm.environment import keep_config_on_node
 from benchmill.pipeline.slurm.requests import REQUEST_FILE, RESOURCE_NAMES, request_for
 from benchmill.plan import aggregate
-from benchmill.plan.estimate import due_jobs, job_seconds
+from benchmill.plan.durations import job_seconds
+from benchmill.plan.estimate import due_jobs
 from benchmill.plan.state import State
 from benchmill.report import write_reports
 from benchmill.results.outcome import RESULT_FILE

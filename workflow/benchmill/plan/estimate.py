@@ -1,8 +1,4 @@
-"""Estimate how long jobs take, from their settings and the sizes of their models.
-
-The constants are seconds of one x86 server core, and those for a GPU have not been measured.
-docs/reruns.md says how far to trust them.
-"""
+"""Estimate the wall time of a run, from that of its jobs and how many run side by side."""
 
 import heapq
 import random
@@ -13,14 +9,13 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmill.machine.fingerprint import this_machine
-from benchmill.models.catalog import FAMILIES, sizes_of
 from benchmill.models.hub import only_cached
-from benchmill.plan.bounds import format_duration, measuring_seconds
+from benchmill.plan.bounds import format_duration
 from benchmill.plan.commits import with_commits
 from benchmill.plan.devices import gpu_shortage, memory_shortage
+from benchmill.plan.durations import IMPORT_SECONDS, imports_of, job_seconds
 from benchmill.plan.plan import Plan
 from benchmill.plan.pool import shared_jobs
-from benchmill.plan.sizes import weights_mib
 from benchmill.runner.members import STAND_IN, with_baselines
 from benchmill.spec.jobs import (
     Job,
@@ -32,26 +27,9 @@ from benchmill.table.measurements import pluralize
 
 # Planning takes longer than listing, so a larger config is estimated from a sample.
 _MAX_PLANNED = 1000
-# Starting Snakemake, and writing the report.
-_RUN_SECONDS = 3.0
-_SKIP_SECONDS = 0.5
-_IMPORT_SECONDS = {"torch": 3.0, "torchvision": 3.0, "timm": 4.0, "transformers": 6.0}
-# For each kind of job: seconds apart from its imports, and seconds for each MiB of weights.
-_BUILD_SECONDS = {
-    "fetch": (5.0, 0.05),
-    "export": (13.0, 0.02),
-    "quantize": (4.0, 0.05),
-    "engine": (60.0, 0.1),
-}
-# Each repeat loads the model and checks its output. On a GPU it also starts CUDA, lets cuDNN
-# choose its kernels, and tears the context down.
-_REPEAT_SECONDS, _REPEAT_SECONDS_PER_MIB = {"cpu": 0.25, "cuda": 6.5}, 0.0022
-_COMPILE_SECONDS_PER_LAYER, _TYPICAL_LAYERS = 43.0, 12
+# Reading the config, and writing the report. Snakemake starts while torch is imported.
+_RUN_SECONDS = 2.0
 _CPUS_PER_BUILD = 4
-_TYPICAL_REPEATS, _SWEEP_FACTOR = 9, 2
-# With automatic warm-up and steps, a repeat's calls take about this long, whatever the budget.
-_CALLING_SECONDS = {"cpu": 1.2, "cuda": 2.0}
-_STEP_SECONDS_PER_MIB = {"cpu": 0.001, "cuda": 0.0002}
 # The run's own pace replaces the estimate's as the jobs that have ended outweigh this.
 _PRIOR_SECONDS = 30.0
 
@@ -89,6 +67,8 @@ def describe_estimate(suite: Suite) -> str:
     seconds = sum(
         shares[job.folder] * (scale if job.kind in ("measure", "engine") else 1) for job in jobs
     )
+    imports = {name for job in jobs for name in imports_of(plan.model_behind(job))}
+    seconds += sum(IMPORT_SECONDS[name] for name in imports)
     each = " on each node" if suite.fleet else ""
     total = f"Estimated wall time: about {format_duration(_RUN_SECONDS + seconds)}{each}"
     if scale > 1:
@@ -141,55 +121,6 @@ def _wall_seconds(plan: Plan, jobs: Sequence[Job]) -> dict[Path, float]:
         for job in chain.from_iterable(parts):
             seconds[job.folder] *= max(lanes) / sum(lengths)
     return seconds
-
-
-def job_seconds(plan: Plan, job: Job) -> float:
-    """Estimate how long a job takes from its start to its end."""
-    if isinstance(job, MeasureJob) and job.skip:
-        return _SKIP_SECONDS
-    model, imports = plan.model_behind(job), _IMPORT_SECONDS["torch"]
-    mib = weights_mib(model) if model else 0
-    if model and model.spec.family != "factory":  # A factory may import none of them.
-        packages = FAMILIES[model.spec.family].packages
-        imports += sum(_IMPORT_SECONDS.get(package, 0) for package in packages)
-    if isinstance(job, MeasureJob):
-        seconds = imports + _compiling(job) + _turns(plan, job) * _measuring(job, mib)
-    else:
-        fixed, per_mib = _BUILD_SECONDS[job.kind]
-        seconds = imports + fixed + per_mib * mib
-    return min(seconds, job.timeout or seconds)
-
-
-def _turns(plan: Plan, job: MeasureJob) -> int:
-    """Count the GPUs that a target is measured on one after another."""
-    target = job.target
-    if job.device == "cpu" or not target.gpus_take_turns:
-        return 1
-    return max(len(plan.machine.gpus.usable), 1) if target.gpus == "all" else target.gpus
-
-
-def _compiling(job: MeasureJob) -> float:
-    """Estimate a cold compilation for a GPU, and the tracing again in each repeat."""
-    if not (job.stored and job.device == "cuda" and dict(job.target.settings).get("compile")):
-        return 0.0
-    model = job.stored.instance
-    known = model.spec.family == "transformer" and not model.generates
-    return _COMPILE_SECONDS_PER_LAYER * (sizes_of(model)["layers"] if known else _TYPICAL_LAYERS)
-
-
-def _measuring(job: MeasureJob, mib: float) -> float:
-    effort = job.target.effort
-    repeats = _TYPICAL_REPEATS if effort.repeats == "auto" else effort.repeats
-    if effort.steps:
-        calls = effort.steps + (effort.warmup_steps or 0)
-        each = calls * _STEP_SECONDS_PER_MIB[job.device] * max(mib, 1)
-        calling = repeats * min(each, effort.time_limit or each) + effort.duration
-    else:
-        calling = repeats * _CALLING_SECONDS[job.device] + effort.duration
-        bound = measuring_seconds(job.target)
-        if bound is not None:  # A job without a model is a sweep, which may use up its budget.
-            calling = min(calling if mib else _SWEEP_FACTOR * calling, bound)
-    return calling + (repeats + 1) * (_REPEAT_SECONDS[job.device] + _REPEAT_SECONDS_PER_MIB * mib)
 
 
 class TimeLeft:
