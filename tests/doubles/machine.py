@@ -4,6 +4,7 @@ python -m tests.doubles.machine FOLDER snakemake --cores 8 --configfile configs/
 
 In the folder, a file `hold` keeps workers from starting, and `GPU-3.lost` breaks a GPU. With a file
 `pretend`, each worker only waits for the seconds that it holds, and leaves made-up products.
+The benchmarks that a file `forked` names save their imports, though each has a GPU of its own.
 """
 
 import fcntl
@@ -43,7 +44,7 @@ def workers(folder):
 
 def install():
     folder, command = Path(os.environ[_FOLDER]), " ".join(sys.orig_argv)
-    if "benchmill.runtimes.trial" in command or "benchmill.plan.trials" in command:
+    if "benchmill.runtimes.trial" in command:
         os._exit(0)  # The real runtimes would look for a real GPU.
     if "benchmill.runner.forkserver" in command:
         _change_forked_workers(folder)
@@ -67,6 +68,13 @@ def _change_forked_workers(folder):
     worker.main = main
     if (folder / "pretend").exists():  # No import can matter, so each worker may be a fork.
         worker.preload = forkserver.python_for = lambda job=None: None
+    elif (folder / "forked").exists():
+        names, usual = (folder / "forked").read_text().split(), forkserver.python_for
+        forkserver.python_for = lambda job=None: None if _benchmark(job) in names else usual(job)
+
+
+def _benchmark(job):
+    return job.target.benchmark if job and job.kind == "measure" else None
 
 
 def _begin_worker(folder, job_file):

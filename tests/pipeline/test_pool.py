@@ -69,6 +69,7 @@ def run(tmp_path_factory, request):
     first.kill()
     first.wait()
     killed = fake.workers(gpus)
+    (gpus / "forked").write_text(" ".join(models.keys() - {"m0"}))
     second = start(16)
     at_once = fake.workers(gpus)[8:]
     alive = [psutil.pid_exists(worker.pid) for worker in (*killed, *at_once)]

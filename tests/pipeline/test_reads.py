@@ -18,7 +18,7 @@ from benchmill.plan import cache, integrity
 from benchmill.plan.restore import restored_job
 from benchmill.results.outcome import RESULT_FILE
 from benchmill.runner import guard
-from tests.support import job_for, plan_of
+from tests.support import job_for, plan_of, run_job
 
 ONCE = {"repeats": 1, "warmup_steps": 1, "steps": 2, "threads": 1}
 # The model multiplies by what `gain()` returns.
@@ -248,7 +248,7 @@ def test_an_import_that_only_training_makes_outdates_even_a_result_without_its_c
     write_net(tmp_path, "import late\nreturn late.GAIN", "1", "gain() if self.training else 1")
     (tmp_path / "late.py").write_text("GAIN = 2")
     plan, job = planned(tmp_path, task="training", batch_size=2)
-    guard.run_job(job)
+    run_job(job)
     (job.folder / RESULT_FILE).touch()
     integrity.remove_outdated(plan)
     assert (job.folder / RESULT_FILE).exists()

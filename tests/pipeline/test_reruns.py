@@ -1,6 +1,7 @@
 """Runs that are stopped, files that are damaged, and the commands that look after them."""
 
 import os
+import signal
 import subprocess
 import sys
 
@@ -12,10 +13,18 @@ from benchmill.cli import app
 from benchmill.plan import integrity
 from benchmill.results.csvfile import read_rows
 from benchmill.results.outcome import RESULT_FILE
-from benchmill.runner import guard
-from tests.support import ROOT, benchmill, job_for, plan_of, wait_until, write_config
+from tests.support import (
+    ROOT,
+    benchmill,
+    job_for,
+    plan_of,
+    run_job,
+    shared_imports,
+    wait_until,
+    write_config,
+)
 
-ONCE = {"repeats": 1, "warmup_steps": 1, "steps": 2, "threads": 1}
+ONCE = {"repeats": 1, "warmup_steps": 1, "steps": 2}
 MATMUL = {"task": "matmul", "size": 64}
 
 
@@ -32,20 +41,20 @@ def test_a_run_that_is_killed_at_random_loses_nothing(tmp_path):
     assert [trial.faults for trial in kills.trials(bench, 2, seed=4)] == [[], []]
 
 
-def test_a_fresh_run_can_be_watched_stopped_and_resumed(tmp_path):
-    gate = tmp_path / "gate"
+def test_a_fresh_run_can_be_watched_stopped_and_resumed(tmp_path, monkeypatch):
+    monkeypatch.setenv("GATE", str(gate := tmp_path / "gate"))  # So its jobs can be forked.
     gated = {"task": "inference", "model": "nets:gated", "seed": [1, 2], "env": {"GATE": str(gate)}}
     config = write_config(tmp_path, {"b": gated}, defaults=ONCE, interleave=False)
     results = tmp_path / "results/test"
     plan = plan_of(config)
     for job in plan.selected:
-        assert guard.run_job(job).status == "ok"
+        assert run_job(job).status == "ok"
     first = {path: path.read_text() for path in results.rglob(RESULT_FILE)}
 
     gate.write_text(str(results))  # The model hangs once another target has a result.
     run = [sys.executable, "-m", "benchmill", "run", config, "--set", "fresh=true"]
 
-    with subprocess.Popen(run, cwd=tmp_path) as process:
+    with shared_imports(), subprocess.Popen(run, cwd=tmp_path) as process:
         try:
             wait_until(gate.with_suffix(".reached").exists, process)
             during, refused = command("status", results), command("clean", results)
@@ -135,7 +144,8 @@ def test_a_job_whose_snakemake_died_while_it_was_loading_does_not_start(tmp_path
         pass
     script = [sys.executable, ROOT / "scripts/job.py"]
     environment = os.environ | {"BENCHMILL_PARENT": str(gone.pid)}
-    assert subprocess.run([*script, job.folder / "job.json"], env=environment).returncode == 130
+    done = subprocess.run([*script, job.folder / "job.json"], env=environment)
+    assert done.returncode == -signal.SIGTERM
     assert not (job.folder / "status.json").exists()
 
 

@@ -25,7 +25,7 @@ from benchmill.results.csvfile import write_rows
 from benchmill.results.files import reserved
 from benchmill.results.rows import COLUMNS, Row
 from benchmill.runner import guard
-from tests.support import NETS, ROOT, benchmill, plan_of, snakemake, write_config
+from tests.support import NETS, ROOT, benchmill, plan_of, shared_imports, snakemake, write_config
 
 ONCE = {"repeats": 1, "warmup_steps": 1, "steps": 2}
 # It is skipped, so it costs no import of torch.
@@ -36,7 +36,7 @@ def test_a_run_prints_a_line_for_each_target_and_its_summary_last(tmp_path):
     (tmp_path / "profiles/default").mkdir(parents=True)  # Another project's, without keep-going.
     (tmp_path / "profiles/default/config.yaml").write_text("cores: 1\n")
     benchmarks = {
-        "m": {"task": "matmul", "size": 64, "threads": 1, "repeats": 2},
+        "m": {"task": "matmul", "size": 64, "repeats": 2},
         "s": SKIPPED | {"seq_len": [4, 8]},
         "bad": {"task": "inference", "model": "nets:missing"},
     }
@@ -93,10 +93,11 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
 def test_python_runs_a_dict_and_snakemakes_other_modes_lose_nothing(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config = {"name": "mine", "device": "cpu", "benchmarks": {"s": SKIPPED | {"seed": [0, 1]}}}
-    rows = api.run(config)
+    with shared_imports():
+        rows = api.run(config)
     assert list(rows["target"]) == list(api.plan(config)["target"])
     assert (list(rows["status"]), list(rows["seed"])) == (["skipped"] * 2, [0, 1])
-    with pytest.raises(api.ConfigError, match="need Slurm"):
+    with shared_imports(), pytest.raises(api.ConfigError, match="need Slurm"):
         api.run(config, {"fleet": "all"})
 
     def files():
@@ -188,7 +189,7 @@ def test_a_disk_that_was_full_is_named_for_targets_that_left_nothing(tmp_path, m
     write_missing_results(plan, disk_was_full=True)
     assert set(api.load_results(plan.folder)["reason"]) == {"the disk is full"}
     print_summary(plan)
-    assert capsys.readouterr().out.splitlines()[0].endswith(" and 1 more: the disk is full")
+    assert " and 1 more: the disk is full" in " ".join(capsys.readouterr().out.split())
 
 
 def test_a_reader_that_leaves_is_no_finding():

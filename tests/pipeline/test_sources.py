@@ -8,7 +8,7 @@ import pytest
 from benchmill.machine.sources import SourceChanged
 from benchmill.models import store
 from benchmill.runner import guard
-from tests.support import NETS, job_for
+from tests.support import NETS, job_for, run_job
 
 SELF_EDITING = """
 from pathlib import Path
@@ -59,7 +59,7 @@ def test_a_removed_file_is_named_by_its_folder(tmp_path, planned):
 def test_an_edit_that_is_undone_within_a_job_leaves_nothing_in_the_cache(tmp_path):
     (tmp_path / "mine.py").write_text(SELF_EDITING)
     _, job = job_for(tmp_path, models={"m": {"factory": "mine.py:build"}}, model="m")
-    outcome = guard.run_job(job)
+    outcome = run_job(job)
     assert "repeat 2" in (job.folder / "log").read_text()
     assert outcome.status == "failed" and "mine.py changed during the run" in outcome.reason
     assert list(job.model.folder.glob("[!.]*")) == []

@@ -3,6 +3,7 @@
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 _USERS = {
     f"benchmill.{name}"
@@ -12,6 +13,9 @@ _USERS = {
 # The nodes stand for separate machines, so each has its own lock.
 if node := os.environ.get("SLURMD_NODENAME"):
     os.environ["BENCHMILL_LOCK_DIR"] = str(Path(os.environ["CARD_CONTEXTS"]).with_name(node))
+    # Each job starts Snakemake twice, and this unused report would import pandas both times.
+    unused = SimpleNamespace(create_efficiency_report=None)
+    sys.modules["snakemake_executor_plugin_slurm.efficiency_report"] = unused
 
 # This node's network is broken, for the ranks that have this variable.
 if "benchmill.runner.rank" in sys.orig_argv and node == os.environ.get("BROKEN_NODE", ""):
