@@ -32,7 +32,7 @@ from benchmill.plan.plan import Plan
 from benchmill.plan.pool import shared_jobs
 from benchmill.plan.preflight import require_runtimes
 from benchmill.plan.state import State
-from benchmill.report import terminal, write_reports
+from benchmill.report import write_reports
 from benchmill.report.display import LiveDisplay
 from benchmill.results.csvfile import read_rows
 from benchmill.results.files import is_full, reserved, write_text
@@ -242,4 +242,6 @@ def write_missing_results(plan: Plan, disk_was_full: bool) -> None:
 
 
 def print_summary(plan: Plan) -> None:
-    terminal.show(plan.folder, read_rows(plan.results_file))
+    from benchmill.report.targets import show_run  # A Slurm job prints no summary.
+
+    show_run(plan.folder, read_rows(plan.results_file))

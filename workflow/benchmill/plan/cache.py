@@ -49,8 +49,7 @@ def discard_distrusted(plan: Plan) -> None:
     builds = [build for job in targets for build in job.builds]
     entries = {build.folder for build in builds}
     entries |= {build.timing_cache for build in builds if isinstance(build, EngineJob)}
-    for folder in {model.folder for job in (*targets, *builds) if (model := model_of(job))}:
-        entries |= {folder, *folder.parent.glob(f"{folder.name}-*")}  # With its other forms.
+    entries |= {model.folder for job in (*targets, *builds) if (model := model_of(job))}
     for entry in entries:
         if entry.exists() and any(map(plan.distrusts, _contents(entry))):
             _remove(entry)

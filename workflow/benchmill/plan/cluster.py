@@ -29,7 +29,7 @@ class Survey(BaseModel):
         return max(machines, key=lambda machine: len(machine.gpus.usable))
 
 
-def placeholder_machine(node: slurm.Node, site: Site) -> Machine:
+def placeholder_machine(node: slurm.SlurmNode, site: Site) -> Machine:
     name = site.gpu_model or next(iter(node.gpus), "") or "unknown GPU"
     gpus = tuple(
         Gpu(index=index, name=name, uuid="", capability=(8, 0), memory_mib=0, pci_address="")

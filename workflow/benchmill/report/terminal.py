@@ -4,7 +4,6 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count, product
-from pathlib import Path
 from string import ascii_lowercase
 from typing import IO, Any
 
@@ -12,7 +11,6 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from benchmill.results.rows import Row
 from benchmill.spec.text import printable
 from benchmill.table.words import ELLIPSIS, FLAG_MEANINGS
 
@@ -145,9 +143,3 @@ def varying(settings: Sequence[Mapping[str, object]]) -> list[str]:
     """Return the keys whose values differ between the rows that have them."""
     keys = dict.fromkeys(key for own in settings for key in own)
     return [key for key in keys if len({str(own[key]) for own in settings if key in own}) > 1]
-
-
-def show(folder: Path, rows: Sequence[Row]) -> None:
-    from benchmill.report.targets import show_run
-
-    show_run(folder, rows)

@@ -205,7 +205,7 @@ def _validate_nodes(key: str, given: Sequence[str], valid: Sequence[str], scope:
     return names
 
 
-def _scale_to_node(machine: Machine, node: slurm.Node, site: Site) -> Machine:
+def _scale_to_node(machine: Machine, node: slurm.SlurmNode, site: Site) -> Machine:
     """Extend a probe's result to its node. It asks for one CPU and one GPU, to start sooner."""
     gpus = machine.gpus
     if gpus.usable:
@@ -224,7 +224,9 @@ def _placeholder_partition(suite: Suite, site: Site) -> slurm.Partition:
     count = max(map(node_count, suite.targets))
     names = slurm.host_names(named) if named else [f"node{n + 1}" for n in range(count)]
     gpus = {site.gpu_model or "": gpus_needed(suite.targets, Gpus())}
-    nodes = {name: slurm.Node(name=name, cpus=1, memory_mib=2**16, gpus=gpus) for name in names}
+    nodes = {
+        name: slurm.SlurmNode(name=name, cpus=1, memory_mib=2**16, gpus=gpus) for name in names
+    }
     return slurm.Partition(name=site.slurm_partition or "default", minutes=None, nodes=nodes)
 
 
