@@ -20,7 +20,7 @@ from benchmill.table.choices import Bounds, recommend
 from benchmill.table.measurements import Measurement, group
 from benchmill.table.ratios import speed_ratio
 from benchmill.table.sources import load_source
-from benchmill.table.workloads import name_of
+from benchmill.table.words import name_of
 
 _ORT_INT8 = {"runtime": "onnxruntime", "precision": "int8"}
 _MODELS: dict[str, dict[str, Any]] = {

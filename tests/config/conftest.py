@@ -4,7 +4,7 @@ import pytest
 
 from benchmill.config import SUMMARY_FILE, load_suite, parse_overrides, write_summary
 from benchmill.results.rows import status_row
-from benchmill.results.run import Run, TargetFiles
+from benchmill.results.run import RunInfo, TargetFiles
 from benchmill.results.samples import (
     MONITOR_FILE,
     Samples,
@@ -29,7 +29,7 @@ def summary(load, tmp_path):
     def summary(text, *results, nodes=("n1",), readings=()):
         """`results` has, for each target, its devices or the status that it ended with."""
         suite = load(text)
-        rows, run = [], Run(name="x", config={}, software={}, machines=[])
+        rows, run = [], RunInfo(name="x", config={}, software={}, machines=[])
         for target, result in zip(suite.targets, results, strict=True):
             files = run.targets[target.name] = TargetFiles(
                 folder=f"{target.name}/{nodes[0]}", log=None

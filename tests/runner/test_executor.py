@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 
@@ -137,3 +138,15 @@ def test_a_socket_of_another_user_is_told_nothing(monkeypatch):
     monkeypatch.setattr(os, "getuid", lambda: 54321)
     with client.socket.socket(client.socket.AF_UNIX) as link:
         assert not client._is_accepted(link, "calls", ())
+
+
+def test_a_server_that_is_ended_at_once_ends(monkeypatch):
+    monkeypatch.delenv(SERVER)
+    previous = signal.signal(signal.SIGTERM, lambda *_: None)
+    try:
+        for _ in range(20):
+            with forkserver.serving():
+                started = psutil.Process().children()
+            assert len(psutil.Process().children()) == len(started) - 1
+    finally:
+        signal.signal(signal.SIGTERM, previous)

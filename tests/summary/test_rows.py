@@ -24,7 +24,7 @@ from benchmill.spec.settings import Effort
 from benchmill.summary import cases, saved
 from benchmill.timing.loop import Loop
 from benchmill.timing.sampling import Sampler
-from benchmill.timing.series import MAX_KEPT, Recorder
+from benchmill.timing.series import MAX_KEPT, SeriesBuilder
 from tests.support import ROOT, figures, job_for, measure
 
 MS = 10**6
@@ -86,7 +86,7 @@ def test_rows_of_an_earlier_format_are_not_computed_again(tmp_path):
 def test_thinning_is_blind_to_a_rhythm_and_fair_to_each_part():
     series = None
     for level in (10, 20, 30, 40):  # As epochs, each of which goes on from a checkpoint.
-        series = Recorder(series).add(np.tile([level, 1], MAX_KEPT)).series()
+        series = SeriesBuilder(series).add(np.tile([level, 1], MAX_KEPT)).series()
     assert (series.count, series.mean, series.longest) == (8 * MAX_KEPT, 13, 40)
     shares = [series.values.count(level) / MAX_KEPT for level in (10, 20, 30, 40)]
     assert shares == pytest.approx([1 / 8] * 4, abs=0.01)

@@ -9,7 +9,7 @@ from benchmill.machine import reads, software
 from benchmill.machine.sources import SourceChanged, require_same_content
 from benchmill.results.outcome import LOG_FILE
 from benchmill.runner import execute
-from benchmill.spec.jobs import JOB_FILE, BuildJob, FetchJob, Job, MeasureJob, needs, read_job
+from benchmill.spec.jobs import JOB_FILE, BuildJob, FetchJob, MeasureJob, needs, read_job
 from benchmill.spec.secrets import missing_secret
 
 _AGAIN = "run the config again"
@@ -51,11 +51,6 @@ def restored_job(folder: Path, build: bool = True) -> MeasureJob:
             cause = f"{outcome.reason} (log: {each.folder / LOG_FILE})"
             raise ConfigError(f"{job.target.name} cannot be built again: {cause}")
     return job
-
-
-def run_build(job: Job, python: str = sys.executable) -> bool:
-    """Run a build under the guard, outside Snakemake. Return whether it succeeded."""
-    return not execute.build(job, [python]).status.fails
 
 
 def _missing_builds(job: MeasureJob) -> list[BuildJob]:

@@ -38,8 +38,5 @@ class RunInfo(BaseModel):
         write_text(folder / RUN_FILE, self.model_dump_json(indent=1))
 
 
-Run = RunInfo
-
-
 def read_run(folder: Path) -> RunInfo:
     return RunInfo.model_validate_json((folder / RUN_FILE).read_bytes())

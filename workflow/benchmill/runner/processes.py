@@ -43,6 +43,7 @@ class Process:
         def begin() -> int:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             signal.signal(signal.SIGINT, signal.default_int_handler)
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
             die_with_parent(parent, ending)
             _redirect(streams, {*passed, *(() if python else _library_descriptors)})
             for descriptor in passed:
@@ -53,9 +54,12 @@ class Process:
             return run_main(module, words, environment)
 
         self.returncode: int | None = None
-        self.pid = os.fork()
-        if not self.pid:
-            exit_with(begin)
+        # Or our own handlers would take a signal that reaches the child before it has reset them.
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGINT])
+        try:
+            self.pid = os.fork() or exit_with(begin)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
         self._process = psutil.Process(self.pid)
 
     def has_ended(self, seconds: float | None = None) -> bool:

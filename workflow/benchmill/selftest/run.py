@@ -10,7 +10,7 @@ from benchmill.machine.fingerprint import Machine
 from benchmill.plan.plan import Plan
 from benchmill.results.files import write_text
 from benchmill.results.outcome import LOG_FILE, Outcome
-from benchmill.results.run import Run
+from benchmill.results.run import RunInfo
 from benchmill.results.status import Skipped, Status, TargetError
 from benchmill.runner import execute, forkserver
 from benchmill.runtimes.registry import BASELINE, RUNTIMES
@@ -40,7 +40,7 @@ def run_selftest(
     config |= {"defaults": {"timeout": _TIMEOUT_SECONDS}, "benchmarks": parts}  # type: ignore[dict-item]
     plan = Plan(load_mapping(config, Path.cwd(), {}), machine)
     machines = [machine.model_dump(mode="json")]
-    Run(name=folder.name, config=config, software=machine.versions(), machines=machines).save(
+    RunInfo(name=folder.name, config=config, software=machine.versions(), machines=machines).save(
         folder
     )
     with forkserver.serving(plan.selected[0].target.settings.threads):

@@ -10,7 +10,7 @@ import numpy as np
 from benchmill.results.samples import Series
 from benchmill.spec.settings import Effort
 from benchmill.timing.loop import Calls
-from benchmill.timing.series import MAX_KEPT, Recorder
+from benchmill.timing.series import MAX_KEPT, SeriesBuilder
 from benchmill.timing.stopping import MIN_REPEATS_TO_CONVERGE, USUAL_REPEATS
 
 STEADY = 0.02
@@ -44,7 +44,7 @@ class Timed:
 
     @classmethod
     def of(cls, blocks: Iterable[Calls], untimed: int = 0) -> "Timed":
-        host, device, latency = Recorder(), Recorder(), Recorder()
+        host, device, latency = SeriesBuilder(), SeriesBuilder(), SeriesBuilder()
         for block in blocks:
             host.add(block.host_ns)
             device.add(block.device_ns)

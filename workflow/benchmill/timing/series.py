@@ -9,7 +9,7 @@ from benchmill.spec.jobs import MAX_KEPT
 _SLOWEST_KEPT = 100
 
 
-class Recorder:
+class SeriesBuilder:
     """Keeps the count, the sum and the slowest of all times, and a random sample of them in order.
 
     Every nth time could fall in with a loader's rhythm, and miss all its waits.
@@ -21,7 +21,7 @@ class Recorder:
         self._slowest = np.array((earlier.slowest or earlier.values) if earlier else [], np.int64)
         self._count, self._total = (earlier.count, earlier.total) if earlier else (0, 0)
 
-    def add(self, times: ArrayLike) -> "Recorder":
+    def add(self, times: ArrayLike) -> "SeriesBuilder":
         new = np.asarray(times, np.int64)
         self._slowest = np.sort(np.concatenate([self._slowest, new]))[-_SLOWEST_KEPT:]
         parts = [self._values, new]

@@ -21,7 +21,7 @@ from benchmill.runner.drivers.workload import inspect, load
 from benchmill.runner.synced import RankSyncedLoop
 from benchmill.spec.settings import Effort
 from benchmill.timing.loop import Loop, nothing
-from benchmill.timing.series import Recorder
+from benchmill.timing.series import SeriesBuilder
 
 if TYPE_CHECKING:
     from benchmill.tasks.training.run import Training
@@ -154,7 +154,7 @@ class Epochs:
         return count
 
     def _keep(self, calls_ns: np.ndarray, data_time: float | None) -> None:
-        self._progress.calls = Recorder(self._progress.calls).add(calls_ns).series()
+        self._progress.calls = SeriesBuilder(self._progress.calls).add(calls_ns).series()
         if data_time is not None:
             self._progress.data_times.append(data_time)
 
