@@ -36,7 +36,8 @@ def forces(batch_size):
 @pytest.mark.parametrize(("factory", "expected"), [("caching", True), ("forces", False)])
 def test_a_model_is_right_inside_and_outside_a_timed_loop(tmp_path, factory, expected):
     (file := tmp_path / f"mode_{factory}.py").write_text(MODELS)
-    loaded = workload(tmp_path, model="m", models={"m": {"factory": f"{file}:{factory}"}})
+    models = {"m": {"factory": f"{file}:{factory}"}}
+    loaded = workload(tmp_path, model="m", models=models, boundary="host")
     with loaded.mode():
         for _ in range(BATCHES):
             loaded.stage()

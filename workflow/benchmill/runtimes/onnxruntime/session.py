@@ -149,7 +149,7 @@ class OrtSession:
         options = self._provider_options
         self._close()
         with _attention_log(request.job.scratch / f"attention-{os.getpid()}") as log:
-            kernels, layouts = self._seen or self._profile()
+            kernels, layouts = self._profile()
         # On a GPU the operator falls back on separate matmuls, as for a short sequence in fp32.
         unfused = log.read_text(errors="replace").count("SdpaKernel=MATH")
         attention = (k for k in kernels if k.operator.endswith("Attention"))
@@ -300,6 +300,8 @@ class OrtSession:
 
     def _profile(self) -> tuple[list[_Kernel], Counter[str]]:
         """Return the kernels of one call of the optimised graph, and its convolutions' layouts."""
+        if self._seen:
+            return self._seen
         options = self._options()
         # The profile leaves out the shapes of packed weights.
         options.add_session_config_entry("session.disable_prepacking", "1")

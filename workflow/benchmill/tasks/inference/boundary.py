@@ -115,8 +115,9 @@ class Feeder:
         self._copy_and_run()
         outputs = self.outputs()
         if self._shapes_vary or not self._on_host:
-            empty = (torch.empty_like(output, device="cpu") for output in outputs)
-            self._on_host = tuple(map(self._hold, empty))
+            with torch.inference_mode(False):  # Or no call outside that mode could fill them.
+                empty = (torch.empty_like(output, device="cpu") for output in outputs)
+                self._on_host = tuple(map(self._hold, empty))
         for buffer, output in zip(self._on_host, outputs, strict=True):
             buffer.copy_(output, non_blocking=True)
         self._latest = self._on_host

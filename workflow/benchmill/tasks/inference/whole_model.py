@@ -43,15 +43,24 @@ def require_whole_export(job: MeasureJob) -> None:
     spec = job.model.instance.spec
     if job.graph is None or spec.family == "onnx" or built_in(spec.family, spec.source):
         return
+    # Several runtimes and precisions share a graph, and counting its FLOPs can take seconds.
+    passed = job.graph.with_name(f"whole-{job.model.folder.name}-b{job.model.batch}")
+    if not passed.exists():
+        _require_whole(job, job.graph)
+        passed.touch()
+
+
+def _require_whole(job: MeasureJob, graph: Path) -> None:
     from benchmill.graphs.flops import graph_work  # PyTorch targets need no onnx.
 
+    spec = job.model.instance.spec
     facts = store.ensure(job.model)
     independent = FAMILIES[spec.family].independent_samples
     shapes = [[job.model.batch, *x[1:]] if independent else x for x in facts.input_shapes]
-    fixed_batch = _require_shapes(job.graph, job.model.batch, shapes, spec.name)
+    fixed_batch = _require_shapes(graph, job.model.batch, shapes, spec.name)
     # Work on weights alone does not grow with the batch, so both are counted at one batch size.
     batch = 1 if independent and not fixed_batch else job.model.batch
-    if not facts.flops or (work := graph_work(job.graph, batch, shapes)) is None:
+    if not facts.flops or (work := graph_work(graph, batch, shapes)) is None:
         return
     share = sum(item.flops for item in work) / (facts.flops * batch)
     if share < _MIN_EXPORTED_SHARE:
