@@ -67,7 +67,7 @@ def test_it_names_the_commits_the_slowdown_the_outputs_and_the_layer(tmp_path):
     assert code == 1 and f"The base side is {base}. The new side is {new}." in summary
     (line,) = (line for line in summary.splitlines() if line.startswith("| slower"))
     assert line.count("times slower") == 2
-    assert "outputs differ from the base's by" in line and "the added time is in wait" in line
+    assert "outputs differ from the base's by" in line and "the added time is in layer wait" in line
     (line,) = (line for line in summary.splitlines() if line.startswith("| fixed"))
     assert "was failed: ZeroDivisionError" in line and "1 slower, 1 fixed, at" in summary
 
@@ -102,9 +102,14 @@ def test_a_mistyped_base_is_not_taken_for_a_new_config(tmp_path, path, accepted)
 
 def test_drift_between_the_profiles_blames_no_layer():
     def profile(**times):
-        return Profile(times=[LayerTime(layer=x, operator="", ms=ms) for x, ms in times.items()])
+        return Profile(
+            times=[LayerTime(layer=x, operator="Conv", ms=ms) for x, ms in times.items()]
+        )
 
     # The host ran at half its speed for the second profile.
     base, new = profile(large=8, small=2), profile(large=16, small=12)
-    assert slower_layers(base, new, Ratio(1 / 1.4, 0.01)) == "the added time is in small (100%)"
+    assert (
+        slower_layers(base, new, Ratio(1 / 1.4, 0.01))
+        == "the added time is in layer small (Conv, 100%)"
+    )
     assert slower_layers(base, Profile(), Ratio(0.5, 0.01)) == ""

@@ -48,5 +48,10 @@ def slower_layers(base: Profile, new: Profile, speedup: Ratio) -> str:
             growth[time.layer] += total * time.ms / whole
     added = sum(gain for gain in growth.values() if gain > 0)
     worst = sorted(growth, key=growth.__getitem__, reverse=True)[:_MAX_LAYERS]
-    names = [f"{x} ({growth[x] / added:.0%})" for x in worst if growth[x] > _MIN_SHARE * added > 0]
+    longest = {time.layer: time.operator for time in sorted(new.times, key=lambda time: time.ms)}
+    names = [
+        f"layer {layer} ({longest[layer]}, {growth[layer] / added:.0%})"
+        for layer in worst
+        if growth[layer] > _MIN_SHARE * added > 0
+    ]
     return f"the added time is in {', '.join(names)}" if names else ""

@@ -108,12 +108,13 @@ def _labels(changes: Sequence[Change]) -> tuple[list[str], str]:
     keys = dict.fromkeys(key for own in parts for key in own)
     varied = varying([dict.fromkeys(keys, "") | own for own in parts])
     labels = [" ".join(filter(None, map(own.get, varied))) for own in parts]
-    if len(set(labels)) < len(labels) or not any(labels):
+    constant = (key for key in keys if key not in (*varied, "benchmark", "place"))
+    shared = " ".join(filter(None, map(parts[0].get, constant)))
+    if len(set(labels)) < len(labels) or not (any(labels) or shared):
         rest = [key for key in varied if key.startswith("case ") or key in ("metric", "place")]
         ends = (filter(None, map(own.get, rest)) for own in parts)
         labels = [" ".join([c.row.target, *end]) for c, end in zip(changes, ends, strict=True)]
-    shared = (parts[0][key] for key in keys if key not in (*varied, "benchmark", "place"))
-    return labels, " ".join(filter(None, shared))
+    return labels, shared
 
 
 def _place(change: Change) -> str:
