@@ -73,6 +73,15 @@ def test_a_target_is_not_printed_between_its_status_and_its_result(tmp_path, cap
     assert capsys.readouterr().out.splitlines()[1].startswith("[1/1] skipped: ")
 
 
+def test_a_run_never_imports_pandas(tmp_path):
+    """Snakemake would, as it loads and again as the first job ends."""
+    config = write_config(tmp_path, {"s": SKIPPED})
+    command = [sys.executable, "-X", "importtime", "-m", "benchmill", "run", config, "--verbose"]
+    with shared_imports():
+        run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert "snakemake.workflow" in run.stderr and "pandas" not in run.stderr
+
+
 def test_a_terminal_gets_a_progress_bar(tmp_path):
     config = write_config(tmp_path, {"s": SKIPPED})
     ours, theirs = pty.openpty()

@@ -104,10 +104,11 @@ class Rules:
             return [touch(str(self.state.queue / _FOLDER_OF[rule] / "{artifact}"))]
         return [self.cache / _FOLDER_OF[rule] / "{artifact}" / name for name in names]
 
-    def command(self, rule: str) -> Callable[[Any], list[str]]:
+    def command(self, rule: str) -> Callable[..., list[str]]:
+        """Snakemake imports pandas to record a param, unless its function takes `output`."""
         script = script_command(self.handoff.python)
         script += [KEEP_GOING] if self.handoff.marks_builds and rule in _FOLDER_OF else []
-        return lambda wildcards: [*script, f"{self.folder(rule, wildcards)}/{JOB_FILE}"]
+        return lambda wildcards, output: [*script, f"{self.folder(rule, wildcards)}/{JOB_FILE}"]
 
     def input(self, rule: str, made_by: Collection[str]) -> Callable[[Any], list[Any]]:
         """Return a function that lists the files that a job of `rule` needs from other rules."""
@@ -144,7 +145,7 @@ class Rules:
     def results(self, wildcards: Any) -> list[str]:
         return []
 
-    def group_message(self, wildcards: Any) -> str:
+    def group_message(self, wildcards: Any, output: Any) -> str:
         return f"Measuring the group of {wildcards.target}"
 
     def _inputs(self, folder: Path, made_by: Collection[str]) -> list[Any]:
@@ -207,7 +208,7 @@ class PlannedRules(Rules):
             return self._each(rule, self._limits, self._claims)
         return {"machine": WHOLE_MACHINE if rule in _QUEUED else 1}
 
-    def group_message(self, wildcards: Any) -> str:
+    def group_message(self, wildcards: Any, output: Any) -> str:
         """Name each target of a group on a line of its own."""
         jobs = self._run.allocations[self.folder("measure_group", wildcards)]
         return "\n".join(f"Measuring {job.target.name}" for job in jobs)
