@@ -45,9 +45,6 @@ class SlurmNode(Frozen):
         return (self.cpus, self.gpus) == (other.cpus, other.gpus)
 
 
-Node = SlurmNode
-
-
 class Partition(Frozen):
     name: str
     minutes: int | None
