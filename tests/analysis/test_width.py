@@ -46,6 +46,7 @@ def test_compare(tmp_path):
     ("found", "words"),
     [
         (Judgement(Verdict.SLOWER, 0.833, 0.09, 0.001), "2.3 times slower"),
+        (Judgement(Verdict.SLOWER, 0.833, 0.714, 0.001), "13% slower to 4.7 times slower"),
         (Judgement(Verdict.INCONCLUSIVE, 0.065, 0.1, 1), "at most 18% slower"),
         (Judgement(Verdict.INCONCLUSIVE, 0.065, float("inf"), 1), "too few repeats"),
     ],

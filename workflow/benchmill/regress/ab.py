@@ -73,7 +73,7 @@ class AbSide:
         for build in builds:
             if not job.skip and build.folder not in self._tried:
                 self._tried.add(build.folder)
-                say(f"{self.name}: {build.kind} {build.folder.name}")
+                say(f"{self.name}: building {build.folder.name}")
                 execute.build(build, [self.python])
         if self.checkout:
             self.checkout.require_own_files(job)

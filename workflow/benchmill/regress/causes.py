@@ -26,7 +26,7 @@ def output_change(base: MeasureJob, new: MeasureJob) -> tuple[bool, str]:
     if old.reruns or fresh.reruns:
         return False, "outputs were not compared, since the model is random"
     if len(inputs[0]) != len(inputs[1]) or not all(map(torch.equal, *inputs)):
-        return False, "outputs were not compared, since the inputs differ"
+        return False, "outputs were not compared, since the two sides draw other inputs"
     if [x.shape for x in outputs[0]] != [x.shape for x in outputs[1]]:
         return True, "outputs differ from the base's in shape"
     pairs = ((a.double(), b.double()) for a, b in zip(*outputs, strict=True))

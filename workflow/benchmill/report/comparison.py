@@ -26,6 +26,8 @@ _CHANGE_COLUMNS = (
 _MAX_QUIET_LINES = 30
 # A longer label may be cut, so that of a failing row is repeated in a footnote.
 _ROOM_FOR_LABEL = 30
+# "±" would misstate the lower end of a wider interval, so a footnote gives its ends.
+_MAX_SYMMETRIC_WIDTH = 0.1
 _ADVICE = "To settle what is inconclusive, raise `budget` or `--margin`, or use a quieter machine."
 
 
@@ -122,18 +124,22 @@ def _place(change: Change) -> str:
 
 
 def _terminal_line(change: Change, label: str) -> Line:
-    width = change.speedup.half_width if change.speedup else None
-    exact = width is not None and change.verdict != Verdict.INCONCLUSIVE
+    ratio = change.speedup if change.verdict != Verdict.INCONCLUSIVE else None
+    width, ends = "", []
+    if ratio and ratio.half_width is not None and ratio.half_width <= _MAX_SYMMETRIC_WIDTH:
+        width = f"±{math.expm1(ratio.half_width):.1%}"
+    elif ratio and ratio.interval:
+        ends = [f"95% interval: {ratio.change_interval}"]
     sides = {"base": change.base, "new": change.new}
     cells = {
         "verdict": change.verdict,
         "target": label,
         **{side: number_text(row.value or 0) if row else "" for side, row in sides.items()},
         "change": _change_text(change),
-        "95%": f"±{math.expm1(min(width or 0, 50)):.1%}" if exact else "",
+        "95%": width,
     }
     whole = [label] * (change.fails and len(label) > _ROOM_FOR_LABEL)
-    return Line(cells, notes=[*whole, *change.notes], style="red" * change.fails)
+    return Line(cells, notes=[*whole, *ends, *change.notes], style="red" * change.fails)
 
 
 def _change_text(change: Change) -> str:
