@@ -26,7 +26,11 @@ def test_counts_are_obeyed_in_fresh_processes_and_figures_follow_from_the_sample
     samples = json.loads((job.folder / "samples.json").read_text())
     (device,) = samples["devices"]
     calls = Counter(log.read_text().splitlines())
-    assert [calls[f"{repeat['pid']} 1"] for repeat in device["repeats"]] == [54, 54, 54]
+    assert [calls[f"{repeat['pid']} 1"] for repeat in device["repeats"]] == [
+        55,
+        54,
+        54,
+    ]  # And memory.
     assert len({repeat["pid"] for repeat in device["repeats"]}) == 3
     assert (device["stop_reason"], device["findings"]["evidence"]["threads"]) == ("repeats", 1)
     assert "torch" in samples["software"]
@@ -78,7 +82,7 @@ def test_a_call_faults_in_no_memory_and_the_peak_leaves_out_what_loading_freed(t
     job, rows = measure(tmp_path, models=models, model="m", repeats=1, steps=20)
     faults = re.findall(r"faults (\d+)", (job.folder / "log").read_text())
     assert median(map(int, faults[-10:])) == 0  # Each call's 64 MiB would take 16,384.
-    assert 64 <= figures(rows)["peak_memory"] < 200
+    assert 64 <= figures(rows)["peak_memory"] < 100
 
 
 def test_fresh_interpreters_work_too(tmp_path):

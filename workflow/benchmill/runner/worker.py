@@ -76,9 +76,11 @@ def preload(job: Job) -> None:
     if forkserver.python_for(job):
         return
     if isinstance(job, MeasureJob):
-        if job.device == "cpu" and not (
-            job.skip or any(map(plugin_source, job.target.settings.code()))
-        ):
+        importlib.import_module("scipy.special")
+        code = job.target.settings.code()
+        if job.device == "cpu" and not (job.skip or any(map(plugin_source, code))):
+            if job.stored and not job.graph:  # Counting FLOPs and profiling import it.
+                importlib.import_module("torch._inductor")
             running.preload(job)
         return
     if (model := model_of(job)) and not model.instance.generates:

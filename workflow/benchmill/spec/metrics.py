@@ -9,8 +9,9 @@ class Metric(NamedTuple):
     """Set only for a measure of speed: `higher` for a rate, and `lower` for a time."""
     scale: float = 1.0
     """The unit's size: in work each second for a rate, and in seconds for a time."""
-    combine: Literal["mean", "max"] = "mean"
-    """How the processes' values become one. A mean has an interval."""
+    combine: Literal["mean", "max", "some"] = "mean"
+    """How the processes' values become one. A mean has an interval, and needs a value from
+    each process. `some` is the mean of those that have one."""
     uniform: bool = False
     """Like devices have the same value, and `fleet` names the one that differs."""
     max_rise: float | None = None
@@ -37,7 +38,7 @@ METRICS = {
     **dict.fromkeys(("bandwidth", "algbw", "busbw"), _BYTE_RATE),
     "latency": Metric("ns", "lower", 1e-9),
     **dict.fromkeys(("hidden_share", "peak_share", "ceiling_share"), Metric()),
-    "peak_memory": Metric("MiB"),
+    "peak_memory": Metric("MiB", combine="some"),
     "energy": Metric("J/sample"),
     "temperature": Metric("°C"),
     "memory_temperature": Metric("°C"),

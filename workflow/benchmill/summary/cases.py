@@ -52,9 +52,9 @@ def _summarise(rounds: Sequence[CaseSamples], metrics: Mapping[str, Metric]) -> 
     estimates = summary.estimates
     for name in {name for case in rounds for name in case.findings.metrics}:
         values = [case.findings.metrics[name] for case in rounds if name in case.findings.metrics]
-        if metrics.get(name, Metric()).combine == "max":
+        if (combine := metrics.get(name, Metric()).combine) == "max":
             estimates[name] = Estimate(max(values))
-        elif len(values) == len(rounds):
+        elif len(values) == len(rounds) or combine == "some":
             estimates[name] = student(values)
     if not (timed := [case for case in rounds if case.series]):
         return summary

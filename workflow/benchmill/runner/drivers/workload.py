@@ -66,6 +66,14 @@ def time_workload(turn: Round, loaded: Loaded) -> CaseSamples:
 
     case = time_case(turn, loaded.loop, effort, span, 0, workload.min_calls, begin)
     loaded.complete(case).findings.metrics |= early | workload.check()
+    # Kept memory fragments over many calls, to several times what one needs. So on a CPU the peak
+    # is that of one further call, which the first process makes once its heap is trimmed.
+    if not turn.gpu:
+        case.findings.metrics.pop("peak_memory", None)
+    if not (turn.gpu or turn.number):
+        loaded.device.reset_peak_memory()
+        loaded.loop.run(1)
+        loaded.complete(case)
     return case
 
 
