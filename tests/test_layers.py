@@ -116,6 +116,11 @@ def test_an_import_circle_is_recognised(code, is_circle):
     assert bool(circle_among(trees)) == is_circle
 
 
+def test_no_modules_import_each_other_in_a_circle():
+    names = {path: ".".join(["benchmill", *path.with_suffix("").parts]) for path in TREES}
+    assert circle_among({names[p].removesuffix(".__init__"): TREES[p] for p in TREES}) is None
+
+
 def test_no_class_name_is_defined_twice():
     homes = defaultdict(list)
     for path, tree in TREES.items():

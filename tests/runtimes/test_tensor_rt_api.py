@@ -1,17 +1,19 @@
 """All that our code asks of TensorRT exists, with those arguments, in the real 10 and 11."""
 
 import re
+import sys
 from enum import Enum
 
 import onnx
 import pytest
 
+from benchmill.machine.gpus import Gpus
 from benchmill.results.status import TargetError
 from benchmill.runtimes import trial
 from benchmill.runtimes.tensorrt.session import _TORCH_TYPES
 from tests.doubles import tensorrt as double
 from tests.doubles.tensorrt_api import Bindings
-from tests.doubles.tensorrt_target import Target, ship
+from tests.doubles.tensorrt_target import GPU, Target, ship
 from tests.doubles.tensorrt_watch import Use, Watch, sources
 
 # The types that pybind11 converts for a parameter, beside the parameter's own.
@@ -81,7 +83,14 @@ def test_every_use_of_tensorrt_fits_the_real_bindings(real, monkeypatch, tmp_pat
     Target(tmp_path_factory, precision="tf32", cuda_graph=True).build().build().load().inspect()
     assert trial.main("tensorrt", "cpu") is None
     target = Target(tmp_path_factory, precision="int8")
-    target.build(sized_by=target.job.model).load().inspect()
+    build = sys.modules["benchmill.runtimes.tensorrt.build"]
+    monkeypatch.setattr(build, "Cuda", lambda gpu: None)
+    monkeypatch.setattr(build, "list_gpus", Gpus)
+    with pytest.raises(TargetError, match="is for a Made-up GPU, and there is none here"):
+        build.build(target.engine_job)
+    monkeypatch.setattr(build, "list_gpus", lambda: Gpus(usable=(GPU,)))
+    build.build(target.engine_job.model_copy(update={"sized_by": target.job.model}))
+    target.load().inspect()
     model, odd = onnx.load(target.job.graph), tmp_path_factory.mktemp("odd") / "odd.onnx"
     model.graph.node[0].op_type = "Levitate"
     onnx.save(model, odd)
@@ -124,6 +133,7 @@ def test_our_logger_and_a_failed_start_on_the_real_bindings(real):
     done = real.python(
         "-c",
         """
+from benchmill.machine.gpus import Gpus
 from benchmill.results.status import TargetError
 from benchmill.runtimes.tensorrt.library import load_library
 

@@ -4,7 +4,7 @@ import errno
 import json
 import runpy
 import shutil
-import sys
+from functools import partial
 
 import numpy as np
 import onnx
@@ -171,7 +171,7 @@ def test_a_file_that_changed_since_the_run_is_refused(run, tmp_path, monkeypatch
 def test_a_full_disk_is_named(run, tmp_path, monkeypatch):
     monkeypatch.setenv("MY_TOKEN", SECRET)
     with monkeypatch.context() as patch:  # A worker that dies with no word, on a full disk.
-        patch.setattr(sys, "executable", shutil.which("false"))
+        patch.setattr(packages.execute, "call", partial(packages.execute.call, python=["false"]))
         usage = shutil.disk_usage(tmp_path)._replace(free=0)
         patch.setattr(shutil, "disk_usage", lambda _: usage)
         died = export(run, tmp_path / "out")
