@@ -57,15 +57,17 @@ class Process:
         # Or our own handlers would take a signal that reaches the child before it has reset them.
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGINT])
         try:
-            self.pid = os.fork() or exit_with(begin)
+            self.pid = os.fork()
+            if not self.pid:
+                exit_with(begin)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-        self._process = psutil.Process(self.pid)
 
     def has_ended(self, seconds: float | None = None) -> bool:
         """Wait for this long, or for the end."""
-        with suppress(psutil.TimeoutExpired):
-            self.returncode = int(self._process.wait(seconds))
+        if self.returncode is None:
+            with suppress(psutil.TimeoutExpired):
+                self.returncode = int(psutil.Process(self.pid).wait(seconds))
         return self.returncode is not None
 
     def terminate(self) -> None:
