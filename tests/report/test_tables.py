@@ -64,3 +64,7 @@ def test_a_long_list_of_layers_leaves_room_for_the_figures():
     varied = {"float_layers": [f"layer{i}" for i in range(8)], "shape": [3, 8, 8]}
     line = target_line([figure("t", 250)], varied, None, with_node=False)
     assert "float_layers=[layer0, layer1 and 6 more] shape=[3, 8, 8]: " in line
+
+
+def test_a_target_without_a_speed_ends_with_its_name():
+    assert target_line([ended("health", "ok")], {}, None, with_node=False) == "ok: health"

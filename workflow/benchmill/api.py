@@ -7,7 +7,6 @@ from pathlib import Path
 import pandas as pd
 
 from benchmill.config import ConfigError, load_mapping, load_suite
-from benchmill.pipeline.launch import launch_apart
 from benchmill.pipeline.resources import find_config
 from benchmill.results.csvfile import ResultsError
 from benchmill.results.rows import COLUMNS, PLAN_COLUMNS, plan_columns
@@ -45,6 +44,8 @@ def run(
     raises nothing: its row has the status and the reason. Raises `ConfigError` for a config that
     cannot run here, and `ResultsError` if the run ends without results.
     """
+    from benchmill.pipeline.launch import launch_apart
+
     ending = launch_apart(_load(config, overrides), flags, verbose)
     if ending.refusal:
         raise ConfigError(ending.refusal)

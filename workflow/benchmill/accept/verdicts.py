@@ -20,9 +20,6 @@ class NodeVerdict:
         return "fail" if self.fails else "pass"
 
 
-Verdict = NodeVerdict
-
-
 def host_list(verdicts: Iterable[NodeVerdict]) -> str:
     """Return the nodes that fail, as Slurm's commands take them."""
     return ",".join(verdict.node for verdict in verdicts if verdict.fails)

@@ -13,7 +13,6 @@ import typer
 from benchmill.commands import Csv
 from benchmill.results.csvfile import RESULTS_FILE, ResultsError, collector_paused
 from benchmill.spec.text import printable
-from benchmill.table.sources import load_source, load_sources
 
 commands = typer.Typer()
 
@@ -87,6 +86,7 @@ def report(
     """Write report.html and report.md for one run, or for several side by side."""
     from benchmill.plan.ownership import foreign_reports
     from benchmill.report.pages import write_pages
+    from benchmill.table.sources import load_sources
 
     with exit_on_bad_results():
         sources = load_sources(results)
@@ -152,6 +152,7 @@ def compare(
     """Compare two runs. Exits 1 if a target got slower, now fails or is missing."""
     from benchmill.regress import compare as analysis
     from benchmill.report.comparison import show_comparison
+    from benchmill.table.sources import load_source
 
     with exit_on_bad_results():
         comparison = analysis.compare(load_source(base), load_source(new), margin)

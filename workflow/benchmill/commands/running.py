@@ -111,6 +111,7 @@ def status(
     """Count the targets that are done, running, failed and left, during a run or after it."""
     from benchmill.plan.bounds import format_duration
     from benchmill.plan.progress import STAGES, progress_of
+    from benchmill.report.terminal import console, say
 
     with exit_on_bad_input():
         try:
@@ -119,10 +120,9 @@ def status(
             raise ConfigError(str(error)) from None
     for item in (*progress.building, *progress.targets):
         where = f"{item.name} on {item.node}" if item.node else item.name
-        if item.stage == "running" and item.started is None:
-            print(printable(f"running: {where}, {item.reason}"))
-        elif item.stage == "running" and item.started:
-            print(printable(f"running: {where}, for {format_duration(time.time() - item.started)}"))
+        if item.stage == "running":
+            since = item.started and f"for {format_duration(time.time() - item.started)}"
+            say(console(), f"running: {where}, {since or item.reason}")
         elif item.stage == "failed":
             print(printable(f"failed: {where}: {item.reason}"))
     counts = Counter(item.stage for item in progress.targets)

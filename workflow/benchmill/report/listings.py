@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmill.accept.findings import Finding
-from benchmill.accept.verdicts import Verdict
+from benchmill.accept.verdicts import NodeVerdict
 from benchmill.report.charts.drawing import Machines
 from benchmill.report.evidence import Evidence
 from benchmill.results.rows import UNITS
@@ -146,7 +146,7 @@ def side_by_side(metrics: Sequence[dict[str, Measurement]]) -> Listing:
     return Listing.of("Side by side", texts, [name for name in texts if name not in labels])
 
 
-def verdicts_table(runs: Sequence[tuple[str, Sequence[Verdict]]]) -> Listing:
+def verdicts_table(runs: Sequence[tuple[str, Sequence[NodeVerdict]]]) -> Listing:
     """The nodes that fail come first."""
     pairs = sorted(((run, v) for run, own in runs for v in own), key=lambda pair: not pair[1].fails)
     texts = {"run": [run for run, _ in pairs], "node": [v.node for _, v in pairs]}

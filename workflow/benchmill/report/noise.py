@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from benchmill.report.evidence import Evidence
 from benchmill.spec.settings import Effort
 from benchmill.table.measurements import Measurement, pluralize, relative_width
-from benchmill.timing.stopping import MAX_REPEATS
 
 # Nobody waits longer than this many times the first run for a narrower interval.
 _MAX_FACTOR = 5
@@ -26,6 +25,8 @@ def noise_advice(measurements: Sequence[Measurement], evidence: Evidence) -> str
 
 
 def _next_step(m: Measurement, effort: Effort, width: float) -> str:
+    from benchmill.timing.stopping import MAX_REPEATS  # It imports NumPy.
+
     goal, repeats = f"±{effort.tolerance * 100:g}%", m.row.repeats or 1
     if "shared-device" in m.flags:
         return "Another process was using the device: stop it, and measure again."

@@ -242,7 +242,7 @@ def target_line(
         while cell_len(ELLIPSIS + name) > room:
             name = name.partition("-")[2] if "-" in name else name[1:]
         name = ELLIPSIS + name
-    return f"{status}: {_joined(name, about)}: {result}"
+    return f"{status}: {_joined(name, about)}: {result}".removesuffix(": ")
 
 
 def failure_line(status: Status, name: str, reason: str, log: Path | None) -> str:

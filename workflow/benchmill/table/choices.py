@@ -129,21 +129,24 @@ class Speedups:
     """The speed-up of each model's target, on the median of its devices."""
 
     def __init__(self, advice: Iterable[Advice]) -> None:
-        self._options = {
-            (one.source, option.target, one.device_name): (one, option)
-            for one in advice
-            for option in (*one.options, *one.unchecked)
-        }
+        self._found: dict[tuple[str, str, str], Speedup | None] = {}
+        self._baselines = set()
+        for one in advice:
+            for option in (options := [*one.options, *one.unchecked]):
+                self._found[key := _place(option.measurement)] = one.speedup(option)
+                if len(options) > 1 and one.baseline_for(option) is option:
+                    self._baselines.add(key)
 
     def of(self, m: Measurement) -> Speedup | None:
-        found = self._options.get((m.source, m.row.target, m.row.device_name))
-        return found[0].speedup(found[1]) if found else None
+        return self._found.get(_place(m))
 
     def is_baseline(self, m: Measurement) -> bool:
         """Tell whether it is the plain fp32 that its rivals are measured against."""
-        found = self._options.get((m.source, m.row.target, m.row.device_name))
-        rivals = found and len(found[0].options) + len(found[0].unchecked) > 1
-        return bool(found and rivals and found[0].baseline_for(found[1]) is found[1])
+        return _place(m) in self._baselines
+
+
+def _place(m: Measurement) -> tuple[str, str, str]:
+    return m.source, m.row.target, m.row.device_name
 
 
 def has_random_weights(m: Measurement) -> bool:

@@ -65,6 +65,7 @@ def _build(
     eight_bit = precision in _RESULT_TYPES
     b = random((n, k), precision, place).T if eight_bit else random((k, n), precision, place)
     out = torch.empty((m, n), dtype=_RESULT_TYPES.get(precision, a.dtype), device=place)
+    call: Callable[[], object]
     if precision == "int8":
         call = partial(torch._int_mm, a, b, out=out)
     elif precision == "fp8":
