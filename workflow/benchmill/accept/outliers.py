@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import chdtri, stdtrit
 
 Floats = NDArray[np.float64]
 
@@ -38,6 +37,8 @@ def core_of(speeds: Floats, alpha: float, noise: float, usual: float = 0.0) -> C
     At least half of the peers are in it, so slow devices cannot hide each other. `noise` is the
     standard error of one device's metric, and `usual` the spread of this fleet's other metrics.
     """
+    from scipy.special import stdtrit  # It is slow to import, and most reports have no fleet.
+
     count = len(speeds)
     offsets = speeds - np.sort(speeds)[count // 2]
     offsets = offsets[np.argsort(np.abs(offsets), kind="stable")]
@@ -70,6 +71,8 @@ def is_outlier(speeds: Floats, core: Core) -> NDArray[np.bool_]:
 
 def usual_spread(cores: list[Core]) -> float:
     """Return the median of several metrics' spreads, each corrected for its small sample."""
+    from scipy.special import chdtri
+
     dof = np.array([core.size - 1 for core in cores])
     spreads = np.array([core.spread for core in cores])
     return float(np.median(spreads * np.sqrt(dof / chdtri(dof, 0.5))))

@@ -8,17 +8,17 @@ from datetime import datetime
 from functools import partial
 from itertools import starmap
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from benchmill.commands import Csv, Pairs
 from benchmill.commands.results import FailOn, FailOnOption, Margin, warn
-from benchmill.config import ConfigError, exit_on_bad_input, load_suite, parse_overrides
-from benchmill.pipeline.resources import find_config
 from benchmill.results.files import write_text
 from benchmill.results.status import TargetError
-from benchmill.spec.target import Suite
+
+if TYPE_CHECKING:
+    from benchmill.spec.target import Suite
 
 commands = typer.Typer()
 
@@ -49,6 +49,8 @@ def ab(
       benchmill ab main/bench.yaml branch/bench.yaml --margin 2%
       benchmill ab my.yaml my.yaml --new-python upgraded/bin/python
     """
+    from benchmill.config import ConfigError, exit_on_bad_input, load_suite, parse_overrides
+    from benchmill.pipeline.resources import find_config
     from benchmill.regress.ab import AbSide, require_common_targets, run_ab, run_alone
     from benchmill.regress.checkouts import checkouts_of
     from benchmill.report.comparison import show_comparison, summary_of
@@ -87,8 +89,12 @@ def ab(
     raise typer.Exit(int(comparison.fails(strict=fail_on == FailOn.INCONCLUSIVE)))
 
 
-def _base(config: str, new_file: Path, overrides: Mapping[str, object]) -> tuple[Path, Suite | str]:
+def _base(
+    config: str, new_file: Path, overrides: Mapping[str, object]
+) -> tuple[Path, "Suite | str"]:
     """Load the base's config, or say why a checkout has none that works."""
+    from benchmill.config import ConfigError, load_suite
+    from benchmill.pipeline.resources import find_config
     from benchmill.regress.checkouts import is_counterpart
 
     try:

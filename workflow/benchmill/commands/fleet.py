@@ -1,21 +1,13 @@
 """`benchmill fleet`."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from benchmill.accept.verdicts import host_list
 from benchmill.commands import Csv, HostList
 from benchmill.commands.results import Margin, Several, exit_on_bad_results, warn
-from benchmill.config import exit_on_bad_input
-from benchmill.config.pass_marks import read_pass_marks
-from benchmill.pipeline.resources import find_config
 from benchmill.results.csvfile import ResultsError
-from benchmill.table.matching import align, changed_settings
-from benchmill.table.measurements import Measurement, list_text
-from benchmill.table.sources import Source, load_source, load_sources
 
 commands = typer.Typer()
 
@@ -44,14 +36,20 @@ def fleet(
     """Find slow, failing or missing nodes and GPUs, and pass or fail each node. Exits 1 for any."""
     from benchmill.accept.expected import Expected
     from benchmill.accept.fleet import MIN_PEERS, inspect
+    from benchmill.accept.runs import aligned
+    from benchmill.accept.verdicts import host_list
+    from benchmill.config import exit_on_bad_input
+    from benchmill.config.pass_marks import read_pass_marks
+    from benchmill.pipeline.resources import find_config
     from benchmill.report.inspection import show_inspection
     from benchmill.report.verdicts import write_verdicts
+    from benchmill.table.sources import load_source, load_sources
 
     with exit_on_bad_input(), exit_on_bad_results():
         marks = read_pass_marks(find_config(pass_marks)) if pass_marks else None
         sources = load_sources(results)
         warn(warning for source in sources for warning in source.warnings)
-        measurements, earlier = _aligned(sources, load_source(baseline) if baseline else None)
+        measurements, earlier = aligned(sources, load_source(baseline) if baseline else None, warn)
         expected = Expected.of(sources, marks)
         inspection = inspect(measurements, margin, earlier, expected)
         warn(inspection.warnings)
@@ -70,21 +68,3 @@ def fleet(
     else:
         show_inspection(inspection, measurements, csv)
     raise typer.Exit(int(bool(inspection.findings)))
-
-
-def _aligned(
-    sources: Sequence[Source], baseline: Source | None
-) -> tuple[list[Measurement], list[Measurement]]:
-    """Return the fleet's measurements and the baseline's, with each target under one name."""
-    every = [*sources, *filter(None, [baseline])]
-    labels = [*(source.name for source in sources), "base"][: len(every)]
-    runs = align([source.measurements for source in every], labels)
-    if names := list_text(sorted(name for run in runs for name in run.ambiguous)):
-        warn([f"the runs do not record which variant is which of {names}; each is judged apart"])
-    first: dict[str, Measurement] = {}
-    everything = (m for run in runs[::-1] for m in run.measurements if m.ok and len(runs) > 1)
-    notes = (x for m in everything for x in changed_settings(first.setdefault(m.row.target, m), m))
-    if changed := list_text(notes, 5):
-        warn([f"the settings differ between the runs: {changed}"])
-    measurements = [m for run in runs[: len(sources)] for m in run.measurements]
-    return measurements, runs[-1].measurements if baseline else []

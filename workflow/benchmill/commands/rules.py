@@ -8,12 +8,9 @@ from typing import Annotated
 
 import typer
 
-from benchmill.accept.verdicts import host_list
 from benchmill.commands import Csv, HostList
 from benchmill.commands.results import exit_on_bad_results, warn
-from benchmill.config import exit_on_bad_input
 from benchmill.results.csvfile import print_csv
-from benchmill.table.measurements import group_by
 
 commands = typer.Typer()
 
@@ -48,6 +45,7 @@ def diagnose(
     from benchmill.accept.rules.baseline import read_baseline
     from benchmill.accept.rules.files import read_diagnosis_rules
     from benchmill.accept.rules.table import load_table
+    from benchmill.accept.verdicts import host_list
     from benchmill.report.verdicts import show_verdicts, write_verdicts
 
     with _checked() as warnings:
@@ -77,6 +75,7 @@ def summarize(
     from benchmill.accept.rules.files import read_summary_rules
     from benchmill.accept.rules.table import load_table
     from benchmill.report.pages import markdown_text
+    from benchmill.table.measurements import group_by
 
     with _checked() as warnings:
         parsed = read_summary_rules(rules, warnings) if rules else None
@@ -122,6 +121,8 @@ def baseline(
 @contextmanager
 def _checked() -> Iterator[list[str]]:
     """Yield a list for warnings, and print them at the end. Bad input exits 2."""
+    from benchmill.config import exit_on_bad_input
+
     warnings: list[str] = []
     with exit_on_bad_input(), exit_on_bad_results():
         try:

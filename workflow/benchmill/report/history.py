@@ -7,7 +7,7 @@ from itertools import accumulate
 from benchmill.regress.trend import HISTORY_FOLDER, History, Point, Trend, history_files, trend
 from benchmill.report.charts import drawing
 from benchmill.report.charts.drawing import Chart, Section
-from benchmill.report.listings import Table
+from benchmill.report.listings import Listing
 from benchmill.report.summary import Sentence
 from benchmill.report.terminal import Line, console, print_table, say
 from benchmill.results.csvfile import RESULTS_FILE, ResultsError, print_csv, six_digits
@@ -84,7 +84,7 @@ def about_steps(found: Trend) -> Iterator[Sentence]:
         yield Sentence("caution", series.name, _step_text(point), "trend")
 
 
-def trend_table(found: Trend) -> Table:
+def trend_table(found: Trend) -> Listing:
     shown = found.series
     texts = {
         "target": [series.name for series in shown],
@@ -95,7 +95,7 @@ def trend_table(found: Trend) -> Table:
         "level": [number_text(series.points[-1].level) for series in shown],
         "last change": [_step_text(s.steps[-1]) if s.steps else "" for s in shown],
     }
-    return Table.of("Trend", texts, ["runs", "first", "latest", "level"], prose=True)
+    return Listing.of("Trend", texts, ["runs", "first", "latest", "level"], prose=True)
 
 
 def trend_section(found: Trend) -> Section:

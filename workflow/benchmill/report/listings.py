@@ -204,6 +204,3 @@ def unmeasured_table(measurements: Sequence[Measurement]) -> Listing:
         "targets": [list_text(own, 12) for own in each],
     }
     return Listing.of("Not measured", texts, ["count"], prose=True)
-
-
-Table = Listing

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import bdtrc
 
 from benchmill.results.samples import Blocks, Paired
 
@@ -60,6 +59,8 @@ class Stalls(NamedTuple):
 
 def stalls(rounds: Sequence[Paired]) -> Stalls:
     """Count blocks rather than calls, since the calls of one block meet the same disturbance."""
+    from scipy.special import bdtrc  # It is slow to import.
+
     sides = list(zip(*_sides(rounds), strict=True))
     (old, old_time), (new, new_time) = map(_slowest_over_typical, sides)
     # A disturbance is likelier to hit the side that runs for longer.

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from scipy.special import stdtr, stdtrit
-
 from benchmill.results.rows import Row
 from benchmill.table.measurements import relative_width
 
@@ -17,7 +15,7 @@ class StandardError(NamedTuple):
 
     def critical_distance(self, alpha: float) -> float:
         """Return the distance from the true value whose one-sided p-value is `alpha`."""
-        return -float(stdtrit(self.degrees_of_freedom, alpha)) * self.size
+        return -_t_quantile(self.degrees_of_freedom, alpha) * self.size
 
     @property
     def half_width(self) -> float:
@@ -26,6 +24,8 @@ class StandardError(NamedTuple):
 
     def p_value(self, distance: float) -> float:
         """Return the one-sided probability that an estimate is off by `distance` or more."""
+        from scipy.special import stdtr
+
         if self.size == 0:
             return float(distance <= 0)
         return float(stdtr(self.degrees_of_freedom, -distance / self.size))
@@ -58,5 +58,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 
 @lru_cache
-def _t_quantile(degrees_of_freedom: float) -> float:
-    return float(stdtrit(degrees_of_freedom, 0.975))
+def _t_quantile(degrees_of_freedom: float, level: float = 0.975) -> float:
+    from scipy.special import stdtrit  # It is slow to import, and most reports need none.
+
+    return float(stdtrit(degrees_of_freedom, level))
