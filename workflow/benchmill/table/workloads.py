@@ -21,11 +21,3 @@ def workload_of(m: Measurement) -> str:
 def samples_of(m: Measurement) -> str:
     """Return a key that is equal for rows of one model that were scored on the same samples."""
     return str([workload_of(m), *map(m.chosen.get, _SAMPLE_KEYS)])
-
-
-def name_of(m: Measurement) -> str:
-    """Describe how a target is run, such as "onnxruntime int8, batch 1, threads=2"."""
-    row, hidden = m.row, {*workload_keys(m), *_SAMPLE_KEYS}
-    extra = [f"{key}={value}" for key, value in m.chosen.items() if key not in hidden]
-    words = [f"{row.runtime} {row.precision}", f"batch {row.batch_size or 1}", *extra]
-    return ", ".join(words + ["server"] * (row.scenario == "server"))
