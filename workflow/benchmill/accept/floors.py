@@ -1,7 +1,6 @@
 """Hold each node to the pass marks, so that a fault that all nodes share shows."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
 from typing import Any
 
 from benchmill.accept.findings import Finding, Kind, finding_at, shortfall_finding
@@ -9,9 +8,9 @@ from benchmill.accept.nodes import gpus_of
 from benchmill.config.pass_marks import Floor, PassMarks, builtin_floors
 from benchmill.results.peaks import vendor_peak
 from benchmill.results.status import Status
-from benchmill.spec.registry import task_named
 from benchmill.table.measurements import (
     Measurement,
+    defaults_of,
     group_by,
     list_text,
     pluralize,
@@ -113,14 +112,9 @@ def _is_for(floor: Floor, device_name: str) -> bool:
 def _facts(m: Measurement, gpus: int) -> dict[str, Any]:
     """Return all that a floor can ask of a measurement."""
     columns = ("benchmark", "model", "runtime", "precision", "scenario", "batch_size", "ranks")
-    facts = {**_defaults(m.row.task), **m.settings, "nodes": len(m.row.nodes), "gpus": gpus}
+    facts = {**defaults_of(m.row.task), **m.settings, "nodes": len(m.row.nodes), "gpus": gpus}
     facts |= {name: value for name in columns if (value := getattr(m.row, name))}
     return facts | m.row.point
-
-
-@cache
-def _defaults(task: str) -> Mapping[str, Any]:
-    return {name: field.default for name, field in task_named(task).model_fields.items()}
 
 
 def _holds(floor: Floor, facts: Mapping[str, Any], skipped: bool) -> bool:

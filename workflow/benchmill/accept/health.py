@@ -106,14 +106,12 @@ def _inventory(measurements: Sequence[Measurement]) -> Inventory:
     return inventory
 
 
-def faults(
-    measurements: Sequence[Measurement], warnings: list[str] | None = None
-) -> Iterator[Finding]:
+def faults(measurements: Sequence[Measurement], warnings: list[str]) -> Iterator[Finding]:
     """Find the devices that failed a check of their health, had errors, or were throttled."""
     yield from _failed_checks(measurements)
     yield from _risen_counters(measurements)
     yield from _xids(measurements)
-    yield from _ecc_errors(measurements, [] if warnings is None else warnings)
+    yield from _ecc_errors(measurements, warnings)
     yield from _throttled(measurements)
 
 

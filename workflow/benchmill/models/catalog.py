@@ -22,7 +22,7 @@ class FamilyModule(Protocol):
     def sample(
         self, model: ModelInstance, module: torch.nn.Module, batch: int
     ) -> tuple[torch.Tensor, ...]:
-        """One batch of inputs. Torch has been seeded."""
+        """One batch of inputs, unless the family is `one_file`. Torch has been seeded."""
 
     def preprocess(self, model: ModelInstance, module: torch.nn.Module) -> Preprocess | None:
         """How the model expects its images. Only for a family with `knows_preprocess`."""

@@ -38,7 +38,8 @@ def build(model: ModelInstance, batch: int = 2) -> torch.nn.Module:
 def sample(model: ModelInstance, module: torch.nn.Module, batch: int) -> Tensors:
     _, arguments = _call(model.spec, batch)
     inputs = tuple(tensor.detach().cpu().contiguous() for tensor in tensors_of(arguments))
-    listed = any(isinstance(x, list | tuple) and len(x) == batch for x in _values(arguments))
+    values = [*arguments[0], *arguments[1].values()]
+    listed = any(isinstance(x, list | tuple) and len(x) == batch for x in values)
     if not inputs or not (listed or any(batch in tensor.shape for tensor in inputs)):
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in inputs) or "none"
         raise TargetError(
@@ -46,10 +47,6 @@ def sample(model: ModelInstance, module: torch.nn.Module, batch: int) -> Tensors
             f"{batch}, so the throughput would be wrong"
         )
     return inputs
-
-
-def _values(arguments: Arguments) -> list[Any]:
-    return [*arguments[0], *arguments[1].values()]
 
 
 def _call(spec: ModelSpec, batch: int) -> tuple[torch.nn.Module, Arguments]:

@@ -12,7 +12,7 @@ import torch
 from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
 from benchmill.models.flops import Count
-from benchmill.models.inputs import Named, draw_for_file
+from benchmill.models.inputs import Named
 from benchmill.models.onnx_header import read_header
 from benchmill.models.onnx_nodes import graphs_in, inlined, name_nodes, nodes_in
 from benchmill.models.operator_flops import constants_of, has_flops, node_work
@@ -76,10 +76,6 @@ class OnnxModel(Named):
 
 def build(model: ModelInstance) -> torch.nn.Module:
     return OnnxModel(Path(str(model.spec.path)))
-
-
-def sample(model: ModelInstance, module: OnnxModel, batch: int) -> Tensors:
-    return draw_for_file(model.spec, batch)
 
 
 def _count(graph: onnx.GraphProto, events: list[dict[str, Any]]) -> Count:

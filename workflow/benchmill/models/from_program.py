@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from benchmill.models.inputs import Unflattened, draw_for_file, parameter_names
+from benchmill.models.inputs import Unflattened, parameter_names
 from benchmill.models.model_files import signature_of
-from benchmill.models.tensors import Tensors
 from benchmill.models.weights import only_tensors_unpickled
 from benchmill.results.status import TargetError
 from benchmill.spec.model import ModelInstance
@@ -22,10 +21,6 @@ def build(model: ModelInstance) -> torch.nn.Module:
         return (_exported if model.spec.family == "pt2" else _scripted)(path, names)
     except (RuntimeError, ValueError, AssertionError, UnpicklingError) as error:
         raise TargetError(f"PyTorch {torch.__version__} cannot load {path}: {error}") from error
-
-
-def sample(model: ModelInstance, module: torch.nn.Module, batch: int) -> Tensors:
-    return draw_for_file(model.spec, batch)
 
 
 def allow_modes(module: torch.nn.Module) -> None:

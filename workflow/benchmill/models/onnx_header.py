@@ -34,6 +34,7 @@ _TYPES = {
     **{name.upper(): name for name in ("bool", "uint8", "uint16", "uint32", "uint64")},
     **{f"INT{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
 }
+_type_name = TensorProto.DataType.Name
 
 
 @dataclass(frozen=True)
@@ -74,10 +75,6 @@ def _read_header(path: Path, _modified: int) -> Header:
         data_files=tuple(files),
         parameters=elements["FLOAT"] + elements["DOUBLE"],
     )
-
-
-def _type_name(data_type: int) -> str:
-    return TensorProto.DataType.Name(data_type)
 
 
 def _weights(graph: onnx.GraphProto) -> Iterator[tuple[str, TensorProto]]:

@@ -16,7 +16,7 @@ from benchmill.models import from_factory
 from benchmill.models.catalog import FAMILIES
 from benchmill.models.decoders import config_on_disk
 from benchmill.models.facts import Facts, measure_facts
-from benchmill.models.inputs import input_names, with_given_values
+from benchmill.models.inputs import draw_for_file, input_names, with_given_values
 from benchmill.models.tensors import Tensors
 from benchmill.models.tokens import save_tokens
 from benchmill.models.tracing import recording
@@ -99,8 +99,10 @@ def draw(model: ModelInstance, module: torch.nn.Module, batch: int, number: int)
     """A batch of synthetic inputs. Each `number` gives another, and always the same one."""
     seed_all(model.seed + 1 + number)
     family = FAMILIES[model.spec.family]
+    if family.one_file:
+        return draw_for_file(model.spec, batch)
     drawn = family.builder().sample(model, module, batch)
-    if family.one_file or not model.spec.inputs:
+    if not model.spec.inputs:
         return drawn
     return with_given_values(model.spec, input_names(module, len(drawn)), drawn)
 

@@ -22,22 +22,24 @@ State = dict[str, torch.Tensor]
 
 # Where training scripts keep the weights, beside the epoch and the optimizer's state.
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "model_state", "module", "net", "network")
+# torch.compile adds this prefix wherever it wraps a module.
 _COMPILED = "_orig_mod."
 _KEYS_SHOWN = 3
 
 
 def load_weights(module: torch.nn.Module, spec: ModelSpec) -> None:
     path = Path(spec.weights)
-    saved = _uncompiled(_unwrapped(_read(path), path))
+    saved = {str(k).replace(_COMPILED, ""): x for k, x in _unwrapped(_read(path), path).items()}
     own = module.state_dict()
     names = {name.replace(_COMPILED, ""): name for name in own}
     # Either side may be wrapped: the file by DDP or Lightning, the module by the user's class.
     attempts = [
-        {names.get(to + key, to + key): saved[start + key] for key in _without(start, saved)}
+        {to + key.removeprefix(start): value for key, value in saved.items()}
         for start in _prefixes(saved)
         for to in _prefixes(names)
     ]
-    state = min(attempts, key=lambda attempt: len(attempt.keys() ^ own.keys()))
+    best = min(attempts, key=lambda attempt: len(attempt.keys() ^ names.keys()))
+    state = {names.get(key, key): value for key, value in best.items()}
     # safetensors keeps only one of the tensors that share their memory.
     tied = {_memory(own[key]): value for key, value in state.items() if key in own}
     state |= {k: tied[_memory(x)] for k, x in own.items() if k not in state and _memory(x) in tied}
@@ -111,11 +113,6 @@ def _is_state(value: Any) -> bool:
     return isinstance(value, Mapping) and bool(value) and all(map(torch.is_tensor, value.values()))
 
 
-def _uncompiled(state: State) -> State:
-    """torch.compile adds a prefix wherever it wraps a module."""
-    return {str(key).replace(_COMPILED, ""): value for key, value in state.items()}
-
-
 def _prefixes(keys: Iterable[str]) -> list[str]:
     """Return the prefixes of whole words that all keys share, from the empty one on."""
     prefixes = [""]
@@ -124,10 +121,6 @@ def _prefixes(keys: Iterable[str]) -> list[str]:
             break
         prefixes.append(f"{prefixes[-1]}{words[0]}.")
     return prefixes
-
-
-def _without(prefix: str, keys: Iterable[str]) -> Iterator[str]:
-    return (key.removeprefix(prefix) for key in keys)
 
 
 def _memory(value: Any) -> object:

@@ -31,7 +31,6 @@ from benchmill.spec.jobs import FetchJob, MeasureJob
 from benchmill.spec.target import Suite, Target
 from benchmill.spec.values import portable
 from benchmill.table.measurements import Measurement, group, list_text
-from benchmill.table.sources import Source
 
 _PROFILE = "benchmill.runner.profile:profile"
 _SHARED_CODE = ("results", "runner", "spec", "timing")
@@ -60,7 +59,7 @@ class AbSide:
             targets = tuple(map(checkout.importing_own, suite.targets))
             self.plan = Plan(suite.model_copy(update={"targets": targets}), machine)
         self.jobs = {_identity(job.target): job for job in self.plan.selected}
-        self._manifest = manifest_of(self.plan)
+        self.manifest = manifest_of(self.plan)
         self._tried: set[Path] = set()
 
     def member(self, key: str, say: Callable[[str], None]) -> Member:
@@ -82,7 +81,7 @@ class AbSide:
     def measurements(self, job: MeasureJob) -> list[Measurement]:
         if self.checkout:  # Training or a GPU's path may have imported more than the build did.
             self.checkout.require_own_files(job)
-        (entry,) = (entry for entry in self._manifest.entries if entry.folder == job.folder)
+        (entry,) = (entry for entry in self.manifest.entries if entry.folder == job.folder)
         rows, _ = rows_of(entry) or ([entry.fallback], None)
         return group(rows)
 
@@ -94,16 +93,13 @@ class AbSide:
             return None
         return Profile.model_validate_json((own.folder / PROFILE_FILE).read_bytes())
 
-    def source(self) -> Source:
-        return Source(self.name, self.plan.results_file, [], self._manifest.run)
-
     def close(self) -> None:
         """Keep the rows and the samples, and free the cache."""
         if self.plan.folder.exists():
-            self._manifest.entries = [
-                entry for entry in self._manifest.entries if entry.folder and entry.folder.exists()
+            self.manifest.entries = [
+                entry for entry in self.manifest.entries if entry.folder and entry.folder.exists()
             ]
-            aggregate(self._manifest)
+            aggregate(self.manifest)
         cache = self.plan.suite.results / "cache"
         for path in cache.glob("*/*/*"):
             if path.name not in ("log", "status.json"):
@@ -140,7 +136,7 @@ def run_ab(base: AbSide, new: AbSide, margin: float, say: Callable[[str], None])
     warnings = ["both are smoke runs, whose timings mean nothing"] * new.plan.suite.targets[0].smoke
     if names := list_text(new.jobs[key].target.name for key in differing):
         warnings.append(f"the outputs differ from the base's in {names}")
-    software = software_changes(base.source(), new.source())
+    software = software_changes(base.manifest.run, new.manifest.run)
     return Comparison(changes, warnings, software, _commits(base, new))
 
 

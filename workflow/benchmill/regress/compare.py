@@ -7,6 +7,7 @@ from enum import StrEnum
 
 from benchmill.results.csvfile import ResultsError
 from benchmill.results.rows import Row
+from benchmill.results.run import RunInfo
 from benchmill.spec.settings import Effort
 from benchmill.table.matching import align, changed_settings
 from benchmill.table.measurements import (
@@ -30,7 +31,8 @@ _WARNING_FLAGS = ("throttled", "shared-device", "unsteady", "noisy")
 _MAX_DRIFT, _QUIET_WIDTH = math.log(1.5), Effort().tolerance
 _EXACT_METRICS = ("flops_per_sample", "parameters", "int8_share", "fp8_share")
 # Another order of summation moves the output error by up to this amount, or by this share of it.
-_ERROR_ROUNDING, _ERROR_ROUNDING_SHARE = 1e-4, 0.2
+_ERROR_ROUNDING = {"abs_tol": 1e-4, "rel_tol": 0.2}
+_CSV_ROUNDING = {"rel_tol": 1e-5}
 # Only a run on a GPU records these.
 _GPU_LIBRARIES = ("cudnn", "cublas", "nccl")
 
@@ -146,7 +148,7 @@ def compare(base: Source, new: Source, margin: float = 0.05) -> Comparison:
             f"drift between two separate runs could explain {count}, and no interval covers it; "
             "`benchmill ab BASE_CONFIG NEW_CONFIG` measures both sides in turns"
         )
-    return Comparison(changes, warnings, software_changes(base, new))
+    return Comparison(changes, warnings, software_changes(base.run, new.run))
 
 
 def _is_reused(old: Measurement, new: Measurement) -> bool:
@@ -182,18 +184,11 @@ def noise_free_changes(old: Measurement, new: Measurement) -> list[str]:
         before, after = old.value(metric), new.value(metric)
         if before is None or after is None:
             continue
-        if metric == "output_error":
-            same = math.isclose(
-                before, after, rel_tol=_ERROR_ROUNDING_SHARE, abs_tol=_ERROR_ROUNDING
-            )
-        else:
-            same = math.isclose(before, after, rel_tol=1e-5)  # A CSV rounds its numbers.
-        if not same:
-            values = [
-                f"{v:,.0f}" if metric == "parameters" else f"{v:.4g}" for v in (before, after)
-            ]
+        rounding = _ERROR_ROUNDING if metric == "output_error" else _CSV_ROUNDING
+        if not math.isclose(before, after, **rounding):
+            form = ",.0f" if metric == "parameters" else ".4g"
             share = f" ({after / before - 1:+.1%})" if before else ""
-            notes.append(f"{metric} {values[0]} -> {values[1]}{share}")
+            notes.append(f"{metric} {before:{form}} -> {after:{form}}{share}")
     return notes
 
 
@@ -257,11 +252,7 @@ def _timed_change(old: Measurement, new: Measurement, metric: str, notes: list[s
     before, after = map(error_of, rows)
     error = combined(before, after) if before and after else None
     speedup = Ratio(speed_of(rows[1]) / speed_of(rows[0]), error.half_width if error else None)
-    notes = [
-        *["one repeat: judged by the margin alone"] * (not error),
-        *notes,
-        *flag_notes(old, new),
-    ]
+    notes = ["one repeat: judged by the margin alone"] * (not error) + notes + flag_notes(old, new)
     return Change(new.row, Verdict.INCONCLUSIVE, False, notes, *rows, speedup, error=error)
 
 
@@ -305,25 +296,22 @@ def _warnings(both: Sequence[tuple[Measurement, Measurement]]) -> Iterator[str]:
         yield f"the number of ranks differs for {list_text(uneven)}"
 
 
-def software_changes(base: Source, new: Source) -> list[str]:
+def software_changes(base: RunInfo | None, new: RunInfo | None) -> list[str]:
     """List the packages, driver and system that differ, if both runs have a run.json."""
-    changes = []
-    if base.run and new.run:
-        before, after = (
-            source.run.software | _system(source) for source in (base, new) if source.run
-        )
-        for name in before | after:
-            unused = name in _GPU_LIBRARIES and not (name in before and name in after)
-            if before.get(name) != after.get(name) and not unused:
-                changes.append(f"{name}: {before.get(name, 'none')} -> {after.get(name, 'none')}")
+    if not (base and new):
+        return []
+    before, after, changes = _versions(base), _versions(new), []
+    for name in before | after:
+        unused = name in _GPU_LIBRARIES and not (name in before and name in after)
+        if before.get(name) != after.get(name) and not unused:
+            changes.append(f"{name}: {before.get(name, 'none')} -> {after.get(name, 'none')}")
     return changes
 
 
-def _system(source: Source) -> dict[str, str]:
-    machines = source.run.machines if source.run else []
+def _versions(run: RunInfo) -> dict[str, str]:
     versions = {
-        "driver": {(machine.get("gpus") or {}).get("driver") for machine in machines},
-        "system": {machine.get("system") for machine in machines},
+        "driver": {(machine.get("gpus") or {}).get("driver") for machine in run.machines},
+        "system": {machine.get("system") for machine in run.machines},
     }
     known = {name: sorted(filter(None, values)) for name, values in versions.items()}
-    return {name: ", ".join(values) for name, values in known.items() if values}
+    return run.software | {name: ", ".join(values) for name, values in known.items() if values}

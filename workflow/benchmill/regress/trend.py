@@ -182,7 +182,7 @@ def _series(points: list[Point], margin: float) -> History:
         if step := level.step:
             before, point = points[level.start - 1 : level.start + 1]
             point.step = step if rate else step.inverse
-            point.changed = software_changes(before.run, point.run)
+            point.changed = software_changes(before.run.run, point.run.run)
             if not (before.run.run and point.run.run):
                 point.changed = ["the software is unknown without run.json"]
             point.changed = point.changed or ["no software changed"]

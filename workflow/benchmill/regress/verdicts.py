@@ -46,10 +46,10 @@ class Judgement:
 
 def judge(rounds: Sequence[Paired], margin: float, tests: int) -> Judgement:
     """Judge the typical call, and then the tail. `tests` is the number of verdicts in the run."""
-    typical = _judge([-x for x in paired.log_speedups(rounds)], math.log1p(margin), tests)
+    typical = _judge([-x for x in paired.log_speedups(rounds)], margin, tests)
     if typical.verdict == Verdict.SLOWER:
         return typical
-    mean = _judge([-x for x in paired.mean_log_speedups(rounds)], math.log1p(margin), tests)
+    mean = _judge([-x for x in paired.mean_log_speedups(rounds)], margin, tests)
     stalls = paired.stalls(rounds)
     counts = (
         f"a call took over {stalls.factor} times as long as usual in {stalls.own} of the new "
@@ -79,16 +79,14 @@ def judge_series(
         ]
         for metric in metrics:
             name = metric.removesuffix("_mean")
-            ratios = [b[name].mean / a[name].mean for a, b in rounds if name in a and name in b]
-            if ratios:
-                slowdowns = list(map(math.log, ratios))
-                judgements[Blocks.key(fresh.device, metric)] = _judge(
-                    slowdowns, math.log1p(margin), tests
-                )
+            both = [(a[name], b[name]) for a, b in rounds if name in a and name in b]
+            if slowdowns := [math.log(b.mean / a.mean) for a, b in both]:
+                judgements[Blocks.key(fresh.device, metric)] = _judge(slowdowns, margin, tests)
     return judgements
 
 
 def _judge(slowdowns: Sequence[float], margin: float, tests: int) -> Judgement:
+    margin = math.log1p(margin)
     mean, half_width = fmean(slowdowns), paired.sequential_half_width(slowdowns, _ALPHA)
     beyond = abs(mean) > margin and math.isfinite(half_width)
     p_value = paired.sequential_p_value(slowdowns, math.copysign(margin, mean)) if beyond else 1.0

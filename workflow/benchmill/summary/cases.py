@@ -60,8 +60,10 @@ def _summarise(rounds: Sequence[CaseSamples], metrics: Mapping[str, Metric]) -> 
         return summary
     estimates |= _speeds(rounds, timed, metrics)
     if "latency_p50" in metrics:
-        estimates |= _tail(timed)
-    estimates |= _named_times(timed, metrics)
+        estimates |= _tail("latency", [case.series["calls"] for case in timed], metrics)
+    for name in {name for case in timed for name in case.series if f"{name}_mean" in metrics}:
+        series = [case.series[name] for case in timed if name in case.series]
+        estimates |= {f"{name}_mean": _mean(series).times(_MS)} | _tail(name, series, metrics)
     if "first_call_time" in metrics:
         estimates["first_call_time"] = student([case.first_call_ns * _MS for case in rounds])
     if all("device" in case.series for case in timed) and "device_time" in metrics:
@@ -109,27 +111,14 @@ def _speeds(
     return speeds
 
 
-def _tail(timed: Sequence[CaseSamples]) -> dict[str, Estimate]:
-    calls = [case.series["calls"] for case in timed]
-    values = [series.values for series in calls]
-    tail = {f"latency_p{percent}": percentile(values, percent) for percent in MIN_SAMPLES}
-    tail["latency_max"] = Estimate(max(series.longest for series in calls))
-    return {name: estimate.times(_MS) for name, estimate in tail.items() if estimate}
-
-
-def _named_times(
-    timed: Sequence[CaseSamples], metrics: Mapping[str, Metric]
+def _tail(
+    name: str, series: Sequence[Series], metrics: Mapping[str, Metric]
 ) -> dict[str, Estimate]:
-    """Give a series such as `ttft` its mean, percentiles and maximum, where they are declared."""
-    times: dict[str, Estimate | None] = {}
-    for name in {name for case in timed for name in case.series if f"{name}_mean" in metrics}:
-        series = [case.series[name] for case in timed if name in case.series]
-        times[f"{name}_mean"] = _mean(series)
-        for percent in (percent for percent in MIN_SAMPLES if f"{name}_p{percent}" in metrics):
-            times[f"{name}_p{percent}"] = percentile([each.values for each in series], percent)
-        if f"{name}_max" in metrics:
-            times[f"{name}_max"] = Estimate(max(each.longest for each in series))
-    return {name: estimate.times(_MS) for name, estimate in times.items() if estimate}
+    """Give a time such as `ttft` its percentiles and its maximum, where they are declared."""
+    values = [each.values for each in series]
+    tail = {f"{name}_p{p}": percentile(values, p) for p in MIN_SAMPLES if f"{name}_p{p}" in metrics}
+    tail[f"{name}_max"] = Estimate(max(each.longest for each in series))
+    return {key: time.times(_MS) for key, time in tail.items() if time and key in metrics}
 
 
 def _energy(timed: Sequence[CaseSamples]) -> Estimate | None:

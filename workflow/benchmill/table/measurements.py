@@ -168,10 +168,14 @@ def _parsed(params: str) -> Mapping[str, Any]:
 
 
 @cache
+def defaults_of(task: str) -> Mapping[str, Any]:
+    return {key: each.default for key, each in task_named(task).model_fields.items()}
+
+
+@cache
 def chosen_settings(task: str, params: str) -> Mapping[str, Any]:
     """Leave out of `params` its defaults, and what is not the task's own."""
-    fields = task_named(task).model_fields
-    plain = json.loads(json.dumps({key: f.default for key, f in fields.items()}, default=repr))
+    plain = json.loads(json.dumps(defaults_of(task), default=repr))
     return {
         key: value
         for key, value in _parsed(params).items()
@@ -181,7 +185,7 @@ def chosen_settings(task: str, params: str) -> Mapping[str, Any]:
 
 def is_setting(task: str, key: str) -> bool:
     """Tell a key of a task or a variant from one that all of a model's or a benchmark's share."""
-    return key in task_named(task).model_fields or key not in _SHARED_KEYS
+    return key in defaults_of(task) or key not in _SHARED_KEYS
 
 
 def key_of(row: Row) -> RowKey:

@@ -18,7 +18,8 @@ def noisy(measurements: Sequence[Measurement]) -> Iterator[Measurement]:
     """Yield the measurements whose intervals leave open a question that the results answer."""
     timed = [m for m in measurements if m.headline and not m.smoke]
     for m in timed:  # Is its speed-up real?
-        if (ratio := speedup_of(m)) and _is_open(ratio) and abs(math.log(ratio.value)) > MARGIN:
+        ratio = speedup_of(m)
+        if ratio and ratio.interval and ratio.undecided and abs(math.log(ratio.value)) > MARGIN:
             yield m
     for narrow, wide in missing_speedups(timed):  # Does it really gain nothing?
         if _could_lose(speed_ratio(wide, narrow)):
@@ -31,10 +32,6 @@ def noisy(measurements: Sequence[Measurement]) -> Iterator[Measurement]:
             for m in able:  # Is the best really the best?
                 if m.row.target != best.row.target and _could_lose(speed_ratio(best, m)):
                     yield _noisier(m, best)
-
-
-def _is_open(ratio: Ratio) -> bool:
-    return ratio.interval is not None and ratio.undecided
 
 
 def _could_lose(ratio: Ratio) -> bool:

@@ -6,8 +6,7 @@ from functools import cache
 from typing import Any, Literal
 
 from benchmill.results.rows import COLUMNS, Row
-from benchmill.spec.registry import task_named
-from benchmill.table.measurements import is_setting
+from benchmill.table.measurements import defaults_of, is_setting
 
 
 def varied_settings(
@@ -33,13 +32,12 @@ def varied_settings(
 
 def _varies(task: str, key: str, group: Iterable[dict[str, Any]]) -> bool:
     values = [None if (value := settings.get(key)) == [] else value for settings in group]
-    if (field := task_named(task).model_fields.get(key)) and field.default == "auto":
+    if defaults_of(task).get(key) == "auto":
         values = [value for value in values if value not in (None, "auto")]
     return any(value != values[0] for value in values)
 
 
 @cache
 def _defaults(task: str) -> dict[str, Any]:
-    fields = task_named(task).model_fields
-    defaults = {key: field.default for key, field in fields.items() if field.default != "auto"}
+    defaults = {key: value for key, value in defaults_of(task).items() if value != "auto"}
     return {key: value for key, value in defaults.items() if isinstance(value, str | int | float)}
