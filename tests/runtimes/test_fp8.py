@@ -52,7 +52,7 @@ def test_a_row_of_zeros_gives_no_nan(tmp_path, any_hardware):
 def test_float_layers_lower_the_share(tmp_path, any_hardware):
     keys = {"model": "nets:mlp", "precision": "fp8", "float_layers": ["2"]}
     found = workload(tmp_path, device="cuda", cuda_graph=False, **keys).inspect()
-    assert (found.metrics["fp8_share"], found.flags) == (pytest.approx(2 / 3), ["partial-fp8"])
+    assert (found.metrics["fp8_share"], found.flags) == (pytest.approx(2 / 3), ["partly-quantized"])
 
 
 @pytest.mark.parametrize("version", double.VERSIONS)

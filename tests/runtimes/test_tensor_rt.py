@@ -71,7 +71,7 @@ def test_fp16_is_fed_and_read_as_fp16(target):
     [
         (set(), 1.0, []),
         ({"Gemm"}, CONVOLUTIONS / (CONVOLUTIONS + HEAD), []),
-        ({"Conv"}, HEAD / (CONVOLUTIONS + HEAD), ["partial-int8"]),
+        ({"Conv"}, HEAD / (CONVOLUTIONS + HEAD), ["partly-quantized"]),
     ],
 )
 def test_the_int8_share_is_the_engines_and_not_the_graphs(trt, target, in_float, share, flags):

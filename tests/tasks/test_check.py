@@ -118,7 +118,7 @@ def test_a_random_model_is_told_from_a_wrong_runtime(load):
     with pytest.raises(Invalid, match="different outputs for one input") as raised:
         load("sampler").inspect()
     advised = float(re.search(r"`max_error: ([\d.]+)`", str(raised.value))[1])
-    assert load("sampler", max_error=advised).inspect().flags == ["random-output"]
+    assert load("sampler", max_error=advised).inspect().flags == ["weak-check"]
     task = load("sampler")
     run = task._session.run
     task._session.run = lambda: 3 * run()
