@@ -29,7 +29,7 @@ def report() -> None:
 def _errors(work: Any, breakable: bool) -> str:
     line = _describe(work)
     if breakable:
-        engine, advance = work._engine, work._engine._advance
+        engine, advance = work._generator, work._engine._advance
 
         def off_by_one(ids: Any) -> Any:
             logits = advance(ids)

@@ -1,5 +1,6 @@
 """Measure a target: prepare once, check on each device, then add processes until it is enough."""
 
+import importlib
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -24,9 +25,16 @@ from benchmill.spec.jobs import MeasureJob
 from benchmill.tasks.running import preload, run_module
 
 
+def import_for(job: MeasureJob) -> None:
+    """Import once what each of the job's forks would."""
+    if job.device == "cpu" and job.stored and not job.graph:  # For counting FLOPs and profiling.
+        importlib.import_module("torch._inductor")
+    preload(job)
+
+
 def measure(job: MeasureJob) -> Samples:
     with importing():
-        preload(job)
+        import_for(job)
     driver = repeat.driver_of(job)
     software = loaded_versions(job.software, job.device == "cuda", job.target.placement.env)
     children, peer = Children(), Peer.inherited()

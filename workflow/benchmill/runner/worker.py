@@ -30,7 +30,6 @@ from benchmill.spec.jobs import (
 )
 from benchmill.spec.registry import plugin_source
 from benchmill.summary.saved import rows_from_samples
-from benchmill.tasks import running
 
 _BUILDERS = {"export": "benchmill.graphs.export", "quantize": "benchmill.graphs.int8"}
 
@@ -79,9 +78,7 @@ def preload(job: Job) -> None:
         importlib.import_module("scipy.special")
         code = job.target.settings.code()
         if job.device == "cpu" and not (job.skip or any(map(plugin_source, code))):
-            if job.stored and not job.graph:  # Counting FLOPs and profiling import it.
-                importlib.import_module("torch._inductor")
-            running.preload(job)
+            importlib.import_module("benchmill.runner.measure").import_for(job)
         return
     if (model := model_of(job)) and not model.instance.generates:
         importlib.import_module("benchmill.models.store").preload(model.instance)
