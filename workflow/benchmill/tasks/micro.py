@@ -34,9 +34,13 @@ class Micro(Task):
     )
     min_step_ms: ClassVar[int] = 1
     """Waiting for a GPU takes some microseconds, which is under 1% of a step this long."""
+    smoke_limits: ClassVar[dict[str, float]] = {}
+    """The most that a smoke run allows of each key. A key that is not set gets that value."""
 
     def smoke_values(self, model: ModelSpec | None) -> dict[str, Any]:
-        return super().smoke_values(model) | self._cut(2, "calls_per_step")
+        limits = self.smoke_limits.items()
+        sizes = {key: min(getattr(self, key) or limit, limit) for key, limit in limits}
+        return super().smoke_values(model) | self._cut(2, "calls_per_step") | sizes
 
     def skip_reason(
         self, model: ModelSpec | None, device: DeviceKind, gpu: Gpu | None
@@ -63,6 +67,9 @@ class Shapes(Micro):
 
     list_keys = ("shapes",)
 
+    def name_parts(self) -> list[str]:
+        return [self.columns().get("precision", "")]
+
     @classmethod
     def peak_metric(cls, params: Mapping[str, Any]) -> str | None:
         return "flops"
@@ -74,11 +81,16 @@ def with_precision(
     """Give each shape a precision. A user's shape keeps its own, and a default one does not."""
     shapes = []
     for shape in given or default:
-        choices = (shape.__dict__["precision"], precision)[:: 1 if given else -1]
-        shapes.append(shape.model_copy(update={"precision": choices[0] or choices[1] or "fp32"}))
+        own = dict(shape)["precision"]
+        chosen = (own or precision) if given else (precision or own)
+        shapes.append(shape.model_copy(update={"precision": chosen or "fp32"}))
     return shapes
+
+
+def matmul_bytes(m: int, n: int, k: int, precision: str) -> int:
+    return (m + n) * k * WIDTHS[precision] + m * n * _RESULT_WIDTHS[precision]
 
 
 def matmul_intensity(case: Mapping[str, str], precision: str) -> float:
     m, n, k = (int(case.get(side) or case["size"]) for side in "mnk")
-    return 2 * m * n * k / ((m + n) * k * WIDTHS[precision] + m * n * _RESULT_WIDTHS[precision])
+    return 2 * m * n * k / matmul_bytes(m, n, k, precision)

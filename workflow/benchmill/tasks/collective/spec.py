@@ -1,7 +1,7 @@
 """The keys of `collective`."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -35,16 +35,10 @@ class CollectiveSettings(Together):
 
     metrics = standard("latency_mean", "algbw", "busbw", "output_error")
     display = Display("Collectives", noun="in collectives", plateau=("busbw", "bytes"))
+    smoke_limits: ClassVar[dict[str, float]] = {"min_bytes": 256, "max_bytes": 1024}
 
     def name_parts(self) -> list[str]:
         return [self.operation, self.precision, self._ranks()]
-
-    def smoke_values(self, model: ModelSpec | None) -> dict[str, Any]:
-        least = min(self.min_bytes, 256)
-        return super().smoke_values(model) | {
-            "min_bytes": least,
-            "max_bytes": min(self.max_bytes or 1024, 1024),
-        }
 
     def unused_keys(self) -> list[str]:
         return [] if self.operation in ("all-gather", "reduce-scatter") else ["in_place"]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from itertools import product
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
@@ -11,20 +11,10 @@ from benchmill.spec.cases import case_name
 from benchmill.spec.metrics import standard
 from benchmill.spec.model import ModelSpec
 from benchmill.spec.task import Contradiction, Display
-from benchmill.spec.values import (
-    Count,
-    Frozen,
-    Index,
-)
-from benchmill.tasks.micro import (
-    WIDTHS,
-    Real,
-    Shapes,
-    with_precision,
-)
+from benchmill.spec.values import Count, Frozen, Index
+from benchmill.tasks.micro import WIDTHS, Real, Shapes, with_precision
 
 Direction = Literal["forward", "backward-data", "backward-filter"]
-DIRECTIONS: tuple[Direction, ...] = ("forward", "backward-data", "backward-filter")
 
 
 class ConvShape(Frozen):
@@ -116,12 +106,9 @@ class ConvShapesSettings(Shapes):
         shapes = (
             shape.model_copy(update={"direction": direction})
             for shape in with_precision(self.shapes, DEFAULT_CONVS, self.precision)
-            for direction in ([shape.direction] if shape.direction else DIRECTIONS)
+            for direction in ([shape.direction] if shape.direction else get_args(Direction))
         )
         return {shape.case: shape for shape in shapes}
-
-    def name_parts(self) -> list[str]:
-        return [self.precision or ""]
 
     def check(self, model: ModelSpec | None) -> None:
         for number, shape in enumerate(self.shapes or (), 1):

@@ -1,11 +1,10 @@
 """The keys of `device-memory`."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
 from benchmill.spec.metrics import Metric, standard
-from benchmill.spec.model import ModelSpec
 from benchmill.spec.task import Display
 from benchmill.spec.values import Bytes, Positive
 from benchmill.tasks.micro import SMOKE_BYTES, Capability, Micro
@@ -26,6 +25,7 @@ class DeviceMemorySettings(Micro):
         "tested_memory": Metric("MiB")
     }
     display = Display("Memory test")
+    smoke_limits: ClassVar[dict[str, float]] = {"size": SMOKE_BYTES}
     deployment_keys = ()
 
     def name_parts(self) -> list[str]:
@@ -33,9 +33,6 @@ class DeviceMemorySettings(Micro):
 
     def unused_keys(self) -> list[str]:
         return ["free_share"] if self.size else []
-
-    def smoke_values(self, model: ModelSpec | None) -> dict[str, Any]:
-        return super().smoke_values(model) | {"size": min(self.size or SMOKE_BYTES, SMOKE_BYTES)}
 
     def lacks(self, on_gpu: bool, capability: Capability | None) -> str | None:
         return None if on_gpu or self.size else "on a CPU, `size` must say how much memory to test"

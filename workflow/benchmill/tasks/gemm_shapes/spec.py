@@ -77,13 +77,8 @@ class GemmShapesSettings(Shapes):
     display = Display("Matmuls by shape", marker="square")
 
     def cases(self) -> dict[str, GemmShape]:
-        return {
-            shape.case: shape
-            for shape in with_precision(self.shapes, DEFAULT_GEMMS, self.precision)
-        }
-
-    def name_parts(self) -> list[str]:
-        return [self.precision or ""]
+        shapes = with_precision(self.shapes, DEFAULT_GEMMS, self.precision)
+        return {shape.case: shape for shape in shapes}
 
     @classmethod
     def intensity(cls, case: Mapping[str, str], precision: str, flops: float) -> float | None:

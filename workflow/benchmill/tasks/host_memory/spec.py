@@ -1,12 +1,11 @@
 """The keys of `host-memory`."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from benchmill.spec.metrics import standard
-from benchmill.spec.model import ModelSpec
 from benchmill.spec.task import Display
 from benchmill.spec.values import Bytes
 from benchmill.tasks.micro import SMOKE_BYTES, Micro
@@ -23,13 +22,11 @@ class HostMemorySettings(Micro):
 
     metrics = standard("latency_mean", "bandwidth", "latency", "output_error")
     display = Display("Host memory")
+    smoke_limits: ClassVar[dict[str, float]] = {"size": SMOKE_BYTES}
     on_host = True
 
     def name_parts(self) -> list[str]:
         return [self.test, str(self.size or "")]
-
-    def smoke_values(self, model: ModelSpec | None) -> dict[str, Any]:
-        return super().smoke_values(model) | {"size": min(self.size or SMOKE_BYTES, SMOKE_BYTES)}
 
     def packages(self) -> list[str]:
         return ["numba"]

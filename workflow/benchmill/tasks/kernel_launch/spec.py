@@ -1,9 +1,8 @@
 """The keys of `kernel-launch`."""
 
-from typing import Any, Literal
+from typing import ClassVar, Literal
 
 from benchmill.spec.metrics import standard
-from benchmill.spec.model import ModelSpec
 from benchmill.spec.task import Display
 from benchmill.spec.values import Count, NonNegative
 from benchmill.tasks.micro import Micro
@@ -18,6 +17,4 @@ class KernelLaunchSettings(Micro):
 
     metrics = standard("latency_mean")
     display = Display("Kernel launches")
-
-    def smoke_values(self, model: ModelSpec | None) -> dict[str, Any]:
-        return super().smoke_values(model) | {"pause": 0.0}
+    smoke_limits: ClassVar[dict[str, float]] = {"pause": 0.0}

@@ -1,9 +1,8 @@
 """The keys of `overlap`."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from benchmill.spec.metrics import standard
-from benchmill.spec.model import ModelSpec
 from benchmill.spec.task import Display
 from benchmill.spec.values import Count
 from benchmill.tasks.micro import SMOKE_SIDE, Real
@@ -31,16 +30,10 @@ class OverlapSettings(Together):
 
     metrics = standard("latency_mean", "hidden_share", "output_error")
     display = Display("Compute and communication")
+    smoke_limits = dict.fromkeys(("m", "n", "k", "p", "q"), SMOKE_SIDE) | {"ratio": 2}
 
     def name_parts(self) -> list[str]:
         return [self.kernel, self.precision, self._ranks()]
-
-    def smoke_values(self, model: ModelSpec | None) -> dict[str, Any]:
-        return (
-            super().smoke_values(model)
-            | self._cut(SMOKE_SIDE, "m", "n", "k", "p", "q")
-            | self._cut(2, "ratio")
-        )
 
     def unused_keys(self) -> list[str]:
         return ["n"] if self.kernel == "mul" else []

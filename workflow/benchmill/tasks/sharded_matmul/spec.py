@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from benchmill.spec.metrics import standard
-from benchmill.spec.model import ModelSpec
 from benchmill.spec.task import Display
 from benchmill.spec.values import Count
 from benchmill.tasks.micro import SMOKE_SIDE, Real
@@ -26,12 +25,10 @@ class ShardedSettings(Together):
 
     metrics = standard("latency_mean", "flops", "output_error")
     display = Display("Sharded matmuls")
+    smoke_limits = dict.fromkeys(("m", "n", "k"), SMOKE_SIDE)
 
     def name_parts(self) -> list[str]:
         return [self.operation, self.precision, self._ranks()]
-
-    def smoke_values(self, model: ModelSpec | None) -> dict[str, Any]:
-        return super().smoke_values(model) | self._cut(SMOKE_SIDE, "m", "n", "k")
 
     @classmethod
     def peak_metric(cls, params: Mapping[str, Any]) -> str | None:

@@ -1,13 +1,14 @@
 """The keys of `tensor-parallel`."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from benchmill.spec.metrics import standard
-from benchmill.spec.model import ModelSpec
 from benchmill.spec.task import Display
 from benchmill.spec.values import Count
 from benchmill.tasks.micro import SMOKE_SIDE, Real
 from benchmill.tasks.ranked import Together
+
+_SIDES = ("batch_size", "input_size", "hidden_size")
 
 
 class TensorParallelSettings(Together):
@@ -33,13 +34,10 @@ class TensorParallelSettings(Together):
 
     metrics = standard("latency_mean", "output_error")
     display = Display("Tensor-parallel layers")
+    smoke_limits = dict.fromkeys(_SIDES, SMOKE_SIDE) | {"layers": 2}
 
     def name_parts(self) -> list[str]:
         return [self.kernel, self.operation, self.precision, self._ranks()]
-
-    def smoke_values(self, model: ModelSpec | None) -> dict[str, Any]:
-        sides = self._cut(SMOKE_SIDE, "batch_size", "input_size", "hidden_size")
-        return super().smoke_values(model) | sides | self._cut(2, "layers")
 
     def unused_keys(self) -> list[str]:
         return ["hidden_size"] if self.kernel == "mul" else []

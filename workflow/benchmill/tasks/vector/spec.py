@@ -1,10 +1,9 @@
 """The keys of `vector`."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from benchmill.spec.metrics import standard
-from benchmill.spec.model import ModelSpec
 from benchmill.spec.task import Display
 from benchmill.spec.values import Count
 from benchmill.tasks.micro import SMOKE_BYTES, WIDTHS, Micro
@@ -26,12 +25,10 @@ class VectorSettings(Micro):
         reaches_peak=True,
         marker="triangle-up",
     )
+    smoke_limits: ClassVar[dict[str, float]] = {"size": SMOKE_BYTES}
 
     def name_parts(self) -> list[str]:
         return [self.precision, str(self.size or "")]
-
-    def smoke_values(self, model: ModelSpec | None) -> dict[str, Any]:
-        return super().smoke_values(model) | {"size": min(self.size or SMOKE_BYTES, SMOKE_BYTES)}
 
     @classmethod
     def chosen_size(cls, params: Mapping[str, Any]) -> str | None:
