@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from benchmill.config import load_mapping
 from benchmill.machine.fingerprint import Machine
@@ -17,7 +17,7 @@ from benchmill.runtimes.registry import BASELINE, RUNTIMES
 from benchmill.selftest.relations import Relation, relations
 from benchmill.selftest.verdict import RelationResult, in_turns, judged
 from benchmill.spec.hashing import slug
-from benchmill.spec.jobs import JOB_FILE, Job, MeasureJob, needs, read_job
+from benchmill.spec.jobs import JOB_FILE, MeasureJob, read_job
 from benchmill.spec.values import DeviceKind
 
 _TIMEOUT_SECONDS = 900
@@ -36,13 +36,12 @@ def run_selftest(
     parts = {
         f"r{n}s{k}": side.keys for n, one in enumerate(chosen) for k, side in enumerate(one.sides)
     }
-    config = {"name": folder.name, "results": str(folder.parent), "device": device}
-    config |= {"defaults": {"timeout": _TIMEOUT_SECONDS}, "benchmarks": parts}  # type: ignore[dict-item]
+    config: dict[str, Any] = {"name": folder.name, "results": str(folder.parent), "device": device}
+    config |= {"defaults": {"timeout": _TIMEOUT_SECONDS}, "benchmarks": parts}
     plan = Plan(load_mapping(config, Path.cwd(), {}), machine)
     machines = [machine.model_dump(mode="json")]
-    RunInfo(name=folder.name, config=config, software=machine.versions(), machines=machines).save(
-        folder
-    )
+    run = RunInfo(name=folder.name, config=config, software=machine.versions(), machines=machines)
+    run.save(folder)
     with forkserver.serving(plan.selected[0].target.settings.threads):
         yield from _lines(chosen, plan, folder, say)
 
@@ -81,9 +80,8 @@ def _require_runnable(job: MeasureJob, machine: Machine) -> None:
         raise Skipped(job.skip or f"{name} is not installed")
 
 
-def _build_for(plan: Plan, job: Job, evidence: Path, say: Callable[[str], None]) -> None:
-    for build in (plan.jobs[path.parent] for path in needs(job)):
-        _build_for(plan, build, evidence, say)
+def _build_for(plan: Plan, job: MeasureJob, evidence: Path, say: Callable[[str], None]) -> None:
+    for build in (plan.jobs[each.folder] for each in job.builds):
         if not (build.folder / build.products[0]).exists():
             say(f"{build.kind}: {build.folder.name}")
         if (outcome := execute.build(build)).status.fails:

@@ -18,11 +18,11 @@ class Workload(Protocol):
     samples_per_call: int
     work: dict[str, float]
     """What one call does, by metric, as in `results.samples.CaseSamples`."""
-    min_calls: int
+    min_calls: int = 0
     """Timed calls that a process needs for a fair mean, if that is more than usual."""
     call: Callable[[], object]
     """The work that is timed."""
-    stopwatch: Stopwatch | None
+    stopwatch: Stopwatch | None = None
     """A clock to use in place of the device's own."""
 
     def begin(self) -> None:

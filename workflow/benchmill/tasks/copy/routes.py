@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from benchmill.results.status import Skipped
 from benchmill.spec.cases import case_name
@@ -52,16 +53,14 @@ def routes(settings: CopySettings, own: int, gpus: int, numa_nodes: Iterable[int
             transfers += [
                 Transfer(t.target, t.source, t.by if t.peer is None else t.peer) for t in transfers
             ]
-        node = place.get("numa")
         for size in sizes:
-            name = case_name(**place, bytes=size)
-            found.append(Route(name, transfers, size, node if isinstance(node, int) else None))
+            found.append(Route(case_name(**place, bytes=size), transfers, size, place.get("numa")))
     return found
 
 
 def _ways(
     direction: str, own: int, gpus: int, numa_nodes: Iterable[int]
-) -> list[tuple[dict[str, object], list[Transfer]]]:
+) -> list[tuple[dict[str, Any], list[Transfer]]]:
     if direction in ("htod", "dtoh"):
         transfer = Transfer(None, own, own) if direction == "htod" else Transfer(own, None, own)
         return [({"numa": node}, [transfer]) for node in numa_nodes]

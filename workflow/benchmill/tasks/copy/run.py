@@ -25,10 +25,8 @@ _kernels_on = cache(Kernels)
 
 
 def sweep(settings: CopySettings, bench: Bench) -> Sweep:
-    for name in (
-        ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF") if settings.loads_other_gpus else ()
-    ):
-        if _OTHER_ALLOCATORS.search(os.environ.get(name, "")):
+    for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
+        if settings.loads_other_gpus and _OTHER_ALLOCATORS.search(os.environ.get(name, "")):
             raise TargetError(f'copies between GPUs need the plain allocator: env: {{{name}: ""}}')
     nodes = numa.nodes()
     found = routes(settings, bench.device.place.index, torch.cuda.device_count(), nodes)

@@ -126,16 +126,13 @@ class _Pair:
                 f"{self.settings.program} printed no result for {absent[0]} bytes: "
                 f"{last_lines(output)}"
             )
-        evidence: dict[str, object] = {
-            "link": port.rate,
-            "gpu": self._gpu(port, "server" if servers else "client"),
-        }
-        return [self._case(size, results[size], evidence) for size in sizes]
-
-    def _case(self, size: int, result: perftest.Result, evidence: dict[str, object]) -> CaseSamples:
-        work = {"bandwidth": float(size)} if self.settings.test == "bandwidth" else {"latency": 1.0}
-        seconds = result.seconds * result.iterations
-        return timed(seconds, result.iterations, work, Findings(evidence=evidence))
+        evidence = {"link": port.rate, "gpu": self._gpu(port, "server" if servers else "client")}
+        cases, of_bandwidth = [], self.settings.test == "bandwidth"
+        for size in sizes:
+            iterations, seconds = results[size]
+            work = {"bandwidth": float(size)} if of_bandwidth else {"latency": 1.0}
+            cases.append(timed(seconds * iterations, iterations, work, Findings(evidence=evidence)))
+        return cases
 
     def _serve(self, port: Port, servers: list["subprocess.Popen[str]"], cleanup: ExitStack) -> int:
         """Start the server, and return its TCP port once it listens. A client tries only once."""

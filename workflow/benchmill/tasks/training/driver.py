@@ -1,12 +1,10 @@
 """Runs by epoch: train, validate, keep a checkpoint, and go on from it after a kill."""
 
-from __future__ import annotations
-
 import time
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -20,13 +18,11 @@ from benchmill.runner.drivers.closed_loop import Round
 from benchmill.runner.drivers.workload import inspect, load
 from benchmill.runner.synced import RankSyncedLoop
 from benchmill.spec.settings import Effort
+from benchmill.tasks.training.run import Training
+from benchmill.tasks.training.spec import TrainingSettings
+from benchmill.tasks.training.validation import Validation
 from benchmill.timing.loop import Loop, nothing
 from benchmill.timing.series import SeriesBuilder
-
-if TYPE_CHECKING:
-    from benchmill.tasks.training.run import Training
-    from benchmill.tasks.training.spec import TrainingSettings
-    from benchmill.tasks.training.validation import Validation
 
 __all__ = ["inspect", "run_round"]
 
@@ -54,13 +50,13 @@ class _EpochsDone(BaseModel):
 
 def run_round(turn: Round) -> dict[str, CaseSamples]:
     job, loaded, started = turn.job, load(turn), time.time()
-    settings = cast("TrainingSettings", job.target.settings)
+    settings = cast(TrainingSettings, job.target.settings)
     turn.barrier.reach(1)
     # Under a launcher, all ranks share the first one's checkpoint.
     owner = f"gpu{turn.gpu.index}" if turn.gpu and not settings.launch.launched else "run"
     saves = settings.checkpoints and settings.mode != "evaluate"
     with pulsing(job, turn.barrier.beating(loaded.loop)) as loop:
-        epochs = Epochs(cast("Training", loaded.workload), loop, settings, job.target.effort)
+        epochs = Epochs(cast(Training, loaded.workload), loop, settings, job.target.effort)
         progress = epochs.run(job.checkpoints / f"{owner}-{turn.number + 1}.pt" if saves else None)
     turn.seconds += progress.seconds
     turn.read_sensor()

@@ -51,10 +51,8 @@ class Synthetic:
         device: Device,
         training: bool,
     ) -> None:
-        per_update = settings.accumulation if training else 1
-        self.steps = self.whole_steps = (
-            settings.epoch_limit(training) or _SYNTHETIC_STEPS * per_update
-        )
+        usual = _SYNTHETIC_STEPS * (settings.accumulation if training else 1)
+        self.steps = self.whole_steps = settings.epoch_limit(training) or usual
         self._place, self._resident = device.place, settings.boundary == "device"
         classes = store.read_facts(job.model).classes
         self._batches = []

@@ -3,7 +3,7 @@
 import importlib
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
 from itertools import islice
 from typing import Any, cast
@@ -23,7 +23,7 @@ from benchmill.results.status import Invalid, TargetError
 from benchmill.runtimes import torch_modes
 from benchmill.runtimes.defaults import best_memory_format
 from benchmill.spec.jobs import MeasureJob
-from benchmill.tasks.running import model_work
+from benchmill.tasks.running import Workload, model_work
 from benchmill.tasks.training import recipe
 from benchmill.tasks.training.feeds import Labelled, open_feed
 from benchmill.tasks.training.spec import TrainingSettings
@@ -45,9 +45,7 @@ def prepare(job: MeasureJob) -> None:
     store.ensure(job.model)
 
 
-class Training:
-    stopwatch = None
-
+class Training(Workload):
     def __init__(self, job: MeasureJob, device: Device, threads: int) -> None:
         self._job, self._device = job, device
         settings = cast(TrainingSettings, job.target.settings)
@@ -86,7 +84,7 @@ class Training:
         self.min_calls = math.ceil(2 * self._feed.queued / self._parts)
         self._flops = self._facts.flops * (_FLOPS_OVER_FORWARD if self.trains else 1)
         self.work = model_work("step_time", self.samples_per_call, self._flops)
-        self.call: Callable[[], object] = self._update
+        self.call = self._update
         self.start_epoch(0, endless=settings.epochs is None)
         self._metrics: dict[str, float] = {}
         if settings.epochs is None:
@@ -109,9 +107,6 @@ class Training:
 
     def begin(self) -> None:
         self._waited_ns = self._updates = 0
-
-    def stage(self) -> None:
-        pass
 
     def after(self) -> None:
         for loss in self._losses:
@@ -141,7 +136,6 @@ class Training:
         return findings
 
     def describe(self) -> Findings:
-        """What runs, without running it."""
         findings = torch_modes.switches(self._settings.precision, self._device)
         findings.metrics |= {"parameters": self._facts.parameters, **self._metrics}
         if flops := self._flops:
@@ -228,5 +222,4 @@ class Training:
         )
 
 
-def load(job: MeasureJob, device: Device, threads: int) -> Training:
-    return Training(job, device, threads)
+load = Training
