@@ -79,7 +79,7 @@ def test_the_reported_error_is_that_of_the_texts_without_their_padding(tagger):
     load, model, tokenizer = tagger
     task = load(**INT8, scenario="offline", batch_size=8)
     found, texts = task.inspect(), checked(task)
-    assert (found.evidence["inputs"], found.flags) == ("built-in text", ["partial-int8"])
+    assert (found.evidence["inputs"], found.flags) == ("built-in text", ["partly-quantized"])
     # Its linear layers do 16,704 FLOPs a token, and its attention 128 for each token in the text.
     assert found.metrics["int8_share"] == pytest.approx(16_704 / (16_704 + 128 * LENGTH), abs=0.01)
     assert found.evidence["checked_samples"] == len(set(texts)) >= 64
