@@ -1,6 +1,6 @@
 """Translate a SuperBench config. docs/superbench.md says what maps to what."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import count
 from typing import Any
 
@@ -25,9 +25,7 @@ from benchmill.config.superbench.interpolation import Interpolator
 from benchmill.config.superbench.modes import read_mode, variables
 from benchmill.spec.values import Count, Frozen, NonNegative, Positive
 
-Translator = Callable[[Entry], Iterator[Piece]]
-
-BENCHMARKS: dict[str, Translator] = {
+BENCHMARKS: dict[str, Callable[[Entry], None]] = {
     "model-benchmarks": models.model_benchmarks,
     "ort-inference": runtimes.ort_inference,
     "tensorrt-inference": runtimes.tensorrt_inference,
@@ -100,9 +98,9 @@ def translate(document: Node, overrides: dict[str, Node]) -> Native:
         limit = value_of(_Switches, "timeout", keys.get("timeout", nothing))
         timeout = None if limit is None else max(limit, _MIN_TIMEOUT)
         entry = Entry(key, node.where, keys, notes, options.adaptive, timeout, counter, fleet)
-        pieces = list(_pieces(entry, env, options.nodes))
+        pieces = _pieces(entry, env, options.nodes)
         if options.nodes and not any({"nodes", "pattern"} & {*p.keys.value} for p in pieces):
-            entry.note(node.where, f"{key} runs on one node; `fleet` runs it on each")
+            entry.note(f"{key} runs on one node; `fleet` runs it on each")
         benchmarks[key] = Node([piece.keys for piece in pieces], node.where)
         summary |= {(key, number): piece.record for number, piece in enumerate(pieces)}
 
@@ -146,28 +144,29 @@ def _enabled(
     return {key: node for key, node in entries.items() if key in names}
 
 
-def _pieces(entry: Entry, env: dict[str, str], nodes: int | None) -> Iterator[Piece]:
+def _pieces(entry: Entry, env: dict[str, str], nodes: int | None) -> list[Piece]:
     key, where, keys = entry.key, entry.where, entry.keys
     base = key.partition(":")[0]
     old_style = ":" not in key and key.lower().endswith("_models")
     name = "model-benchmarks" if old_style else spelled(base, BENCHMARKS)
     if name is None:
         close = suggestion(base, BENCHMARKS, cutoff=0.8)
-        yield entry.unsupported(
-            f"benchmill has no benchmark like SuperBench's {base}. {close}".strip()
-        )
-        return
+        entry.unsupported(f"benchmill has no benchmark like SuperBench's {base}. {close}")
+        return entry.pieces
     modes = [mode for mode in keys.get("modes", Node(None, where)).each() if mode.value is not None]
     if not modes:
-        entry.note(where, f"{key} has no modes, so it runs as one process, as under `sb exec`")
+        entry.note(f"{key} has no modes, so it runs as one process, as under `sb exec`")
     if name == "ib-traffic":  # Its own pattern chooses the nodes.
         nodes = 2
     for node in modes or [Node.of({"name": "local", "parallel": False}, where)]:
+        before = len(entry.pieces)
         try:
             entry.mode = read_mode(node, env, nodes, entry.fleet, entry.notes)
-            yield from list(BENCHMARKS[name](entry))
+            BENCHMARKS[name](entry)
         except Unsupported as error:
-            yield entry.unsupported(str(error))
+            del entry.pieces[before:]
+            entry.unsupported(str(error))
+    return entry.pieces
 
 
 def _monitor(node: Node, notes: list[str]) -> object:

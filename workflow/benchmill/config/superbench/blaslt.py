@@ -2,12 +2,12 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import islice, product
 from typing import Any, Literal
 
 from benchmill.config.document import Node
-from benchmill.config.superbench.entry import Entry, Piece, Tool, timed_together
+from benchmill.config.superbench.entry import Entry, Tool, timed_together
 from benchmill.spec.values import Count, Index, Text
 from benchmill.tasks.gemm_shapes.spec import GemmShape
 
@@ -44,33 +44,33 @@ class _HipblasLt(_BlasLt):
     transB: Literal["N", "T", "C"] = "N"
 
 
-def cublaslt(entry: Entry) -> Iterator[Piece]:
+def cublaslt(entry: Entry) -> None:
     given = entry.read(_CublasLt)
     entry.ignore(enable_autotune="torch takes the algorithm that cuBLASLt suggests first")
     for name in dict.fromkeys(given.in_types):
         if name == "fp4e2m1":
-            yield entry.unsupported("benchmill has no fp4 matmul")
+            entry.unsupported("benchmill has no fp4 matmul")
         else:  # SuperBench asks for TF32 when it multiplies in float32.
             precision = "tf32" if name == "fp32" and entry.mode.tf32 is not False else name
-            yield from _pieces(entry, given, name, precision, {"trans_a": True}, unbatched=0)
+            _add_matmuls(entry, given, name, precision, {"trans_a": True}, unbatched=0)
 
 
-def hipblaslt(entry: Entry) -> Iterator[Piece]:
+def hipblaslt(entry: Entry) -> None:
     given = entry.read(_HipblasLt)
     entry.ignore(initialization="operands are always random")
     layout = {"trans_a": given.transA != "N", "trans_b": given.transB != "N"}
     for name in dict.fromkeys(given.in_types):
-        yield from _pieces(entry, given, name, name, layout, unbatched=1)
+        _add_matmuls(entry, given, name, name, layout, unbatched=1)
 
 
-def _pieces(
+def _add_matmuls(
     entry: Entry,
     given: _BlasLt,
     name: str,
     precision: str,
     layout: Mapping[str, bool],
     unbatched: int,
-) -> Iterator[Piece]:
+) -> None:
     """`unbatched` is the batch in the name of a matmul that has none."""
     keys = entry.mode.each_gpu() | timed_together(given.num_warmup, given.num_steps)
     metrics = {
@@ -79,19 +79,19 @@ def _pieces(
     }
     if precision in _EIGHT_BIT:
         if any(batch > 1 for batch, *_ in metrics):
-            yield entry.unsupported(f"torch has no batched matmul in {name}")
+            entry.unsupported(f"torch has no batched matmul in {name}")
         for batch, m, n, k in (shape for shape in metrics if shape[0] <= 1):
             # BLAS is column-major, so its m by n result is torch's n by m.
             sides = {"size": m} if m == n == k else {"m": n, "n": m, "k": k}
             record = {"names": "blaslt", "metric": metrics[batch, m, n, k]}
-            yield entry.piece({"task": "matmul"} | _EIGHT_BIT[precision] | sides | keys, record)
+            entry.add({"task": "matmul"} | _EIGHT_BIT[precision] | sides | keys, record)
         return
     shapes, cases = [], {}
     for (batch, m, n, k), metric in metrics.items():
         shapes.append({"m": m, "n": n, "k": k, "batch": batch or 1, **layout})
         cases[GemmShape.model_validate(shapes[-1] | {"precision": precision}).case] = metric
     keys |= {"precision": precision, "cuda_graph": False, "shapes": shapes}
-    yield entry.piece({"task": "gemm-shapes"} | keys, {"names": "blaslt", "cases": cases})
+    entry.add({"task": "gemm-shapes"} | keys, {"names": "blaslt", "cases": cases})
 
 
 def _shapes(entry: Entry, given: _BlasLt) -> list[tuple[int, ...]]:

@@ -1,9 +1,8 @@
 """SuperBench's kernel-launch, gpu-burn, the matmuls, overlap and dist-inference."""
 
-from collections.abc import Iterator
 from typing import Any, Literal, get_args
 
-from benchmill.config.superbench.entry import Common, Entry, Piece, Tool, Unsupported
+from benchmill.config.superbench.entry import Common, Entry, Tool, Unsupported
 from benchmill.spec.values import Count, Index, NonNegative
 
 Gemm = Literal[
@@ -79,13 +78,13 @@ class _DistInference(_Distributed, Tool):
     tune_gemm: bool = False
 
 
-def kernel_launch(entry: Entry) -> Iterator[Piece]:
+def kernel_launch(entry: Entry) -> None:
     given = entry.read(_KernelLaunch)
     keys = {"task": "kernel-launch", "pause": given.interval / 1000} | entry.mode.each_gpu()
-    yield entry.piece(keys | _counts(given), {"names": "kernel-launch"})
+    entry.add(keys | _counts(given), {"names": "kernel-launch"})
 
 
-def gemm_flops(entry: Entry) -> Iterator[Piece]:
+def gemm_flops(entry: Entry) -> None:
     given = entry.read(_GemmFlops)
     sides = given.model_dump(include={"m", "n", "k"})
     groups: dict[str, list[str]] = {}
@@ -96,51 +95,51 @@ def gemm_flops(entry: Entry) -> Iterator[Piece]:
         keys = {"task": "matmul", "precision": precisions, "tensor_cores": bool(cores)}
         keys |= {"size": given.m} if len(set(sides.values())) == 1 else sides
         keys |= entry.mode.each_gpu() | {"warmup_steps": given.num_warmup}
-        yield entry.piece(keys, {"names": "gemm-flops"})
+        entry.add(keys, {"names": "gemm-flops"})
 
 
-def matmul(entry: Entry, usual: tuple[Sharding, ...] = ("nosharding",)) -> Iterator[Piece]:
+def matmul(entry: Entry, usual: tuple[Sharding, ...] = ("nosharding",)) -> None:
     given = entry.read(_Matmul)
     modes = list(dict.fromkeys(given.mode or usual))
     # SuperBench multiplies an n by k matrix with a k by m one.
     keys = {"m": given.n, "n": given.m, "k": given.k} | _precision(entry) | _counts(given)
     if "nosharding" in modes:
         modes.remove("nosharding")
-        yield entry.piece({"task": "matmul"} | keys | entry.mode.each_gpu(), {"names": "matmul"})
+        entry.add({"task": "matmul"} | keys | entry.mode.each_gpu(), {"names": "matmul"})
     if modes:
         sharded = {"task": "sharded-matmul", "operation": modes} | keys
         try:
-            yield entry.piece(sharded | _together(entry, given), {"names": "matmul"})
+            entry.add(sharded | _together(entry, given), {"names": "matmul"})
         except Unsupported as error:
-            yield entry.unsupported(str(error))
+            entry.unsupported(str(error))
 
 
-def sharding_matmul(entry: Entry) -> Iterator[Piece]:
-    return matmul(entry, ("all-reduce", "all-gather"))
+def sharding_matmul(entry: Entry) -> None:
+    matmul(entry, ("all-reduce", "all-gather"))
 
 
-def overlap(entry: Entry) -> Iterator[Piece]:
+def overlap(entry: Entry) -> None:
     given = entry.read(_Overlap)
     keys: dict[str, Any] = {"task": "overlap", "kernel": given.kernel}
     keys |= given.model_dump(include={"m", "n", "k", "p", "q", "ratio"} & entry.given.keys())
     keys |= _precision(entry) | _together(entry, given) | _counts(given)
-    yield entry.piece(keys | {"calls_per_step": OVERLAP_ROUNDS}, {"names": "overlap"})
+    entry.add(keys | {"calls_per_step": OVERLAP_ROUNDS}, {"names": "overlap"})
 
 
-def gpu_burn(entry: Entry) -> Iterator[Piece]:
+def gpu_burn(entry: Entry) -> None:
     given, mode = entry.read(_GpuBurn), entry.mode
     precision = "fp64" if given.doubles else "fp16" if given.tensor_core else "fp32"
     keys: dict[str, Any] = {"task": "matmul", "precision": precision, "size": _BURN_SIDE}
     keys |= mode.all_gpus() | {"parallel": None} if mode.processes == 1 else mode.each_gpu()
     record = {"names": "gpu-burn", "time": given.time, "fixed_length": True}
-    yield entry.piece(keys | {"duration": given.time * given.run_count}, record)
+    entry.add(keys | {"duration": given.time * given.run_count}, record)
 
 
-def dist_inference(entry: Entry) -> Iterator[Piece]:
+def dist_inference(entry: Entry) -> None:
     given = entry.read(_DistInference)
     entry.ignore(tune_gemm="torch chooses the kernels")
     if (given.alpha, given.beta) != (1, 1):
-        entry.note(entry.where, f"{entry.key}: alpha and beta are always 1")
+        entry.note(f"{entry.key}: alpha and beta are always 1")
     keys: dict[str, Any] = {"task": "tensor-parallel", "layers": given.num_layers}
     keys |= given.model_dump(include={"batch_size", "input_size", "hidden_size"})
     if given.use_pytorch:
@@ -151,7 +150,7 @@ def dist_inference(entry: Entry) -> Iterator[Piece]:
     else:  # SuperBench's own program has one kind of layer, in half precision.
         keys["cuda_graph"] = given.use_cuda_graph or None
     keys |= _together(entry, given) | _counts(given) | {"calls_per_step": 1}
-    yield entry.piece(keys, {"names": "dist-inference"})
+    entry.add(keys, {"names": "dist-inference"})
 
 
 def ranks_of(entry: Entry, each: int = 1) -> dict[str, Any]:

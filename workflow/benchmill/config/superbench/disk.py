@@ -1,12 +1,11 @@
 """SuperBench's disk-benchmark, on a file in a folder in place of a raw device."""
 
-from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
 
 from pydantic import create_model
 
-from benchmill.config.superbench.entry import Entry, Piece, Tool, Unsupported
+from benchmill.config.superbench.entry import Entry, Tool, Unsupported
 from benchmill.spec.values import Bytes, Count, Index, Text
 
 # SuperBench's name for each job, and ours.
@@ -40,7 +39,7 @@ _FIELDS = {key: field for job in _JOBS for key, field in _fields(job).items()}
 _Disk: type[_Shared] = create_model("_Disk", __base__=_Shared, **_FIELDS)
 
 
-def disk(entry: Entry) -> Iterator[Piece]:
+def disk(entry: Entry) -> None:
     given = entry.read(_Disk)
     values = given.model_dump()
     if not (jobs := [job for job in _JOBS if values[f"{job}_runtime"]]):
@@ -59,7 +58,7 @@ def disk(entry: Entry) -> Iterator[Piece]:
             "give one folder for each of block_devices; the last parts of their names must differ"
         )
     if not names:
-        entry.note(entry.where, f"{entry.key} has no `folders`, so it measures the results' disk")
+        entry.note(f"{entry.key} has no `folders`, so it measures the results' disk")
     for name, folder in (dict(zip(names, given.folders, strict=False)) or {"disk": ""}).items():
         for job in jobs:
             keys = {"task": "disk", "folder": folder or None, "test": _JOBS[job]}
@@ -67,7 +66,7 @@ def disk(entry: Entry) -> Iterator[Piece]:
             sources |= {"queue_depth": "iodepth", "jobs": "numjobs"}
             sources = {ours: f"{job}_{theirs}" for ours, theirs in sources.items()}
             keys |= {ours: values[theirs] for ours, theirs in sources.items()}
-            yield entry.piece(
+            entry.add(
                 keys | {"size": values["file_size"]} | entry.mode.on_host(),
                 {"names": "disk", "job": f"{name}_{job}"},
                 sources | {"folder": "folders", "size": "file_size"},

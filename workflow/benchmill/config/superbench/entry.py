@@ -11,8 +11,6 @@ from benchmill.config.spelling import known_entries, respelled, spelled
 from benchmill.config.superbench.modes import Mode, Unsupported
 from benchmill.spec.values import Count, Frozen, Index, NonNegative, Text
 
-__all__ = ["Common", "Entry", "Piece", "Tool", "Unsupported", "structure"]
-
 _COUNTS = ("repeats", "warmup_steps", "steps", "time_limit", "duration")
 _NO_EFFECT = {
     "log_raw_data": "raw times are always in samples.json",
@@ -64,9 +62,12 @@ class Entry:
     given: dict[str, Node] = field(default_factory=dict)
     """The parameters that the file sets."""
     common: Common = field(default_factory=Common)
+    pieces: list[Piece] = field(default_factory=list)
+    """What it has been translated to, under all of its modes so far."""
 
-    def note(self, where: str, text: str) -> None:
-        self.notes.append(f"{where}: {text}")
+    def note(self, text: str, at: str | None = None) -> None:
+        """Add a note on the line of the parameter `at`, or else on the entry's own."""
+        self.notes.append(f"{self.given[at].where if at else self.where}: {text}")
 
     def error(self, text: str) -> ConfigError:
         return ConfigError(f"{self.where}: {self.key}: {text}")
@@ -92,7 +93,7 @@ class Entry:
         if not of_models:
             self.ignore(duration="as in SuperBench, only models have a time limit")
             for node in self.names("models"):
-                self.note(node.where, f"models has no effect on {self.key}")
+                self.notes.append(f"{node.where}: models has no effect on {self.key}")
             names = [node.name("a framework") for node in self.names("frameworks")]
             if names and not any(spelled(name, ("none", "pytorch")) for name in names):
                 raise Unsupported(f"there is no {self.key} for {', '.join(names)}")
@@ -102,16 +103,15 @@ class Entry:
         """Say of each parameter that the file turns on that it changes nothing, and why."""
         for key, reason in reasons.items():
             if key in self.given and getattr(self.common, key):
-                self.note(self.given[key].where, f"{key} has no effect: {reason}")
+                self.note(f"{key} has no effect: {reason}", at=key)
 
-    def piece(
+    def add(
         self,
         keys: Mapping[str, Any],
         record: Mapping[str, Any],
         sources: Mapping[str, str] | None = None,
-    ) -> Piece:
-        """`sources` names the parameter behind one of our keys, where the two names differ."""
-        check_matrix_count(next(self.counter), self.where)
+    ) -> None:
+        """Add a benchmark. `sources` names the parameter behind a key, where the names differ."""
         runs, numa = self.common.run_count, getattr(self.common, "numa", None)
         values = {**keys, "repeats": keys.get("repeats", runs), "timeout": self.timeout}
         values |= {} if numa is None else {"numa": numa}
@@ -120,20 +120,19 @@ class Entry:
             if value is not None and not (adaptive and key in _COUNTS):
                 source = self.given.get((sources or {}).get(key, key))
                 nodes[key] = Node.of(value, source.where if source else self.where)
-        return Piece(
-            Node(nodes, self.where), {"runs": runs, "processes": self.mode.processes, **record}
-        )
+        self._append(nodes, {"runs": runs, **record})
 
-    def unsupported(self, reason: str, scope: str = "") -> Piece:
+    def unsupported(self, reason: str, scope: str = "") -> None:
+        """Add a row that says why something cannot be measured."""
+        reason = reason.strip()  # It may end in an empty suggestion.
+        self.note(f"{self.key} gets an `unsupported` row: {reason}")
+        record = {"names": "unsupported", "runs": 1, "scope": scope}
+        self._append({"task": "unsupported", "reason": reason}, record)
+
+    def _append(self, keys: Mapping[str, Any], record: dict[str, Any]) -> None:
         check_matrix_count(next(self.counter), self.where)
-        self.note(self.where, f"{self.key} gets an `unsupported` row: {reason}")
-        record = {
-            "names": "unsupported",
-            "runs": 1,
-            "scope": scope,
-            "processes": self.mode.processes,
-        }
-        return Piece(Node.of({"task": "unsupported", "reason": reason}, self.where), record)
+        record = record | {"processes": self.mode.processes}
+        self.pieces.append(Piece(Node.of(keys, self.where), record))
 
 
 def structure(node: Node, known: Collection[str], what: str, notes: list[str]) -> dict[str, Node]:

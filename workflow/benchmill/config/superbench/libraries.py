@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from benchmill.config.document import ConfigError, Node
 from benchmill.config.fields import record_of
 from benchmill.config.reading import parse_document
-from benchmill.config.superbench.entry import Entry, Piece, Tool, Unsupported, steps_for
+from benchmill.config.superbench.entry import Entry, Tool, Unsupported, steps_for
 from benchmill.spec.values import Count, Frozen, Index, Positive, Text
 from benchmill.tasks.conv_shapes.spec import ConvShape, ConvShapesSettings
 from benchmill.tasks.gemm_shapes.spec import DEFAULT_GEMMS, GemmShape
@@ -92,37 +92,37 @@ class _ConvCall(Frozen):
     tensorOp: bool | None = None
 
 
-def cublas(entry: Entry) -> Iterator[Piece]:
+def cublas(entry: Entry) -> None:
     given = entry.read(_Cublas)
     entry.ignore(eps="each precision has its own limit on the error")
     if given.correctness:
-        entry.note(entry.given["correctness"].where, "the summary gets no `_error_rate`")
+        entry.note("the summary gets no `_error_rate`", at="correctness")
     listed = [call for call, _ in _calls(entry, _GemmCall)]
     calls = listed or list(map(_default_gemm, DEFAULT_GEMMS, _FUNCTIONS))
     if any("3m" in call.name for call in calls):
-        entry.note(entry.where, f"{entry.key}: the 3m cases run as ordinary complex matmuls")
+        entry.note(f"{entry.key}: the 3m cases run as ordinary complex matmuls")
     keys = {"task": "gemm-shapes", "warmup_steps": steps_for(given.num_warmup, given.num_in_step)}
     shapes = [(_gemm_shape(call), _name(call)) for call in calls]
-    yield _piece(entry, given, keys, shapes, {"correctness": given.correctness})
+    _add_shapes(entry, given, keys, shapes, {"correctness": given.correctness})
 
 
-def cudnn(entry: Entry) -> Iterator[Piece]:
+def cudnn(entry: Entry) -> None:
     given = entry.read(_Cudnn)
     if not given.enable_auto_algo:
-        entry.note(entry.where, f"{entry.key}: cuDNN picks each algorithm, whatever `algo` says")
+        entry.note(f"{entry.key}: cuDNN picks each algorithm, whatever `algo` says")
     shapes = [(_conv_shape(call, node), _name(call)) for call, node in _calls(entry, _ConvCall)]
     shapes = shapes or [(s, _name(_default_conv(s))) for s in ConvShapesSettings().cases().values()]
     keys = {"task": "conv-shapes", "autotune": given.enable_auto_algo}
-    yield _piece(entry, given, keys | {"warmup_steps": given.num_warmup}, shapes, {})
+    _add_shapes(entry, given, keys | {"warmup_steps": given.num_warmup}, shapes, {})
 
 
-def _piece(
+def _add_shapes(
     entry: Entry,
     given: _FunctionTool,
     keys: Mapping[str, Any],
     shapes: list[tuple[Any, str]],
     record: Mapping[str, Any],
-) -> Piece:
+) -> None:
     cases: dict[str, list[str]] = {}
     for shape, name in shapes:
         cases.setdefault(shape.case, []).append(name)
@@ -134,7 +134,7 @@ def _piece(
         "seed": given.random_seed,
         "calls_per_step": given.num_in_step,
     }
-    return entry.piece(
+    entry.add(
         {**keys, "steps": given.num_steps, **more, **entry.mode.each_gpu()},
         {"names": "library", "cases": cases, **record},
         {"shapes": "config_json_str", "seed": "random_seed"},

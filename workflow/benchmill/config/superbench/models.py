@@ -1,11 +1,10 @@
 """SuperBench's model benchmarks."""
 
-from collections.abc import Iterator
 from typing import Any, Literal
 
 from benchmill.config.document import Node, suggestion
 from benchmill.config.spelling import spelled
-from benchmill.config.superbench.entry import Common, Entry, Piece, Unsupported
+from benchmill.config.superbench.entry import Common, Entry, Unsupported
 from benchmill.models.catalog import BUILT_IN
 from benchmill.spec.values import Count, Index, Name
 
@@ -77,20 +76,20 @@ class _Models(Common):
     bidirectional: bool | None = None
 
 
-def model_benchmarks(entry: Entry) -> Iterator[Piece]:
+def model_benchmarks(entry: Entry) -> None:
     parameters = entry.read(_Models, of_models=True)
     if not (nodes := entry.names("models")):
         raise Node(None, entry.where).error(f"{entry.key} needs `models`")
     frameworks = [node.name("a framework") for node in entry.names("frameworks")]
     if not frameworks:
-        entry.note(entry.where, f"{entry.key} names no framework, so it runs in PyTorch")
+        entry.note(f"{entry.key} names no framework, so it runs in PyTorch")
     others = [name for name in frameworks if not spelled(name, ["pytorch"])]
     for name in others:
-        yield entry.unsupported(f"benchmill runs model benchmarks in PyTorch, and not in {name}")
+        entry.unsupported(f"benchmill runs model benchmarks in PyTorch, and not in {name}")
     if others and others == frameworks:
         return
     if parameters.model_type:
-        entry.note(entry.given["model_type"].where, "model_type replaces the models, also in names")
+        entry.note("model_type replaces the models, also in names", at="model_type")
         nodes = [entry.given["model_type"]]
     entry.ignore(
         sample_count=_NO_LOADER,
@@ -98,8 +97,7 @@ def model_benchmarks(entry: Entry) -> Iterator[Piece]:
         log_n_steps="every step's time is in samples.json",
         check_frequency="the time limit is checked as the steps run",
     )
-    kinds, missing = by_kind(entry, nodes, "pytorch-")
-    yield from missing
+    kinds = by_kind(entry, nodes, "pytorch-")
     used = {parameter for kind in kinds for parameter in _SIZES[kind].values()}
     unused = {parameter for sizes in _SIZES.values() for parameter in sizes.values()} - used
     entry.ignore(**dict.fromkeys(sorted(unused), f"no model of {entry.key} is sized by it"))
@@ -109,16 +107,16 @@ def model_benchmarks(entry: Entry) -> Iterator[Piece]:
             if not ours or (name.startswith("fp8") and kind in ("bert", "gpt2")):
                 for model in names:
                     reason = f"benchmill cannot run {model} in {name}"
-                    yield entry.unsupported(reason, f"/pytorch-{model}")
+                    entry.unsupported(reason, f"/pytorch-{model}")
             else:
-                entry.note(entry.given["precision"].where, f"{name} is left out, as in SuperBench")
+                entry.note(f"{name} is left out, as in SuperBench", at="precision")
         for action in dict.fromkeys(parameters.model_action) if ours else ():
-            yield _model_piece(entry, parameters, kind, names, ours, action)
+            _add_models(entry, parameters, kind, names, ours, action)
 
 
-def _model_piece(
+def _add_models(
     entry: Entry, given: _Models, kind: str, names: list[str], precisions: list[Any], action: str
-) -> Piece:
+) -> None:
     keys = {"task": action, "model": names, **precision_keys(entry, precisions, given.force_fp32)}
     keys["memory_format"] = "contiguous"  # As in SuperBench, which captures no CUDA graph either.
     if action == "inference":
@@ -142,7 +140,7 @@ def _model_piece(
     else:
         raise entry.given["num_steps"].error("with no limit on steps, a duration is needed")
     record = {"names": action, "scope": "/pytorch-{model}"}
-    return entry.piece(keys, record, _SIZES[kind] | {"seed": "deterministic_seed"})
+    entry.add(keys, record, _SIZES[kind] | {"seed": "deterministic_seed"})
 
 
 def _placement(entry: Entry, given: _Models, action: str) -> dict[str, Any]:
@@ -162,21 +160,18 @@ def _placement(entry: Entry, given: _Models, action: str) -> dict[str, Any]:
     return keys | (mode.on_host() if given.no_gpu else mode.each_gpu())
 
 
-def by_kind(
-    entry: Entry, nodes: list[Node], scope: str
-) -> tuple[dict[str, list[str]], list[Piece]]:
-    """Sort the models into built-in ones, and others that get an `unsupported` row."""
+def by_kind(entry: Entry, nodes: list[Node], scope: str) -> dict[str, list[str]]:
+    """Group the built-in models by their kind. Any other gets an `unsupported` row."""
     kinds: dict[str, list[str]] = {}
-    missing = []
     for word in dict.fromkeys(node.name("a model") for node in nodes):
         if name := spelled(word, BUILT_IN):
             kind = name.partition("-")[0] if BUILT_IN[name].sizes else "cnn"
             kinds.setdefault(kind, []).append(name)
         else:
             hint = suggestion(word, BUILT_IN, cutoff=0.8)
-            reason = f"benchmill has no built-in model {word}. {hint}".strip()
-            missing.append(entry.unsupported(reason, scope and f"/{scope}{word}"))
-    return kinds, missing
+            reason = f"benchmill has no built-in model {word}. {hint}"
+            entry.unsupported(reason, scope and f"/{scope}{word}")
+    return kinds
 
 
 def precision_keys(entry: Entry, names: list[Any], force_fp32: bool) -> dict[str, Any]:

@@ -140,8 +140,8 @@ def read_mode(
             f"{node.where}: this mode spans all hosts; it runs on one unless you set nodes=N"
         )
     count = keys.proc_num or (1 if local else 8)
-    mode = Mode(keys.name, count, (spans and nodes) or 1, not local or keys.parallel is not False)
-    mode = replace(mode, pattern=pattern if spans else None)
+    parallel = not local or keys.parallel is not False
+    mode = Mode(keys.name, count, (spans and nodes) or 1, parallel, pattern if spans else None)
     exported = _exported(given.get("env", Node(None, node.where)), keys.name, notes)
     prefix = given.get("prefix") if local else None
     ranks = range(count if local else 1)

@@ -1,9 +1,8 @@
 """SuperBench's ib-loopback, ib-traffic and tcp-connectivity."""
 
-from collections.abc import Iterator
 from typing import Any, Literal
 
-from benchmill.config.superbench.entry import Common, Entry, Piece, Tool, Unsupported
+from benchmill.config.superbench.entry import Common, Entry, Tool, Unsupported
 from benchmill.config.superbench.modes import NEEDS_FLEET
 from benchmill.config.superbench.prefix import PrefixError, read_value
 from benchmill.spec.values import Count, Index, Positive, Text
@@ -60,7 +59,7 @@ class _Tcp(Common):
     parallel: int = -1
 
 
-def ib_loopback(entry: Entry) -> Iterator[Piece]:
+def ib_loopback(entry: Entry) -> None:
     given, mode = entry.read(_Loopback), entry.mode
     env = dict(mode.env)
     adapters = _each_rank(entry, "IB_DEVICES", env) or [given.ib_index] * mode.processes
@@ -75,7 +74,7 @@ def ib_loopback(entry: Entry) -> Iterator[Piece]:
         # SuperBench numbers a metric again where several processes report it.
         again = f":{adapters[:rank].count(adapter)}" if adapters.count(adapter) > 1 else ""
         record = {"names": "ib-loopback", "rank": rank, "suffix": f":{adapter}{again}"}
-        yield entry.piece(keys | {"env": env or None}, record, {"iterations": "iters"})
+        entry.add(keys | {"env": env or None}, record, {"iterations": "iters"})
 
 
 def _each_rank(entry: Entry, name: str, env: dict[str, str]) -> list[int]:
@@ -90,7 +89,7 @@ def _each_rank(entry: Entry, name: str, env: dict[str, str]) -> list[int]:
     return list(map(int, words))
 
 
-def ib_traffic(entry: Entry) -> Iterator[Piece]:
+def ib_traffic(entry: Entry) -> None:
     given, mode = entry.read(_Traffic), entry.mode
     entry.ignore(hostfile=_OWN_NODES)
     if given.pattern != "one-to-one" or given.config or given.set_ib_devices:
@@ -112,7 +111,7 @@ def ib_traffic(entry: Entry) -> Iterator[Piece]:
         for command in dict.fromkeys(given.command):
             _, operation, test = command.split("_")
             kind = {"operation": operation, "test": "bandwidth" if test == "bw" else "latency"}
-            yield entry.piece(keys | kind, record, {"gpu": "gpu_dev", "numa": "numa_dev"})
+            entry.add(keys | kind, record, {"gpu": "gpu_dev", "numa": "numa_dev"})
 
 
 def _for_rank(entry: Entry, key: str, rank: int) -> str | None:
@@ -126,7 +125,7 @@ def _for_rank(entry: Entry, key: str, rank: int) -> str | None:
         raise entry.given[key].error(f"{key}: {error}") from None
 
 
-def tcp_connectivity(entry: Entry) -> Iterator[Piece]:
+def tcp_connectivity(entry: Entry) -> None:
     given = entry.read(_Tcp)
     entry.ignore(hostfile=_OWN_NODES, parallel="each node tries one other at a time")
     keys = {"task": "tcp", "port": given.port, "connections": given.count, "repeats": None}
@@ -134,5 +133,5 @@ def tcp_connectivity(entry: Entry) -> Iterator[Piece]:
     if entry.fleet:
         keys["pattern"] = "all-nodes"
     else:
-        entry.note(entry.where, f"{entry.key} tries its own node; trying the others {NEEDS_FLEET}")
-    yield entry.piece(keys, {"names": "tcp"})
+        entry.note(f"{entry.key} tries its own node; trying the others {NEEDS_FLEET}")
+    entry.add(keys, {"names": "tcp"})

@@ -1,10 +1,9 @@
 """SuperBench's nvbandwidth."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from benchmill.config.document import suggestion
-from benchmill.config.superbench.entry import Entry, Piece, Tool, Unsupported
+from benchmill.config.superbench.entry import Entry, Tool, Unsupported
 from benchmill.spec.values import Count, Text
 
 # nvbandwidth times this many copies together.
@@ -42,7 +41,7 @@ class _Nvbandwidth(Tool):
     use_mean: bool = False
 
 
-def nvbandwidth(entry: Entry) -> Iterator[Piece]:
+def nvbandwidth(entry: Entry) -> None:
     given = entry.read(_Nvbandwidth)
     entry.ignore(
         skip_verification="results are always checked",
@@ -52,18 +51,16 @@ def nvbandwidth(entry: Entry) -> Iterator[Piece]:
         raise Unsupported("several processes that each visit every GPU would measure each other")
     names = [name for text in given.test_cases for name in text.lower().split(",") if name]
     if not names:
-        entry.note(entry.where, f"{entry.key} runs only the test cases that copy one way")
+        entry.note(f"{entry.key} runs only the test cases that copy one way")
     copies: dict[_Copy, list[str]] = {}
     for name in dict.fromkeys(names or _TESTS):
         if name in _TESTS:
             copies.setdefault(_TESTS[name], []).append(name)
         else:
             hint = suggestion(name, _TESTS, cutoff=0.9)
-            yield entry.unsupported(
-                f"benchmill has no copy like nvbandwidth's {name}. {hint}".strip()
-            )
+            entry.unsupported(f"benchmill has no copy like nvbandwidth's {name}. {hint}")
     for copy, tests in copies.items():
         keys: dict[str, Any] = {"task": "copy", "size": given.buffer_size * 2**20}
         keys |= entry.mode.all_gpus() | copy._asdict()
         keys |= {"calls_per_step": _COPIES, "warmup_steps": 1, "steps": given.num_loops}
-        yield entry.piece(keys, {"names": "nvbandwidth", "tests": tests})
+        entry.add(keys, {"names": "nvbandwidth", "tests": tests})

@@ -1,12 +1,11 @@
 """SuperBench's ort-inference and tensorrt-inference."""
 
-from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from benchmill.config.document import Node
-from benchmill.config.superbench.entry import Common, Entry, Piece, Tool
+from benchmill.config.superbench.entry import Common, Entry, Tool
 from benchmill.config.superbench.models import (
     by_kind,
     common_image_size,
@@ -39,33 +38,31 @@ class _Trtexec(Tool):
     iterations: Count = 2048
 
 
-def ort_inference(entry: Entry) -> Iterator[Piece]:
+def ort_inference(entry: Entry) -> None:
     given = entry.read(_Ort)
-    names, missing = _listed(entry, given.pytorch_models)
-    yield from missing
+    names = _built_in(entry, given.pytorch_models)
     if given.precision == "int8":
         text = "int8 is calibrated here, and is not SuperBench's dynamic quantisation"
-        entry.note(entry.given["precision"].where, text)
+        entry.note(text, at="precision")
     keys = _runtime(entry, "onnxruntime", names, given)
     keys |= {"pin_memory": False, "memory_format": "contiguous"}
     keys["optimization"] = _LEVELS[given.graph_opt_level] if given.graph_opt_level < 3 else None
     keys |= {"warmup_steps": given.num_warmup, "steps": given.num_steps}
-    yield from [entry.piece(keys, {"names": "ort"})] if names else []
+    if names:
+        entry.add(keys, {"names": "ort"})
 
 
-def tensorrt_inference(entry: Entry) -> Iterator[Piece]:
+def tensorrt_inference(entry: Entry) -> None:
     given = entry.read(_Trtexec)
-    names, missing = _listed(entry, given.pytorch_models)
-    yield from missing
+    names = _built_in(entry, given.pytorch_models)
     keys = _runtime(entry, "tensorrt", names, given)
     keys |= {"device_clock": "model", "steps": given.iterations}
     if any(BUILT_IN[name].sizes for name in names):
         keys["seq_len"] = given.seq_length
     else:
         entry.ignore(seq_length=f"no model of {entry.key} takes a sequence")
-    yield from (
-        [entry.piece(keys, {"names": "tensorrt"}, {"seq_len": "seq_length"})] if names else []
-    )
+    if names:
+        entry.add(keys, {"names": "tensorrt"}, {"seq_len": "seq_length"})
 
 
 def _runtime(entry: Entry, name: str, models: list[str], given: _Ort | _Trtexec) -> dict[str, Any]:
@@ -76,7 +73,6 @@ def _runtime(entry: Entry, name: str, models: list[str], given: _Ort | _Trtexec)
     )
 
 
-def _listed(entry: Entry, names: tuple[str, ...]) -> tuple[list[str], list[Piece]]:
+def _built_in(entry: Entry, names: tuple[str, ...]) -> list[str]:
     nodes = entry.given.get("pytorch_models", Node.of(names, entry.where)).each()
-    kinds, missing = by_kind(entry, nodes, "")
-    return [name for names in kinds.values() for name in names], missing
+    return [name for names in by_kind(entry, nodes, "").values() for name in names]

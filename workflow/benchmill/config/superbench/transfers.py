@@ -1,10 +1,9 @@
 """SuperBench's nccl-bw, mem-bw, gpu-copy-bw and cpu-memory-bw-latency."""
 
-from collections.abc import Iterator
 from typing import Any, Literal, get_args
 
 from benchmill.config.superbench.compute import ranks_of
-from benchmill.config.superbench.entry import Entry, Piece, Tool, Unsupported, timed_together
+from benchmill.config.superbench.entry import Entry, Tool, Unsupported, timed_together
 from benchmill.spec.values import Bytes, Count, Index, NonNegative
 
 Route = Literal["htod", "dtoh", "dtod", "one-to-all", "all-to-one", "all-to-all"]
@@ -62,7 +61,7 @@ class _CpuMemory(Tool):
     check_data: bool = False
 
 
-def nccl(entry: Entry) -> Iterator[Piece]:
+def nccl(entry: Entry) -> None:
     given = entry.read(_Nccl)
     entry.ignore(check=_ALWAYS_CHECKED)
     if given.data_type in ("uint32", "uint64"):
@@ -74,17 +73,15 @@ def nccl(entry: Entry) -> Iterator[Piece]:
         keys["in_place"] = given.in_place or None
     elif given.in_place != (placed := given.operation != "all-to-all"):
         how = "in place" if placed else "out of place"
-        entry.note(entry.where, f"{entry.key}: torch's {given.operation} always works {how}")
+        entry.note(f"{entry.key}: torch's {given.operation} always works {how}")
     keys |= {"precision": given.data_type, "min_bytes": given.minbytes, "max_bytes": given.maxbytes}
     keys |= {"step_factor": given.stepfactor, "cuda_graph": bool(given.graph_iters) or None}
     keys |= ranks_of(entry, given.ngpus) | timed_together(given.warmup_iters, given.iters)
     keys["steps"] = given.graph_iters or 1
-    yield entry.piece(
-        keys, {"names": "nccl", "pattern": entry.mode.pattern}, {"min_bytes": "minbytes"}
-    )
+    entry.add(keys, {"names": "nccl", "pattern": entry.mode.pattern}, {"min_bytes": "minbytes"})
 
 
-def mem_bw(entry: Entry) -> Iterator[Piece]:
+def mem_bw(entry: Entry) -> None:
     given = entry.read(_MemBw)
     entry.ignore(sleep="each direction starts in a process of its own")
     least, size = _SWEEP if given.shmoo_mode else (None, _SAMPLE_BYTES)
@@ -96,10 +93,10 @@ def mem_bw(entry: Entry) -> Iterator[Piece]:
     }
     keys |= entry.mode.each_gpu() | timed_together(1, _SAMPLE_COPIES)
     bound = entry.mode.numa if given.numa is None else [given.numa] * entry.mode.processes
-    yield entry.piece(keys, {"names": "mem-bw", "numa": bound}, {"pinned": "memory"})
+    entry.add(keys, {"names": "mem-bw", "numa": bound}, {"pinned": "memory"})
 
 
-def gpu_copy(entry: Entry) -> Iterator[Piece]:
+def gpu_copy(entry: Entry) -> None:
     given, mode = entry.read(_GpuCopy), entry.mode
     entry.ignore(check_data=_ALWAYS_CHECKED)
     alone = mode.processes == 1
@@ -113,27 +110,26 @@ def gpu_copy(entry: Entry) -> Iterator[Piece]:
         pairs += ["peer"] if "dtod" in pairs and alone else []
         methods = ["kernel" if name == "sm" else name for name in given.copy_type]
         both = {"bidirectional": given.bidirectional or None}
-        yield entry.piece(
-            {"task": "copy", "direction": pairs, "method": methods} | both | keys, record
-        )
+        entry.add({"task": "copy", "direction": pairs, "method": methods} | both | keys, record)
     if not (many := [name for name in given.mem_type if "all" in name]):
         return
     if "sm" not in given.copy_type or not alone:
         needs = "copy_type sm, and one process that sees all GPUs"
-        entry.note(entry.where, f"{entry.key} leaves out {', '.join(many)}, which take {needs}")
-        yield from [] if pairs else [entry.unsupported(f"its copies take {needs}")]
+        entry.note(f"{entry.key} leaves out {', '.join(many)}, which take {needs}")
+        if not pairs:
+            entry.unsupported(f"its copies take {needs}")
         return
     kernel = {
         "thread_blocks": given.all_to_all_num_thread_blocks_per_rank or 8,
         "block_threads": given.all_to_all_thread_block_size or None,
     }
     keys = {"task": "copy", "direction": many, "method": "kernel"} | kernel | keys
-    yield entry.piece(keys, record, {"block_threads": "all_to_all_thread_block_size"})
+    entry.add(keys, record, {"block_threads": "all_to_all_thread_block_size"})
 
 
-def cpu_memory(entry: Entry) -> Iterator[Piece]:
+def cpu_memory(entry: Entry) -> None:
     given = entry.read(_CpuMemory)
     entry.ignore(check_data=_ALWAYS_CHECKED)
     keys = {"task": "host-memory", "test": [_TESTS[name] for name in given.tests]}
     counts = {"size": given.size, "warmup_steps": given.num_warm_up, "steps": given.num_loops}
-    yield entry.piece(keys | counts | entry.mode.on_host(), {"names": "cpu-memory"})
+    entry.add(keys | counts | entry.mode.on_host(), {"names": "cpu-memory"})
