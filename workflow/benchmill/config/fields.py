@@ -2,9 +2,11 @@
 
 import ast
 import inspect
+import os
 import re
 import textwrap
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
@@ -14,8 +16,8 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from benchmill.config.document import Node
-from benchmill.config.secrets import SECRET_KEYS, with_variables
 from benchmill.config.spelling import choice, known_entries, spelled
+from benchmill.spec.secrets import REFERENCE, SECRET_KEYS
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -42,7 +44,7 @@ def value_of(model: type[BaseModel], key: str, node: Node) -> Any:
     annotation = model.model_fields[key].annotation
     kinds, nested = _kinds(model, key)
     if key in SECRET_KEYS:
-        node = with_variables(node)
+        node = _with_variables(node)
     if nested and _is_tuple(annotation) and node.value is not None:
         if not node.each():
             raise node.error(f"{key} is an empty list")
@@ -58,6 +60,19 @@ def value_of(model: type[BaseModel], key: str, node: Node) -> Any:
         return _adapter(model, key).validate_python(value)
     except ValidationError as error:
         raise node.error(_explain(key, node.plain(), error)) from None
+
+
+def _with_variables(node: Node) -> Node:
+    """Replace each value that is `${NAME}` with that environment variable's."""
+    if isinstance(node.value, dict):
+        return replace(node, value={key: _with_variables(x) for key, x in node.value.items()})
+    if isinstance(node.value, list):
+        return replace(node, value=list(map(_with_variables, node.value)))
+    if not (isinstance(node.value, str) and (reference := REFERENCE.fullmatch(node.value))):
+        return node
+    if reference[1] not in os.environ:
+        raise node.error(f"set the environment variable {reference[1]}, which {node.value} reads")
+    return Node(os.environ[reference[1]], node.where)
 
 
 @cache

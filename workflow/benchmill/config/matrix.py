@@ -71,6 +71,7 @@ class Matrix:
     def targets(self) -> list[Target]:
         """Return a target for each point. They have no names yet, and some may be equal."""
         effort, placement = self._effort(), self._placement()
+        without_ray = placement.model_copy(update={"ray_address": None})
         axes = {key: self._axis(key) for key in self._entries if key in self._defaults}
         for key, definition in self._settings.model_fields.items():
             if definition.is_required() and key not in axes:
@@ -93,7 +94,7 @@ class Matrix:
             except Contradiction as error:
                 raise self._entries.get(error.key, self._node).error(str(error)) from None
             unused_keys -= values.keys()
-            placed = _placement_for(settings, placement)
+            placed = placement if settings.launch.on_ray else without_ray
             if settings.launch.ranks == "all" and placed.ray_address:
                 raise self._entries["ranks"].error("ranks: all cannot count a Ray cluster's GPUs")
             targets.append(
@@ -205,12 +206,6 @@ class Matrix:
         for rule in rules:
             where = self._own["exclude"].where
             self._context.notes.append(f"{where}: no target matches the exclusion {rule}")
-
-
-def _placement_for(settings: Task, placement: Placement) -> Placement:
-    if placement.ray_address is None or settings.launch.on_ray:
-        return placement
-    return placement.model_copy(update={"ray_address": None})
 
 
 def _matches(rule: Exclusion, values: Mapping[str, Any]) -> bool:

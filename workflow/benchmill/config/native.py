@@ -14,7 +14,6 @@ from benchmill.config.matrix import BENCHMARK_KEYS, Context, Matrix
 from benchmill.config.models import notes_on, read_models
 from benchmill.config.naming import with_names
 from benchmill.config.pass_marks import PassMarks, check_pass_marks
-from benchmill.config.smoke import shrink
 from benchmill.config.spelling import known_entries, respelled, spelled
 from benchmill.spec.target import Suite, Target
 from benchmill.spec.values import DeviceChoice, Frozen, Name, Positive
@@ -22,6 +21,7 @@ from benchmill.spec.values import DeviceChoice, Frozen, Name, Positive
 MAX_TARGETS = 50_000
 # Translating a matrix is far slower than counting its targets, so it has a limit of its own.
 MAX_TRANSLATED = 1000
+_SMOKE_SECONDS = 0.2
 _SECTIONS = ("defaults", "models", "benchmarks")
 
 
@@ -122,7 +122,7 @@ def to_suite(config: Native, path: Path) -> Suite:
     suite = Suite(
         name=f"{name}-smoke" if top.smoke else name,
         results=Path(top.results).expanduser(),
-        targets=tuple(map(shrink, targets) if top.smoke else targets),
+        targets=tuple(map(_for_smoke_run, targets) if top.smoke else targets),
         only=top.only,
         fresh=top.fresh,
         interleave=top.interleave,
@@ -159,6 +159,21 @@ def _expand(benchmarks: Mapping[str, Node], context: Context) -> dict[Part, list
                     f"{MAX_TARGETS:,} targets; split the config"
                 )
     return with_names({part: matrix.targets() for part, matrix in matrices.items()})
+
+
+def _for_smoke_run(target: Target) -> Target:
+    """Return the same target under the same name, cut to the least that still runs."""
+    settings = target.settings
+    duration = min(target.effort.duration, _SMOKE_SECONDS)
+    effort = {"repeats": 1, "warmup_steps": 1, "steps": 2, "duration": duration}
+    return target.model_copy(
+        update={
+            "settings": settings.model_copy(update=settings.smoke_values(target.model)),
+            "effort": target.effort.model_copy(update=effort),
+            "placement": target.placement.model_copy(update={"numa": None, "ray_address": None}),
+            "smoke": True,
+        }
+    )
 
 
 def _folder_name(name: str, node: Node) -> str:

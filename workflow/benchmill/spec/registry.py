@@ -7,7 +7,7 @@ from functools import cache, cached_property
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 from benchmill.spec.task import Task
 
@@ -20,7 +20,7 @@ class PluginError(ValueError):
     """An entry point cannot be used."""
 
 
-class Registry(Mapping[str, T], Generic[T]):
+class Registry(Mapping[str, T]):
     """Loads each entry when it is first asked for, so that a job imports only its own task."""
 
     def __init__(self, group: str, kind: type) -> None:

@@ -17,6 +17,7 @@ from pydantic import AfterValidator, PlainSerializer
 from benchmill.spec.hashing import digest
 from benchmill.spec.values import Name, Text
 
+SECRET_KEYS = ("env", "extra_body")
 REFERENCE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
 """In a config, a value that stands for that of an environment variable."""
 _PLACEHOLDER = re.compile(r"<hidden ([0-9a-f]{6})>")
@@ -177,7 +178,7 @@ def _redacted(config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
         if depth:
             return {key: within(item, depth - 1) for key, item in value.items()}
         return {
-            key: _changed(item, reference) if _plain_key(key) in ("env", "extra_body") else item
+            key: _changed(item, reference) if _plain_key(key) in SECRET_KEYS else item
             for key, item in value.items()
         }
 
