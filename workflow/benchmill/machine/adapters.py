@@ -2,10 +2,12 @@
 
 import os
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmill.machine.host import read_or_empty
+
+attribute = read_or_empty
 SYSFS = Path("/sys")
 _COUNTERS = ("link_downed", "link_error_recovery", "symbol_error", "port_rcv_errors")
 
@@ -44,24 +46,17 @@ def ports() -> list[Port]:
     return sorted(found, key=lambda port: re.sub(r"\d+", lambda n: n[0].zfill(8), port.name))
 
 
-def attribute(path: Path) -> str:
-    """Read a file of sysfs. One that the driver lacks or refuses is empty."""
-    with suppress(OSError):
-        return path.read_text().strip()
-    return ""
-
-
 def _port(folder: Path) -> Port:
     adapter = folder.parents[1]
-    counts = {name: attribute(folder / "counters" / name) for name in _COUNTERS}
-    node = attribute(adapter / "device/numa_node")
+    counts = {name: read_or_empty(folder / "counters" / name) for name in _COUNTERS}
+    node = read_or_empty(adapter / "device/numa_node")
     return Port(
         adapter=adapter.name,
         number=int(folder.name),
-        state=attribute(folder / "state").rpartition(" ")[2],  # Such as "4: ACTIVE".
-        rate=attribute(folder / "rate"),
-        link_layer=attribute(folder / "link_layer"),
-        firmware=attribute(adapter / "fw_ver"),
+        state=read_or_empty(folder / "state").rpartition(" ")[2],  # Such as "4: ACTIVE".
+        rate=read_or_empty(folder / "rate"),
+        link_layer=read_or_empty(folder / "link_layer"),
+        firmware=read_or_empty(adapter / "fw_ver"),
         numa_node=int(node) if node.isdecimal() else None,
         pci_path=(adapter / "device").resolve(),
         counters={name: int(count) for name, count in counts.items() if count.isdecimal()},

@@ -2,15 +2,14 @@
 
 import copy
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 
 from benchmill.machine import host
-from benchmill.machine.gpus import Gpu
 from benchmill.results.status import Skipped, TargetError
+from benchmill.spec.values import Gpu
 from benchmill.timing.loop import Stopwatch
 
 
@@ -170,8 +169,5 @@ def open_device(gpu: Gpu | None) -> Device:
 
 
 def _memory_status(field: str) -> float | None:
-    with suppress(OSError):
-        for line in Path("/proc/self/status").read_text().splitlines():
-            if line.startswith(f"{field}:"):
-                return int(line.split()[1]) / 1024
-    return None
+    kib = host.counter(Path("/proc/self/status"), field)
+    return None if kib is None else kib / 1024

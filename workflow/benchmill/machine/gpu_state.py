@@ -79,7 +79,7 @@ def read_state(handle: Any) -> GpuState:
         ),
         ecc_on=bool(modes[0]) if modes else None,
         ecc_on_by_default=bool(default_modes[0]) if default_modes else None,
-        remap_pending=_flag(pending),
+        remap_pending=None if pending is None else bool(pending),
         remap_failed=bool(rows[3]) if rows else None,
         recovery_action=nvml.field(handle, _RECOVERY_ACTION),
         pcie_slot=PcieLink(
@@ -121,7 +121,3 @@ def _nvlink_errors(handle: Any, link: int, name: str) -> int | None:
         if (count := nvml.field(handle, field, link)) is not None:
             return count
     return query("nvmlDeviceGetNvLinkErrorCounter", handle, link, counter)
-
-
-def _flag(value: int | None) -> bool | None:
-    return None if value is None else bool(value)

@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 import platform
+import re
 import socket
 from contextlib import suppress
 from functools import cache
@@ -23,6 +24,19 @@ _MEMORY_FILES = {
     "memory.max": ("anon", "shmem"),
     "memory.limit_in_bytes": ("total_rss", "total_shmem"),
 }
+
+
+def read_or_empty(path: Path) -> str:
+    """Read a file of /proc or /sys. One that the kernel or the driver lacks or refuses is empty."""
+    with suppress(OSError):
+        return path.read_text().strip()
+    return ""
+
+
+def counter(path: Path, name: str) -> int | None:
+    """Read the number after `name` in a file with a line for each, such as /proc/vmstat."""
+    found = re.search(rf"^{name}:?\s+(\d+)", read_or_empty(path), re.MULTILINE)
+    return int(found[1]) if found else None
 
 
 def node_name() -> str:
@@ -60,19 +74,12 @@ def cpu_int8_saturates() -> bool:
 def _cgroups(root: Path, membership: Path) -> list[Path]:
     """Return this process's cgroup and those above it, one of which has a Slurm job's limit."""
     folders = [root]
-    with suppress(OSError):
-        for line in membership.read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if controllers in ("", "memory"):  # Version 1 has a tree for each controller.
-                own = Path(controllers, path.lstrip("/"))
-                folders += (root / part for part in (own, *own.parents))
+    for line in read_or_empty(membership).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers in ("", "memory"):  # Version 1 has a tree for each controller.
+            own = Path(controllers, path.lstrip("/"))
+            folders += (root / part for part in (own, *own.parents))
     return folders
-
-
-def _words(path: Path) -> list[str]:
-    with suppress(OSError):
-        return path.read_text().split()
-    return ["max"]
 
 
 def memory_limits(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> list[tuple[int, int]]:
@@ -80,9 +87,8 @@ def memory_limits(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> list
     limits = []
     for folder in _cgroups(root, membership):
         for name, kinds in _MEMORY_FILES.items():
-            if (limit := _words(folder / name)[0]) != "max":
-                stat = _words(folder / "memory.stat")
-                held = sum(int(stat[stat.index(kind) + 1]) for kind in kinds if kind in stat)
+            if (limit := read_or_empty(folder / name)).isdecimal():
+                held = sum(counter(folder / "memory.stat", kind) or 0 for kind in kinds)
                 limits.append((int(limit), held))
     return limits
 
@@ -90,8 +96,8 @@ def memory_limits(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> list
 def usable_cpus() -> int:
     """The CPUs that this process may run on, within a container's quota."""
     count = len(os.sched_getaffinity(0))
-    quota = _words(_CGROUPS / "cpu.max")
-    return count if quota[0] == "max" else min(count, math.ceil(int(quota[0]) / int(quota[1])))
+    quota, _, period = read_or_empty(_CGROUPS / "cpu.max").partition(" ")
+    return min(count, math.ceil(int(quota) / int(period))) if quota.isdecimal() else count
 
 
 def use_all_cpus() -> None:
@@ -118,11 +124,7 @@ def release_freed_memory() -> None:
 
 def oom_kills() -> int:
     """How many processes the kernel has killed for memory since it started."""
-    with suppress(OSError):
-        for line in Path("/proc/vmstat").read_text().splitlines():
-            if line.startswith("oom_kill "):
-                return int(line.split()[1])
-    return 0
+    return counter(Path("/proc/vmstat"), "oom_kill") or 0
 
 
 def parse_cpu_list(text: str) -> set[int]:

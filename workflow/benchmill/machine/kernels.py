@@ -105,11 +105,8 @@ class Kernels:
             return int(_ok(self._driver.cuMemHostGetDevicePointer(tensor.data_ptr(), 0)))
 
     def _here(self, function: Callable[..., Any], *arguments: object) -> Callable[[], object]:
-        push, pop, context = (
-            self._driver.cuCtxPushCurrent,
-            self._driver.cuCtxPopCurrent,
-            self._context,
-        )
+        push, pop = self._driver.cuCtxPushCurrent, self._driver.cuCtxPopCurrent
+        context = self._context
 
         def call() -> None:
             push(context)

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmill.machine.host import parse_cpu_list
+from benchmill.machine.host import parse_cpu_list, read_or_empty
 from benchmill.results.status import TargetError
 
 _NODES = Path("/sys/devices/system/node")
@@ -68,7 +68,7 @@ def allocate(size: int, node: int, cpus: list[int]) -> NDArray[np.uint8]:
 
 def pages_stay(node: int) -> bool:
     """False where Linux would move a buffer to the CPUs that use it, and we may not forbid it."""
-    balancing = _BALANCING.exists() and _BALANCING.read_text().strip() != "0"
+    balancing = read_or_empty(_BALANCING) not in ("", "0")
     return not balancing or _bind(np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE), np.uint8), node)
 
 

@@ -19,6 +19,7 @@ _ENDED = {
     "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY",
     "PREEMPTED", "TIMEOUT",
 }  # fmt: skip
+_SQUEUE = ("squeue", "--all", "--noheader")
 # These change what the commands print, or which jobs they see.
 FILTER_PREFIXES = ("SINFO_", "SQUEUE_", "SCANCEL_")
 
@@ -88,6 +89,10 @@ def ask(*command: str, script: str = "") -> list[str]:
     if done.returncode != 0:
         raise SlurmError(f"{command[0]} failed: {' '.join((done.stderr or done.stdout).split())}")
     return done.stdout.splitlines()
+
+
+def show(*what: str) -> str:
+    return "\n".join(ask("scontrol", "--all", "show", *what))
 
 
 def partitions() -> tuple[dict[str, Partition], str | None]:
@@ -161,14 +166,13 @@ def host_names(lists: Iterable[str]) -> list[str]:
 def jobs(names: Iterable[str]) -> list[QueuedJob]:
     """List this user's jobs with these names. Slurm forgets each some minutes after its end."""
     options = [f"--user={os.getuid()}", f"--name={','.join(names)}", "--format=%i|%T|%N|%r|%k"]
-    lines = ask("squeue", "--all", "--noheader", "--states=all", *options)
+    lines = ask(*_SQUEUE, "--states=all", *options)
     fields = ("id", "state", "nodes", "reason", "comment")
     return [QueuedJob(**dict(zip(fields, line.split("|", 4), strict=True))) for line in lines]
 
 
 def user_has_running_jobs() -> bool:
-    options = [f"--user={os.getuid()}", "--states=RUNNING", "--format=%i"]
-    return bool(ask("squeue", "--all", "--noheader", *options))
+    return bool(ask(*_SQUEUE, f"--user={os.getuid()}", "--states=RUNNING", "--format=%i"))
 
 
 def cancel(names: list[str]) -> int:
@@ -188,13 +192,12 @@ def own_job() -> str | None:
 
 def own_nodes() -> list[str]:
     """Ask for this job's nodes, since Snakemake removes their list from the environment."""
-    return host_names(ask("squeue", "--all", "--noheader", f"--jobs={own_job()}", "--format=%N"))
+    return host_names(ask(*_SQUEUE, f"--jobs={own_job()}", "--format=%N"))
 
 
 def address_of(node: str) -> str:
     """Return a node's network address, since its name in Slurm may not resolve."""
-    lines = ask("scontrol", "--all", "show", "node", node)
-    match = re.search(r"\bNodeAddr=(\S+)", " ".join(lines))
+    match = re.search(r"\bNodeAddr=(\S+)", show("node", node))
     return match[1] if match else node
 
 
@@ -202,9 +205,7 @@ def end_own_steps(name: str) -> None:
     """Kill this job's steps of that name, which outlive a killed srun."""
     deadline = time.monotonic() + _MAX_ENDING_SECONDS
     while time.monotonic() < deadline:
-        lines = ask(
-            "squeue", "--all", "--noheader", "--steps", f"--jobs={own_job()}", "--format=%i|%j"
-        )
+        lines = ask(*_SQUEUE, "--steps", f"--jobs={own_job()}", "--format=%i|%j")
         if not (steps := [line.partition("|")[0] for line in lines if line.endswith(f"|{name}")]):
             return
         ask("scancel", "--quiet", "--signal=KILL", *steps)

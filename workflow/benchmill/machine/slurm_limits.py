@@ -11,13 +11,13 @@ from benchmill.machine import slurm
 
 def longest_like(job_id: str) -> int | None:
     """Return the limit in minutes on jobs with this one's partition, QOS and account."""
-    job = _fields(_show("job", job_id))
+    job = _fields(slurm.show("job", job_id))
     if job.get("Account", "(null)") == "(null)":  # The site keeps no accounts.
         return None
-    partition = _fields(_show("partition", job["Partition"]))
+    partition = _fields(slurm.show("partition", job["Partition"]))
     qos = [name for name in (partition.get("QoS"), job.get("QOS")) if name]
     user = job["UserId"].partition("(")[0]
-    state = _show("assoc_mgr", f"users={user}", "flags=assoc,qos")
+    state = slurm.show("assoc_mgr", f"users={user}", "flags=assoc,qos")
     return parse_limit(state, user, job["Account"], job["Partition"], qos)
 
 
@@ -38,10 +38,6 @@ def parse_limit(
 
 def _least(records: Sequence[dict[str, str]]) -> int | None:
     return min((int(r["MaxWallPJ"]) for r in records if r.get("MaxWallPJ")), default=None)
-
-
-def _show(*what: str) -> str:
-    return "\n".join(slurm.ask("scontrol", "--all", "show", *what))
 
 
 def _fields(text: str) -> dict[str, str]:
