@@ -13,13 +13,12 @@ import yaml
 
 from benchmill.config import load_suite
 from benchmill.machine.fingerprint import this_machine
-from benchmill.plan.jobs import needs
 from benchmill.plan.plan import Plan
 from benchmill.results.csvfile import read_rows
 from benchmill.results.outcome import RESULT_FILE
 from benchmill.runner import execute, forkserver, guard, worker
 from benchmill.runner.client import SERVER
-from benchmill.spec.jobs import EngineJob
+from benchmill.spec.jobs import EngineJob, needs
 
 ROOT = Path(__file__).parents[1]
 NETS = Path(__file__).with_name("nets.py")

@@ -46,8 +46,10 @@ def launch(
         os.environ["SLURM_CONF"] = os.devnull
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     threads = mode(target.settings.threads for target in suite.selected)
-    # Started here, the server imports torch while this process loads Snakemake and plans.
-    early = local and DRY_RUN_FLAGS.isdisjoint(flags)
+    # Started here, the server imports torch while this process loads Snakemake and plans. A rerun
+    # may have nothing to do, and so starts it only once a job is due.
+    has_work = suite.fresh or not suite.folder.exists()
+    early = local and has_work and DRY_RUN_FLAGS.isdisjoint(flags)
     with forkserver.serving(threads) if early else nullcontext():
         return _launch(suite, flags, verbose, summary)
 

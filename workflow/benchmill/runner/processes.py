@@ -67,7 +67,7 @@ class Process:
         """Wait for this long, or for the end."""
         if self.returncode is None:
             with suppress(psutil.TimeoutExpired):
-                self.returncode = int(psutil.Process(self.pid).wait(seconds))
+                self.returncode = psutil.Process(self.pid).wait(seconds) or 0
         return self.returncode is not None
 
     def terminate(self) -> None:
