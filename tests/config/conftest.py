@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from benchmill.config import SUMMARY_FILE, load_suite, parse_overrides, write_summary
+from benchmill.config import SUMMARY_FILE, load_suite, parse_overrides
+from benchmill.config.superbench.summary import write_summary
 from benchmill.results.rows import status_row
 from benchmill.results.run import RunInfo, TargetFiles
 from benchmill.results.samples import (

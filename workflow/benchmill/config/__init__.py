@@ -4,13 +4,10 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from benchmill.config.document import ConfigError, Node
 from benchmill.config.overrides import parse_overrides
 from benchmill.config.reading import read_document
-from benchmill.results.rows import Row
-from benchmill.results.run import RunInfo
 from benchmill.spec.target import Suite
 from benchmill.spec.text import printable
 
@@ -21,7 +18,6 @@ __all__ = [
     "load_mapping",
     "load_suite",
     "parse_overrides",
-    "write_summary",
 ]
 
 SUMMARY_FILE = "results-summary.jsonl"
@@ -45,13 +41,6 @@ def _suite(document: Node, overrides: Mapping[str, object], path: Path) -> Suite
     from benchmill.config.native import to_suite
 
     return to_suite(to_native(document, overrides), path)
-
-
-def write_summary(folder: Path, summary: Mapping[str, Any], rows: list[Row], run: RunInfo) -> None:
-    """Write a run's results as SuperBench would. `summary` is `Suite.summary`."""
-    from benchmill.config.superbench.summary import write  # Planning needs no SciPy.
-
-    write(folder / SUMMARY_FILE, summary, rows, run)
 
 
 @contextmanager

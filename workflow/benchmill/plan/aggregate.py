@@ -129,7 +129,7 @@ def aggregate(manifest: RunManifest) -> list[Row]:
     write_tables(manifest.folder / TABLES_FOLDER, rows)
     run.save(manifest.folder)
     if manifest.summary:
-        from benchmill.config import write_summary
+        from benchmill.config.superbench.summary import write_summary  # It imports SciPy.
 
         write_summary(manifest.folder, manifest.summary, rows, run)
     write_rows(manifest.folder / RESULTS_FILE, rows)

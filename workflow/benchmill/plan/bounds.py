@@ -1,5 +1,6 @@
 """Upper bounds on how long targets take, from their settings alone."""
 
+import math
 from collections.abc import Sequence
 
 from benchmill.spec.target import Target
@@ -44,6 +45,6 @@ def describe_bound(targets: Sequence[Target], fleet: bool) -> str:
 def format_duration(seconds: float) -> str:
     """Return text such as "2 h 5 min", rounded up."""
     if seconds < 120:
-        return f"{-int(-seconds // 1)} s"
-    hours, minutes = divmod(-int(-seconds // 60), 60)
+        return f"{math.ceil(seconds)} s"
+    hours, minutes = divmod(math.ceil(seconds / 60), 60)
     return f"{hours} h {minutes} min" if hours else f"{minutes} min"

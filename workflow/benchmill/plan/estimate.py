@@ -17,11 +17,7 @@ from benchmill.plan.durations import IMPORT_SECONDS, imports_of, job_seconds
 from benchmill.plan.plan import Plan
 from benchmill.plan.pool import shared_jobs
 from benchmill.runner.members import STAND_IN, with_baselines
-from benchmill.spec.jobs import (
-    Job,
-    MeasureJob,
-    needs,
-)
+from benchmill.spec.jobs import Job, MeasureJob, needs
 from benchmill.spec.target import Suite, Target
 from benchmill.table.measurements import pluralize
 

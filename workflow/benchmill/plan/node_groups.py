@@ -7,6 +7,7 @@ from pydantic import TypeAdapter, ValidationError
 from benchmill.plan.state import State
 from benchmill.results.files import write_text
 from benchmill.spec.jobs import node_count
+from benchmill.spec.pairs import all_pairs
 from benchmill.spec.target import Target
 
 Group = tuple[str, ...]
@@ -23,7 +24,7 @@ def rounds_of(target: Target, nodes: Sequence[str]) -> list[list[Group]]:
     if pattern == "all-nodes":
         return [[tuple(nodes)]] if len(nodes) >= size else []
     if pattern == "all-pairs":
-        return _all_pairs(nodes)
+        return all_pairs(nodes)
     return _consecutive(nodes, size) if pattern == "groups" else _spread(nodes, size)
 
 
@@ -47,18 +48,6 @@ def _spread(nodes: Sequence[str], size: int) -> list[list[Group]]:
     whole = [tuple(nodes[start : stride * size : stride]) for start in range(stride)]
     rest = nodes[stride * size :]
     return [whole, [(*nodes[: size - len(rest)], *rest)]] if rest else [whole]
-
-
-def _all_pairs(nodes: Sequence[str]) -> list[list[Group]]:
-    """A round robin: the first node stays, the rest rotate, and with an odd number one sits out."""
-    count = len(nodes)
-    places = list(range(count + count % 2))
-    rounds: list[list[Group]] = []
-    for _ in range(len(places) - 1):
-        pairs = (sorted((places[n], places[-1 - n])) for n in range(len(places) // 2))
-        rounds.append([(nodes[a], nodes[b]) for a, b in pairs if b < count])
-        places = [places[0], *places[2:], places[1]]
-    return rounds
 
 
 def groups(nodes: Sequence[str], size: int) -> list[tuple[str, ...]]:

@@ -139,10 +139,7 @@ class Plan:
 
     def _place(self, maker: JobMaker, survey: Survey, target: Target, nodes: Group) -> None:
         if len(nodes) > 1 and target.settings.launch.pattern != "neighbors":
-            values = target.settings.on_nodes(len(nodes), target.smoke)
-            target = target.model_copy(
-                update={"settings": target.settings.model_copy(update=values)}
-            )
+            target = target.applying(target.settings.on_nodes(len(nodes), target.smoke))
         if reason := self._problem(survey, target, nodes):
             if target.name in self.wanted:
                 self.blocked.append(Blocked(resolved_on(target, self.machine.gpus), nodes, reason))

@@ -94,9 +94,8 @@ def _from_rows(results: Path) -> list[Item]:
 
 
 def _orphans(state: State) -> int:
+    names = state.slurm_names()
     try:
-        return (
-            sum(not job.ended for job in slurm.jobs(names)) if (names := state.slurm_names()) else 0
-        )
+        return sum(not job.ended for job in slurm.jobs(names)) if names else 0
     except slurm.SlurmError:  # Results are often read away from their cluster.
         return 0

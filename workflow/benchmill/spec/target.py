@@ -107,7 +107,7 @@ class Suite(Frozen):
     notes: tuple[str, ...] = ()
     """Things in the config that have no effect."""
     summary: dict[str, Any] | None = None
-    """For another tool's config: what `config.write_summary` needs to write that tool's results."""
+    """For another tool's config: what `write_summary` needs to write that tool's results."""
 
     @property
     def selected(self) -> list[Target]:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from benchmill.config import SUMMARY_FILE
 from benchmill.config.superbench.metrics import FROM_ROWS, NAMES, Measured
 from benchmill.results.files import write_text
 from benchmill.results.rows import Row
@@ -37,7 +38,8 @@ _MONITOR = {
 }
 
 
-def write(path: Path, records: Mapping[str, Record], rows: Sequence[Row], run: RunInfo) -> None:
+def write_summary(root: Path, records: Mapping[str, Record], rows: list[Row], run: RunInfo) -> None:
+    """Write the summary into the run's folder `root`. `records` is `Suite.summary`."""
     groups: dict[tuple[str, str], list[Row]] = {}
     hosts: dict[str, set[str]] = {}
     for row in rows:
@@ -46,7 +48,7 @@ def write(path: Path, records: Mapping[str, Record], rows: Sequence[Row], run: R
     nodes: dict[str, _NodeSummary] = {}
     for (target, names), target_rows in groups.items():
         files, record = run.targets[target], records[target]
-        folder = path.parent / files.nodes.get(names, files).folder
+        folder = root / files.nodes.get(names, files).folder
         for number, name in enumerate(target_rows[0].nodes or [""]):
             node = nodes.setdefault(name, _NodeSummary())
             node.add_codes(record, target_rows)
@@ -59,7 +61,7 @@ def write(path: Path, records: Mapping[str, Record], rows: Sequence[Row], run: R
                 key = f"{target_rows[0].benchmark}/{metric}"
                 nodes.setdefault(name, _NodeSummary()).metrics[key] = value
     lines = (json.dumps(node.values() | {"node": name}) + "\n" for name, node in nodes.items())
-    write_text(path, "".join(lines))
+    write_text(root / SUMMARY_FILE, "".join(lines))
 
 
 class _NodeSummary:
@@ -71,9 +73,8 @@ class _NodeSummary:
     def add_codes(self, record: Record, rows: Sequence[Row]) -> None:
         for row in rows:
             for suffix in _suffixes(record, row):
-                self._outcomes.setdefault(f"{_scope(record, row)}/return_code{suffix}", []).append(
-                    row
-                )
+                key = f"{_scope(record, row)}/return_code{suffix}"
+                self._outcomes.setdefault(key, []).append(row)
 
     def add_metrics(
         self, record: Record, rows: Sequence[Row], folder: Path, hosts: list[str]

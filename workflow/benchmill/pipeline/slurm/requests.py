@@ -56,9 +56,8 @@ def request_for(plan: Plan, jobs: Sequence[Job]) -> SlurmRequest:
         among = sorted(plan.builders[job.folder]) if survey.fleet else survey.nodes
         names = [[gpu.name for gpu in m.gpus.usable] for m in survey.machines.values()]
         gpus = max((node.index(job.gpu) + 1 for node in names if job.gpu in node), default=1)
-        return SlurmRequest(
-            _whole_nodes(survey, among, False, gpus) | {"runtime": minutes}, among=among
-        )
+        resources = _whole_nodes(survey, among, False, gpus) | {"runtime": minutes}
+        return SlurmRequest(resources, among=among)
     largest = max(survey.partition.nodes.values(), key=lambda node: node.memory_mib)
     return SlurmRequest(
         {
