@@ -254,3 +254,9 @@ def test_the_time_left_follows_the_runs_own_pace():
     time_left.finish(jobs[0], now=2000)
     assert time_left.left(now=2000) == pytest.approx(6000, rel=0.02)
     assert time_left.left(now=10**6) == pytest.approx(4000, rel=0.02)  # The others have yet to run.
+
+
+def test_a_note_spells_out_the_control_characters_of_a_config(tmp_path):
+    config = write_config(tmp_path, {"s": SKIPPED | {"exclude": {"seq_len": 3}}}, name="a")
+    run = benchmill("run", config.rename(tmp_path / "a\x1b[2J.yaml"), "-n", cwd=tmp_path)
+    assert r"a\x1b[2J.yaml" in run.stderr and "\x1b" not in run.stderr

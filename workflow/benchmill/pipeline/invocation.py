@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from benchmill.pipeline.resources import default_profile, find_config, workflow_
 from benchmill.plan.site import Site
 from benchmill.results.files import is_full
 from benchmill.spec.target import Suite
+from benchmill.spec.text import print_note
 
 # The key that names the config file, or a shipped config, for a module or Snakemake's API.
 CONFIG_KEY = "config_file"
@@ -52,10 +52,9 @@ def check(snakemake: Snakemake) -> None:
         if (value := snakemake.flags[name]) and isinstance(value, str | bool):
             raise ConfigError(f"--{name.replace('_', '-')} cannot be used: {reason}")
     if not (snakemake.is_module or all(snakemake.flags[name] for name in _PROFILE_FLAGS)):
-        print(
-            "note: benchmill's profile is not in effect, so a failed target may stop the others, "
-            f"and a killed run may need --unlock; add --profile {default_profile()}",
-            file=sys.stderr,
+        print_note(
+            "benchmill's profile is not in effect, so a failed target may stop the others, "
+            f"and a killed run may need --unlock; add --profile {default_profile()}"
         )
 
 

@@ -40,6 +40,7 @@ from benchmill.runner import forkserver
 from benchmill.runner.startup import importing
 from benchmill.spec.jobs import JOB_FILE, Job, MeasureJob
 from benchmill.spec.target import Suite
+from benchmill.spec.text import print_note
 
 _NEEDS_SLURM = "`fleet` and `only_nodes` need Slurm (--profile profiles/slurm)"
 # Room for results.csv and the reports, with Plotly's 5 MB, in case the disk fills up.
@@ -83,11 +84,11 @@ class Run:
         invocation.check(snakemake)
         site = invocation.site_of(snakemake, self._suite)
         for note in self._suite.notes:
-            print(f"note: {note}", file=sys.stderr)
+            print_note(note)
         suite = with_commits(self._suite, required=runs is not False)
         if site is None and (suite.fleet or suite.only_nodes):
             if not runs or all(target.smoke for target in suite.targets):
-                print(f"note: {_NEEDS_SLURM}; this is for this machine alone", file=sys.stderr)
+                print_note(f"{_NEEDS_SLURM}; this is for this machine alone")
             suite = suite.model_copy(update={"fleet": None, "only_nodes": None})
         elif suite.only_nodes is not None and suite.fleet is None:
             raise ConfigError(
@@ -218,7 +219,7 @@ class Run:
             try:
                 cancel_leftovers(self.state)
             except slurm.SlurmError as error:  # The results matter more. The next run tries again.
-                print(f"note: {error}", file=sys.stderr)
+                print_note(error)
             if not self.stopped:
                 self.state.fresh.unlink(missing_ok=True)
             write_missing_results(self.plan, disk_was_full)

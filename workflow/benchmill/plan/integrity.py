@@ -1,7 +1,6 @@
 """Find the files that were cut short or outdated after they were made, to make them again."""
 
 import json
-import sys
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,12 +9,13 @@ from benchmill.machine import reads
 from benchmill.plan.plan import Plan
 from benchmill.results.outcome import RESULT_FILE, have_sizes, is_whole
 from benchmill.spec.jobs import FACTS_FILE, FetchJob, MeasureJob
+from benchmill.spec.text import print_note
 
 
 def repair(plan: Plan) -> None:
     """Remove what is damaged or outdated before Snakemake looks, so that it is seen as missing."""
     for subject, files in _damaged(plan):
-        print(f"note: {subject} is damaged, and will be made again", file=sys.stderr)
+        print_note(f"{subject} is damaged, and will be made again")
         for path in files:
             path.unlink(missing_ok=True)
     remove_outdated(plan)
@@ -27,7 +27,7 @@ def repair(plan: Plan) -> None:
         plan.gathered.unlink()
         if plan.results_file.exists():  # Not into history/, where it would pass for a whole one.
             aside = plan.results_file.replace(plan.results_file.with_suffix(".csv.damaged"))
-            print(f"note: gathering the results again; what was there is {aside}", file=sys.stderr)
+            print_note(f"gathering the results again; what was there is {aside}")
     elif plan.state.is_reported():  # A run that left the marker was killed with nothing left to do.
         plan.state.fresh.unlink(missing_ok=True)
 

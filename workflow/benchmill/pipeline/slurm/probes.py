@@ -16,6 +16,7 @@ from benchmill.plan.site import Site
 from benchmill.plan.state import State
 from benchmill.results.files import write_text
 from benchmill.spec.hashing import digest, slug
+from benchmill.spec.text import print_note
 
 _RESOURCES = ("--nodes=1", "--ntasks=1", "--cpus-per-task=1", "--no-requeue")
 _MINUTES, _MEMORY_MIB = 10, 4000
@@ -79,11 +80,10 @@ class Prober:
             slurm.cancel([self._name])
             self._state.job_names.unlink()
         if any(self._folder.glob(f"*{UNSHARED_LOCK}")):
-            print(
-                f"note: the nodes do not see each other's locks on {self._state.run}, as on Lustre "
+            print_note(
+                f"the nodes do not see each other's locks on {self._state.run}, as on Lustre "
                 "with `localflock`. Two nodes may build one model at once, and a second run from "
-                "another login node is not turned away",
-                file=sys.stderr,
+                "another login node is not turned away"
             )
         return answers
 
@@ -91,10 +91,9 @@ class Prober:
         try:
             self.policy_minutes = slurm_limits.longest_like(job_id)
         except slurm.SlurmError as error:
-            print(
-                f"note: could not read the time limit of your QOS; if it has one, set "
-                f"`max_job_time`. {error}",
-                file=sys.stderr,
+            print_note(
+                f"could not read the time limit of your QOS; if it has one, set "
+                f"`max_job_time`. {error}"
             )
 
     def _options(self, partition: slurm.Partition, nodes: Sequence[str], gpus: int) -> list[str]:
@@ -139,7 +138,7 @@ class Prober:
             except slurm.SlurmError as error:
                 if time.monotonic() - heard > _MAX_SILENT_SECONDS:
                     raise
-                print(f"note: could not follow the probes: {error}", file=sys.stderr)
+                print_note(f"could not follow the probes: {error}")
                 continue
             heard = time.monotonic()
             for label in left:

@@ -3,7 +3,6 @@
 import json
 import shlex
 import shutil
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -23,6 +22,7 @@ from benchmill.plan.state import State
 from benchmill.results.files import write_text
 from benchmill.runner.lifetime import PARENT
 from benchmill.spec.jobs import JOB_FILE, Job
+from benchmill.spec.text import print_note
 
 
 def cancel_leftovers(state: State) -> None:
@@ -36,7 +36,7 @@ def cancel_leftovers(state: State) -> None:
                 f"delete {state.job_names}"
             ) from None
         if count:
-            print(f"note: cancelled {count} Slurm jobs that this run had left", file=sys.stderr)
+            print_note(f"cancelled {count} Slurm jobs that this run had left")
         state.job_names.unlink()
     shutil.rmtree(state.queue, ignore_errors=True)
 
@@ -119,7 +119,7 @@ class LiveResults:
                     aggregate(self._manifest)
                     self._unfinished = unfinished
             except Exception as error:  # The jobs must still be followed, and the end tries again.
-                print(f"note: could not gather the results so far: {error}", file=sys.stderr)
+                print_note(f"could not gather the results so far: {error}")
         # Gathering a large fleet is slow, and gets a fifth of the login node's core at most.
         self._not_before = started + 5 * (time.monotonic() - started)
 

@@ -1,6 +1,5 @@
 """Find out what a Slurm cluster has, from its partition and from probe jobs."""
 
-import sys
 from collections.abc import Sequence
 from itertools import chain
 
@@ -21,6 +20,7 @@ from benchmill.plan.state import State
 from benchmill.results.files import write_text
 from benchmill.spec.jobs import node_count
 from benchmill.spec.target import Suite
+from benchmill.spec.text import print_note
 
 
 def survey(suite: Suite, site: Site, state: State, python: Sequence[str] | None) -> Survey:
@@ -59,7 +59,7 @@ def _allowing(partition: slurm.Partition, minutes: int | None) -> slurm.Partitio
     limited = _within(partition, minutes)
     if minutes and limited.minutes != partition.minutes:
         longest = format_duration(minutes * 60)
-        print(f"note: Slurm allows you jobs of at most {longest} here", file=sys.stderr)
+        print_note(f"Slurm allows you jobs of at most {longest} here")
     return limited
 
 

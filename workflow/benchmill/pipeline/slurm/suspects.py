@@ -1,6 +1,5 @@
 """Choose the groups of a second round, in which each suspect node works with sound ones."""
 
-import sys
 from collections.abc import Collection, Sequence
 from itertools import cycle, islice
 
@@ -10,6 +9,7 @@ from benchmill.plan.plan import Plan
 from benchmill.results.cells import items_of
 from benchmill.results.rows import Row
 from benchmill.results.status import Status
+from benchmill.spec.text import print_note
 from benchmill.table.measurements import group, list_text
 
 # In the other patterns, every node has met several partners already, or all of them.
@@ -37,7 +37,7 @@ def with_second_round(plan: Plan) -> Plan:
     if not suspects:
         return plan
     names = list_text(suspects, most=8)
-    print(f"note: a second round measures {names} with sound nodes", file=sys.stderr)
+    print_note(f"a second round measures {names} with sound nodes")
     save_partners(plan.state, partners)
     return Plan(plan.suite, plan.machine, plan.survey)
 

@@ -1,12 +1,12 @@
 """Say what a run's pending jobs wait for, and decide when to give up on one."""
 
 import re
-import sys
 import time
 from collections.abc import Callable, Sequence
 
 from benchmill.machine import slurm
 from benchmill.plan.bounds import format_duration
+from benchmill.spec.text import print_note
 from benchmill.table.measurements import group_by, list_text
 
 DEFAULT_MAX_WAIT = 600.0
@@ -91,4 +91,4 @@ class Waiting:
                 nodes = list_text((node for job in jobs for node in nodes_of(job)), most=8)
                 which = f"job{'s' * (len(jobs) > 1)} {list_text(job.id for job in jobs)}"
                 where = f" on {nodes}" if nodes else ""
-                print(f"note: waiting for {which}{where}: {reason}", file=sys.stderr)
+                print_note(f"waiting for {which}{where}: {reason}")

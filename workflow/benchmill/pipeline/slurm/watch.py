@@ -1,6 +1,5 @@
 """Follow a run's Slurm jobs. A job that Slurm ends cannot say why itself."""
 
-import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +13,7 @@ from benchmill.pipeline.slurm.waiting import Waiting
 from benchmill.plan.site import Site
 from benchmill.results.outcome import RESULT_FILE, Outcome, read_outcome
 from benchmill.results.status import Status
+from benchmill.spec.text import print_note
 
 # Our name for the state of a job that Slurm dropped from its lists between two polls.
 FORGOTTEN = "FORGOTTEN"
@@ -113,7 +113,7 @@ class Watcher:
                 self._record_endings(jobs)
                 self._cancel_hopeless(jobs)
             except (slurm.SlurmError, ConfigError, OSError) as error:  # The next may do better.
-                print(f"note: could not follow the run's Slurm jobs: {error}", file=sys.stderr)
+                print_note(f"could not follow the run's Slurm jobs: {error}")
 
     def _record_endings(self, jobs: list[slurm.QueuedJob]) -> None:
         now, listed = time.monotonic(), {job.id for job in jobs}
