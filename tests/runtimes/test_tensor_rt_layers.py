@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from benchmill.graphs.flops import Work
+from benchmill.models.operator_flops import Work
 from benchmill.runtimes.tensorrt.layers import read_layers
 from tests.config.foreign import sample
 

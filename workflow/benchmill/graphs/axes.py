@@ -14,10 +14,6 @@ def as_metadata(sizes: Mapping[str, int]) -> dict[str, str]:
     return {_SIZES: json.dumps(sizes)}
 
 
-def recorded_sizes(model: onnx.ModelProto) -> dict[str, int]:
-    return next((json.loads(x.value) for x in model.metadata_props if x.key == _SIZES), {})
-
-
 def input_shapes(
     model: onnx.ModelProto, batch: int, like: Sequence[Sequence[int]] | None = None
 ) -> dict[str, list[int]]:
@@ -25,7 +21,7 @@ def input_shapes(
 
     `like` has the inputs' shapes at any batch size, and replaces the sizes that the graph records.
     """
-    recorded = recorded_sizes(model)
+    recorded = json.loads(next((x.value for x in model.metadata_props if x.key == _SIZES), "{}"))
     shapes: dict[str, list[int]] = {}
     for number, value in enumerate(model.graph.input):
         shape = shapes[value.name] = []

@@ -15,10 +15,7 @@ from benchmill.models.operator_flops import (
     constants_of,
     has_flops,
     node_work,
-    operator_flops,
 )
-
-__all__ = ["Work", "graph_work", "operator_flops"]
 
 
 def graph_work(path: Path, batch: int, like: Sequence[Shape] | None = None) -> list[Work] | None:

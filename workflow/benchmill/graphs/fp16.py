@@ -11,7 +11,7 @@ from onnxruntime.transformers.onnx_model import OnnxModel
 
 from benchmill.graphs.files import load_inferred, save_graph
 from benchmill.graphs.overflow import Feed, large_values, norm_nodes
-from benchmill.models.onnx_nodes import constant_tensor
+from benchmill.models.onnx_nodes import constant_tensor, name_nodes
 
 _REFERENCE_BATCHES = 4
 # Their scales must be constants of their input's type, with no cast between.
@@ -25,8 +25,7 @@ def to_fp16(source: Path, feeds: Iterable[Feed], folder: Path) -> Path:
     """
     model = load_inferred(source)
     graph = model.graph
-    for node in graph.node:
-        node.name = node.name or node.output[0]
+    name_nodes(graph)
     large = large_values(model, source, islice(feeds, _REFERENCE_BATCHES))
     touching = (x for x in graph.node if not large.isdisjoint([*x.input, *x.output]))
     kept = norm_nodes(graph) | {node.name for node in touching if node.op_type not in _QDQ}

@@ -24,6 +24,7 @@ from benchmill.graphs.qdq import insert_qdq
 from benchmill.graphs.smoothing import smooth
 from benchmill.graphs.traversal import add_constant, constant_of, is_op
 from benchmill.models import store
+from benchmill.models.onnx_nodes import name_nodes
 from benchmill.spec.jobs import GRAPH_FILE, WEIGHTS_FILE, QuantizeJob
 
 # The channels that stand out are the same for every input.
@@ -53,12 +54,7 @@ def _own_copy(job: QuantizeJob) -> Path:
     """Copy the graph, since the quantizer writes next to it while other jobs are reading it."""
     # Scales for each channel need opset 13, and scales in fp16 need 19.
     model = load_inferred(job.graph, 13 if job.recipe.startswith("cpu") else 19)
-    names: set[str] = set()
-    for node in model.graph.node:
-        node.name = node.name or node.output[0]  # Layers are traced by name.
-        if node.name in names:
-            node.name = f"{node.name}/{node.output[0]}"
-        names.add(node.name)
+    name_nodes(model.graph)
     return save_graph(model, job.scratch / "source")
 
 

@@ -8,6 +8,7 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from benchmill.graphs.files import opset
+from benchmill.models.onnx_nodes import constant_tensor
 from benchmill.results.status import TargetError
 
 _OPSETS = range(9, 25)
@@ -30,9 +31,7 @@ def lint_for_tensorrt(path: Path) -> list[str]:
     model = onnx.shape_inference.infer_shapes(onnx.load(path, load_external_data=False))
     graph = model.graph
     constants = {tensor.name: tensor for tensor in graph.initializer}
-    for node in graph.node:
-        if node.op_type == "Constant" and node.attribute[0].name == "value":
-            constants[node.output[0]] = node.attribute[0].t
+    constants |= {node.output[0]: x for node in graph.node if (x := constant_tensor(node))}
     values = (*graph.input, *graph.value_info, *graph.output)
     types = {value.name: value.type.tensor_type.elem_type for value in values}
     types |= {name: tensor.data_type for name, tensor in constants.items()}

@@ -94,10 +94,8 @@ def _written(graph: ir.Graph) -> Written:
 def _same(name: str, ours: Written, theirs: Written) -> bool:
     """The exporter only numbers the tensors inside an operator, and in each export anew."""
     first, second = ours[name][0], theirs[name][0]
-    return not name.startswith("val_") or (first.op_type, first.name) == (
-        second.op_type,
-        second.name,
-    )
+    same_node = first.op_type == second.op_type and first.name == second.name
+    return same_node or not name.startswith("val_")
 
 
 def _layer_behind(node: ir.Node, shared: set[str]) -> ir.Node:

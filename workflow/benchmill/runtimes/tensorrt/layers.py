@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from benchmill.graphs.flops import Work
+from benchmill.models.operator_flops import Work
 from benchmill.results.profile import LayerTime
 from benchmill.results.samples import Findings
 from benchmill.results.status import TargetError
