@@ -7,7 +7,6 @@ from pathlib import Path
 
 from benchmill.machine.host import read_or_empty
 
-attribute = read_or_empty
 SYSFS = Path("/sys")
 _COUNTERS = ("link_downed", "link_error_recovery", "symbol_error", "port_rcv_errors")
 

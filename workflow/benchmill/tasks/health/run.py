@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 from benchmill.machine import adapters, host, nvml, xid
-from benchmill.machine.adapters import Port, attribute
+from benchmill.machine.adapters import Port
 from benchmill.machine.cuda_probe import list_gpus
 from benchmill.machine.gpu_state import GpuState, PcieLink, current_link, read_state
 from benchmill.machine.gpus import Gpus
@@ -47,12 +47,14 @@ def measure(job: MeasureJob, spawn: Spawn) -> Cases:
 
 def _host_inventory(ports: Sequence[Port]) -> dict[str, Any]:
     lists = adapters.SYSFS.glob("devices/system/node/node[0-9]*/cpulist")
-    cpus = sorted((len(host.parse_cpu_list(attribute(path))) for path in lists), reverse=True)
+    cpus = sorted(
+        (len(host.parse_cpu_list(host.read_or_empty(path))) for path in lists), reverse=True
+    )
     return {
         "host_memory": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30,
         "active_ports": sum(port.active for port in ports),
         "kernel": platform.release(),
-        "bios": attribute(adapters.SYSFS / "class/dmi/id/bios_version"),
+        "bios": host.read_or_empty(adapters.SYSFS / "class/dmi/id/bios_version"),
         "cpu": host.cpu_name(),
         "numa_layout": f"{'+'.join(map(str, cpus))} CPUs" if cpus else None,
         "adapter_names": " ".join(port.name for port in ports) or "none",
