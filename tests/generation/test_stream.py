@@ -5,8 +5,8 @@ import json
 
 import pytest
 
+from benchmill.tasks.generation.load import most_users
 from benchmill.tasks.generation.stream import Events, Reply, RequestFailed, words_of
-from benchmill.timing.user_search import most_users
 
 
 def chunk(finish=None, usage=None, **delta):

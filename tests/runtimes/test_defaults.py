@@ -11,8 +11,8 @@ import torch
 from benchmill.machine.device import Cpu
 from benchmill.results.status import TargetError
 from benchmill.runtimes import torch_modes
-from benchmill.runtimes.defaults import best_memory_format
 from benchmill.runtimes.pytorch import session as pytorch
+from benchmill.runtimes.registry import best_memory_format
 from benchmill.runtimes.session import RunOptions, open_at_best
 from tests.support import measure, workload
 

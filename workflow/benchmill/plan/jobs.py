@@ -44,8 +44,6 @@ from benchmill.spec.registry import plugin_source
 from benchmill.spec.target import Suite, Target
 from benchmill.spec.values import DeviceKind, portable
 
-__all__ = ["JobMaker", "Placing", "needs"]
-
 Placing = Literal["here", "any node", "named nodes"]
 Build = TypeVar("Build", bound=BuildJob)
 

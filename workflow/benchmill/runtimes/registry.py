@@ -23,6 +23,12 @@ def runtimes_with(key: str) -> str:
     return " or ".join(name for name, runtime in ranked_runtimes().items() if key in runtime.keys)
 
 
+def best_memory_format(runtime: str, precision: str, device: DeviceKind, convnet: bool) -> str:
+    """Return what `auto` means. `convnet` is the fact `channels_last` of a model."""
+    faster = precision in RUNTIMES[runtime].channels_last.get(device, ())
+    return "channels_last" if convnet and faster else "contiguous"
+
+
 def lacks_precision(precision: str, device: DeviceKind, gpu: Gpu | None) -> str | None:
     """Return why a kind of device has no such precision. `gpu` is None while it is unknown."""
     if precision == "tf32" and (device == "cpu" or (gpu and gpu.capability is None)):

@@ -10,11 +10,9 @@ import torch
 from benchmill.machine.device import Device
 from benchmill.models.store import Facts
 from benchmill.models.tensors import Tensors
-from benchmill.results.profile import LayerTime
 from benchmill.results.samples import Findings
 from benchmill.results.status import Skipped
-from benchmill.runtimes.defaults import best_memory_format
-from benchmill.runtimes.registry import RUNTIMES
+from benchmill.runtimes.registry import RUNTIMES, best_memory_format
 from benchmill.spec.jobs import MeasureJob
 
 T = TypeVar("T")
@@ -65,6 +63,8 @@ class Session(Protocol):
 
     Each stream has a session, which is opened and run on the stream's own thread. They are opened
     in turn, the later ones by the first's `another(request)` if it has that, to share its weights.
+    If it has `profile(calls)`, that returns the mean time of each kernel, and only `inspect` is
+    called afterwards.
     If it has `mode`, a timed loop enters `mode()` once around all of its calls.
     One that quantizes the PyTorch model says in `calibrated` whether it used samples for that.
     """
@@ -116,14 +116,6 @@ def with_graph_if_possible(load: Callable[[], T], findings: Findings) -> T:
     findings.applied["cuda_graph"] = False
     findings.notes.append(f"it runs without a CUDA graph: {cause}")
     return load()
-
-
-def layer_times(session: Session, calls: int) -> list[LayerTime]:
-    """Return the mean time of each kernel, from the session's `profile(calls)` if it has one.
-
-    Only `inspect` is called afterwards.
-    """
-    return getattr(session, "profile", lambda _: [])(calls)
 
 
 def buffer_like(tensor: torch.Tensor, dtype: torch.dtype, device: Device) -> torch.Tensor:

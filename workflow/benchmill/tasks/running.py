@@ -27,12 +27,15 @@ class Workload(Protocol):
 
     def begin(self) -> None:
         """Note that the warm-up is over."""
+        return
 
     def stage(self) -> None:
         """Put the next input in place. This is not timed."""
+        return
 
     def after(self) -> None:
         """Look at the call that has just ended. This is not timed."""
+        return
 
     def check(self) -> dict[str, float]:
         """Return metrics of the calls so far. Raise `Invalid` if they were wrong."""

@@ -17,18 +17,14 @@ _BAR_LENGTH, _MAX_LINES = 10, 40
 
 def sentences(result: TuneResult, bounds: Bounds) -> list[str]:
     """Return the answer in words. The first sentence is the verdict."""
+    notes = [*result.advice.notes, *result.notes]
     if (winner := result.winner) is None or winner.option is None:
-        return [
-            "Nothing fits.",
-            *_nearest_miss(result, bounds),
-            *result.advice.notes,
-            *result.notes,
-        ]
+        return ["Nothing fits.", *_nearest_miss(result, bounds), *notes]
     answer = answer_to(result.advice, "", result.speedup)
     lines = [f"Winner: {answer.choice}", *(fact.text for fact in answer.facts), *answer.remarks]
     if result.confirmed and winner.measurement.value("agreement") is not None:
         lines.append("its accuracy is from samples that the search did not use")
-    return [*lines, *result.advice.notes, *result.notes]
+    return [*lines, *notes]
 
 
 def _nearest_miss(result: TuneResult, bounds: Bounds) -> Iterator[str]:

@@ -122,10 +122,8 @@ class Client:
                 f"{self._settings.stall_timeout:g} s (`stall_timeout`)"
             )
         except (aiohttp.ClientError, OSError) as error:
-            reply.error, words = (
-                f"the connection broke after {len(reply.pieces)} chunks",
-                str(error),
-            )
+            reply.error = f"the connection broke after {len(reply.pieces)} chunks"
+            words = str(error)
         self.in_flight -= 1
         reply.ended = perf_counter_ns()
         if words:

@@ -3,7 +3,6 @@
 import torch
 
 from benchmill.results.status import Invalid
-from benchmill.tasks.inference.fidelity import require_within
 
 # docs/generation.md has the measurements behind these.
 LIMITS = {"fp32": 1e-3, "fp16": 0.02, "bf16": 0.1, "int8": 0.25, "int4": 0.7}
@@ -26,10 +25,6 @@ def compare(logits: torch.Tensor, expected: torch.Tensor) -> dict[str, float]:
         "kl_divergence": max(float(divergence), 0.0),
         "agreement": 100 * float((logits.argmax(-1) == expected.argmax(-1)).float().mean()),
     }
-
-
-def require_close(error: float, precision: str, limit: float | None) -> None:
-    require_within(error, limit or LIMITS[precision], precision)
 
 
 def require_cache_length(found: int | None, given: int) -> None:

@@ -18,6 +18,7 @@ Ask = Callable[[int | None], Awaitable[Reply]]
 
 _MIN_TIMED, _MIN_ARRIVALS = 4, 16
 _LAG_INTERVAL_NS = 5_000_000
+_RESOLUTION = 1.05
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,18 @@ async def arrivals(ask: Ask, rate: float, extent: Extent, seed: int) -> Load:
         load.replies = [*await asyncio.gather(*before), *load.timed, *await asyncio.gather(*after)]
     load.window, load.weights = (start, end), [rate / count] * count
     return load
+
+
+async def most_users(holds: Callable[[int], Awaitable[bool]], limit: int) -> int:
+    """Double the users until the bounds break, then bisect. Return 0 if not even one is held."""
+    held, missed = 0, None
+    while held < limit and (missed is None or missed > max(held + 1, held * _RESOLUTION)):
+        users = min(max(2 * held, 1), limit) if missed is None else math.ceil((held + missed) / 2)
+        if await holds(users):
+            held = users
+        else:
+            missed = users
+    return held
 
 
 async def _sleep_until(time_ns: int, go_on: Callable[[], bool] = lambda: True) -> None:

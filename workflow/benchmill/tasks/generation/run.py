@@ -22,7 +22,8 @@ from benchmill.tasks.generation import fidelity
 from benchmill.tasks.generation.ceiling import memory_bandwidth
 from benchmill.tasks.generation.sequences import make_sequences
 from benchmill.tasks.generation.spec import QUANTIZED, GenerationSettings
-from benchmill.timing.loop import Stopwatch
+from benchmill.tasks.inference.fidelity import describe_error
+from benchmill.tasks.running import Workload
 
 _MAX_CHECKED_STEPS = 128
 _MIN_QUANTIZED, _PARTLY_QUANTIZED = 0.5, 0.8
@@ -107,12 +108,11 @@ class _FirstToken:
         return self.arrived - self.started
 
 
-class Generation:
-    min_calls = 0
-
+class Generation(Workload):
     def __init__(self, job: MeasureJob, device: Device, threads: int) -> None:
         self._job, self._device = job, device
         self._settings = settings = _settings(job)
+        self._limit = job.target.effort.max_error or fidelity.LIMITS[settings.precision]
         self._applied = Findings()
         if settings.cuda_graph == "auto":
             # Other architectures may wait for the GPU within a step, as mixtures of experts do.
@@ -132,14 +132,10 @@ class Generation:
             return _backend(job).open_generator(request)
 
         self._generator = with_graph_if_possible(open_generator, self._applied)
-        self._first_token = _FirstToken()
-        self.stopwatch: Stopwatch | None = self._first_token
+        self.stopwatch = self._first_token = _FirstToken()
         self.samples_per_call = rows = settings.batch_size
         tokens = rows * settings.output_tokens
         self.work = {"latency_mean": 1.0, "throughput": rows, "token_throughput": tokens}
-
-    def begin(self) -> None:
-        pass
 
     def stage(self) -> None:
         self._generator.reset()
@@ -151,9 +147,6 @@ class Generation:
         for _ in range(self._settings.output_tokens - 1):
             self._generator.step()
 
-    def after(self) -> None:
-        pass
-
     def check(self) -> dict[str, float]:
         return self._judge(self._forced_logits())
 
@@ -161,7 +154,7 @@ class Generation:
         settings, reference, footprint = self._settings, self._reference, self._generator.footprint
         evidence = {
             "tokens": reference["kind"],
-            "error_limit": self._job.target.effort.max_error or fidelity.LIMITS[settings.precision],
+            "error_limit": self._limit,
             "bytes_per_step": self._bytes_per_step(),
             f"{reference['bandwidth_is']}_bandwidth": reference["bandwidth"],
         }
@@ -194,9 +187,8 @@ class Generation:
         case.series["ttft"] = ttft = case.series.pop("device")
         if steps := self._settings.output_tokens - 1:
             pairs = zip(case.series["calls"].values, ttft.values, strict=True)
-            case.series["tpot"] = tpot = Series.of(
-                [(whole - first) // steps for whole, first in pairs]
-            )
+            tpot = Series.of([(whole - first) // steps for whole, first in pairs])
+            case.series["tpot"] = tpot
             rate = self._bytes_per_step() * 1e9 / tpot.mean
             case.findings.metrics["bandwidth_share"] = rate / self._reference["bandwidth"]
 
@@ -207,10 +199,8 @@ class Generation:
         return footprint.weight_bytes + tokens * footprint.cache_bytes
 
     def _forced_logits(self) -> torch.Tensor:
-        rows, tokens = (
-            _checked_rows(self._sequences),
-            self._sequences[:, self._settings.prompt_tokens :],
-        )
+        rows = _checked_rows(self._sequences)
+        tokens = self._sequences[:, self._settings.prompt_tokens :]
         return torch.stack([x[rows].float().cpu() for x in self._generator.forced(tokens)], dim=1)
 
     def _cache_error(self, logits: torch.Tensor) -> float:
@@ -224,10 +214,9 @@ class Generation:
 
     def _judge(self, logits: torch.Tensor) -> dict[str, float]:
         metrics = fidelity.compare(logits, self._reference["logits"])
-        limit = self._job.target.effort.max_error
-        fidelity.require_close(metrics["output_error"], self._settings.precision, limit)
+        if not (error := metrics["output_error"]) <= self._limit:
+            raise Invalid(describe_error(error, self._limit, self._settings.precision))
         return metrics
 
 
-def load(job: MeasureJob, device: Device, threads: int) -> Generation:
-    return Generation(job, device, threads)
+load = Generation

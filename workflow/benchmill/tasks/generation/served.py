@@ -29,10 +29,8 @@ class Server:
         self.dialect = Dialect.model_validate_json((job.scratch / _DIALECT_FILE).read_bytes())
         self.count_tokens = _token_counter(model)
         self.client = Client(model, self.settings, self.dialect.keep_alive)
-        self.client.length_field, self.client.fields = (
-            self.dialect.length_field,
-            self.dialect.fields,
-        )
+        self.client.length_field = self.dialect.length_field
+        self.client.fields = self.dialect.fields
         self._prompts: Iterator[str]
         self.own_prompts: OwnPrompts | None = None
         if texts := self.settings.texts():
@@ -50,9 +48,8 @@ class Server:
 
     async def ask_patiently(self) -> Reply:
         """Send the next prompt, and wait out a rate limit."""
-        return await self.client.generate_patiently(
-            next(self._prompts), self.settings.output_tokens
-        )
+        prompt = next(self._prompts)
+        return await self.client.generate_patiently(prompt, self.settings.output_tokens)
 
 
 def preload(job: MeasureJob) -> None:

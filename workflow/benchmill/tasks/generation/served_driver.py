@@ -9,10 +9,9 @@ from benchmill.results.status import TargetError
 from benchmill.runner.drivers.closed_loop import Round
 from benchmill.tasks.generation import replies
 from benchmill.tasks.generation.client import RATE_LIMITED
-from benchmill.tasks.generation.load import Extent, Load, arrivals, closed_loop
+from benchmill.tasks.generation.load import Extent, Load, arrivals, closed_loop, most_users
 from benchmill.tasks.generation.served import Server
 from benchmill.timing.stopping import USUAL_REPEATS
-from benchmill.timing.user_search import most_users
 
 # A search tries several loads, and each gets this part of the time that a fixed load would.
 _TRIAL_SHARE = 0.5

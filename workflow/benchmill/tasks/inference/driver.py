@@ -50,11 +50,8 @@ def _serve(
 ) -> tuple[float, list[int]]:
     """Return the highest rate that held the bound, and its latencies. Fill in `trials`."""
     job, settings = turn.job, cast("InferenceSettings", turn.job.target.settings)
-    effort, bound_ms, seed = (
-        job.target.effort,
-        settings.max_latency or 0,
-        settings.seed + turn.number,
-    )
+    effort, bound_ms = job.target.effort, settings.max_latency or 0
+    seed = settings.seed + turn.number
     # A smoke run on a slow machine must still reach LoadGen.
     bound_ns = float("inf") if job.target.smoke else bound_ms * 1e6
     if (alone := nearest_rank(service_ns, 50)) > bound_ns:

@@ -59,10 +59,8 @@ class OutputCheck:
         sums = {}
         for part in self._parts:
             x, y, counted = (part.of(side[part.output]) for side in (outputs, expected, answers))
-            by_sample = x.shape[:1] == (batch,) and 0 not in {
-                part.axis,
-                *self._varying[part.output],
-            }
+            uneven_axes = {part.axis, *self._varying[part.output]}
+            by_sample = x.shape[:1] == (batch,) and 0 not in uneven_axes
             x, y, counted = (z.reshape(batch if by_sample else 1, -1) for z in (x, y, counted))
             count = counted.sum(1).double()
             if _is_float(y):
@@ -132,11 +130,6 @@ def output_error(outputs: Tensors, expected: Tensors, exact: bool) -> torch.Tens
     if exact or not errors:
         errors += [(x != y).float().mean() for x, y in pairs if not y.is_floating_point()]
     return torch.stack(errors).max() if errors else torch.zeros(())
-
-
-def require_within(error: float, limit: float, precision: str) -> None:
-    if not error <= limit:
-        raise Invalid(describe_error(error, limit, precision))
 
 
 def describe_error(error: float, limit: float, precision: str, what: str = "the output") -> str:

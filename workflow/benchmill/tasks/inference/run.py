@@ -27,7 +27,7 @@ from benchmill.results.profile import LayerTime, Profile, by_operator
 from benchmill.results.samples import Findings
 from benchmill.results.status import Invalid, Skipped, TargetError
 from benchmill.runtimes.registry import RUNTIMES
-from benchmill.runtimes.session import Request, RunOptions, Session, layer_times, open_at_best
+from benchmill.runtimes.session import Request, RunOptions, Session, open_at_best
 from benchmill.runtimes.shares import require_share
 from benchmill.spec.jobs import MeasureJob
 from benchmill.spec.quantization import EIGHT_BIT
@@ -39,7 +39,7 @@ from benchmill.tasks.inference.scoring import Scores
 from benchmill.tasks.inference.spec import InferenceSettings
 from benchmill.tasks.inference.verdict import reason_for
 from benchmill.tasks.inference.whole_model import caveats, facts_of, require_whole_export
-from benchmill.tasks.running import model_work
+from benchmill.tasks.running import Workload, model_work
 from benchmill.timing.loop import Loop, nothing
 from benchmill.timing.streams import StreamsLoop, StreamThreads
 
@@ -80,9 +80,7 @@ def _ensure_reference(job: MeasureJob) -> None:
     ensure_reference(job.model, _settings(job).batch_size, samples_of(job))
 
 
-class Inference:
-    min_calls = 0
-
+class Inference(Workload):
     def __init__(
         self,
         job: MeasureJob,
@@ -158,9 +156,6 @@ class Inference:
         after = partial(self.after, stream)
         return Loop(feeder.call, feeder.stage, after, device.synchronize, stopwatch, mode=self.mode)
 
-    def begin(self) -> None:
-        pass
-
     def stage(self) -> None:
         self._feeder.stage()
 
@@ -231,10 +226,10 @@ class Inference:
         findings |= self._session.inspect()
         if settings.precision in EIGHT_BIT:
             share = findings.metrics.get(f"{settings.precision}_share")
-            if share is None or share < _PARTIAL_SHARE:
-                findings.flags.append(
-                    "unverified-precision" if share is None else "partly-quantized"
-                )
+            if share is None:
+                findings.flags.append("unverified-precision")
+            elif share < _PARTIAL_SHARE:
+                findings.flags.append("partly-quantized")
             static = job.graph and settings.quantization == "static"
             if getattr(self._session, "calibrated", static) and real is None:
                 findings.flags.append("random-calibration")
@@ -273,7 +268,7 @@ class Inference:
         return within and not self._errors_to_nearer_answers(outputs, number, error)
 
     def layer_times(self, calls: int) -> list[LayerTime]:
-        return layer_times(self._session, calls)
+        return self._session.profile(calls) if hasattr(self._session, "profile") else []
 
     def _call_on(self, inputs: Tensors | None) -> Tensors:
         self._feeder.stage(None if inputs is None else self._feeder.convert(inputs))
@@ -353,11 +348,8 @@ class Inference:
         first = reference.outputs(0)
         if any(self.error(first, number) >= _MIN_REACTION for number in range(1, BATCHES)):
             return Findings()
-        if (
-            built_in(spec.family, spec.source)
-            and spec.weights == "random"
-            and not self._job.dataset
-        ):
+        all_ours = built_in(spec.family, spec.source) and spec.weights == "random"
+        if all_ours and not self._job.dataset:
             raise TargetError(f"{spec.name} hardly reacts to its input, so it cannot be checked")
         return Findings(flags=["weak-check"])
 
@@ -377,8 +369,7 @@ class Inference:
             return {"profiler_error": str(error)}
 
 
-def load(job: MeasureJob, device: Device, threads: int) -> Inference:
-    return Inference(job, device, threads)
+load = Inference
 
 
 def profile(job: MeasureJob, gpu: Gpu | None, threads: int) -> Profile:

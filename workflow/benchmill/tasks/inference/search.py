@@ -5,8 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from benchmill.machine.fingerprint import Machine
-from benchmill.runtimes.defaults import best_memory_format
-from benchmill.runtimes.registry import BASELINE, ONNX_BASELINE, RUNTIMES, suited_precisions
+from benchmill.runtimes.registry import (
+    BASELINE,
+    ONNX_BASELINE,
+    RUNTIMES,
+    best_memory_format,
+    suited_precisions,
+)
 from benchmill.spec.quantization import EIGHT_BIT
 from benchmill.spec.target import Target
 from benchmill.spec.values import DeviceKind

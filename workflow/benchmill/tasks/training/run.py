@@ -21,7 +21,7 @@ from benchmill.models.tensors import flatten
 from benchmill.results.samples import Findings
 from benchmill.results.status import Invalid, TargetError
 from benchmill.runtimes import torch_modes
-from benchmill.runtimes.defaults import best_memory_format
+from benchmill.runtimes.registry import best_memory_format
 from benchmill.spec.jobs import MeasureJob
 from benchmill.tasks.running import Workload, model_work
 from benchmill.tasks.training import recipe
