@@ -71,7 +71,8 @@ def find_fault(
     runtime, gpus = RUNTIMES[name], machine.gpus
     builds = gpus.cuda_builds if device == "cuda" else {}
     cuda = 12 if gpus.cuda_builds.get("torch") == 12 else 13
-    install = cuda_install.install_command(python[-1], cuda, *runtime.wheels(cuda))
+    wheels = (wheel.format(cuda=cuda) for wheel in runtime.wheels or runtime.packages[:1])
+    install = cuda_install.install_command(python[-1], cuda, *wheels)
     if not runtime.is_installed(machine):
         return f"it is not installed. To install it, run:\n  {install}"
     # A CUDA 13 torch that runs on an old driver has NVIDIA's compatibility package.

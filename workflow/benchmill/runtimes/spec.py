@@ -56,6 +56,8 @@ class Runtime:
     """Its place in a list of runtimes."""
     extra: str = ""
     """The extra of benchmill that installs it. `{cuda}` stands for 12 or 13."""
+    wheels: tuple[str, ...] = ()
+    """What pip installs to get it, if not the first of `packages`. `{cuda}` is as in `extra`."""
     generation_packages: tuple[str, ...] = ()
     """They take the place of `packages` when it generates text."""
     builds_generator: bool = False
@@ -73,10 +75,6 @@ class Runtime:
 
     def is_installed(self, machine: Machine) -> bool:
         return set(self.packages[:1]) <= machine.versions(self.packages[:1]).keys()
-
-    def wheels(self, cuda: int) -> list[str]:
-        """Return what pip installs to get it."""
-        return list(self.packages[:1])
 
     def install_fault(self) -> str | None:
         """Return what is wrong with its files here that a trial might not show, and the fix."""

@@ -18,9 +18,6 @@ _GENAI_WHEELS = ("onnxruntime-genai", "onnxruntime-genai-cuda")
 
 
 class OnnxRuntime(Runtime):
-    def wheels(self, cuda: int) -> list[str]:
-        return ["onnxruntime-gpu" if _ON_X86 else "onnxruntime"]
-
     def install_fault(self) -> str | None:
         file, names = module_file("onnxruntime"), WHEELS["onnxruntime"]
         folder = [str(file.parents[1])] if file else []
@@ -77,6 +74,7 @@ RUNTIME = OnnxRuntime(
     aliases=("ort", "onnx-runtime"),
     colour="#56B4E9",
     rank=1,
+    wheels=("onnxruntime-gpu" if _ON_X86 else "onnxruntime",),
     generation_packages=("onnxruntime", *_GENAI_WHEELS),
     builds_generator=True,
 )

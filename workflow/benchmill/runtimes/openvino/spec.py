@@ -2,13 +2,7 @@
 
 from benchmill.runtimes.spec import Runtime
 
-
-class OpenVino(Runtime):
-    def wheels(self, cuda: int) -> list[str]:
-        return ["openvino", "openvino-telemetry"]
-
-
-RUNTIME = OpenVino(
+RUNTIME = Runtime(
     "OpenVINO",
     "benchmill.runtimes.openvino.session",
     ("openvino",),
@@ -20,4 +14,5 @@ RUNTIME = OpenVino(
     colour="#CC79A7",
     rank=3,
     extra="openvino",
+    wheels=("openvino", "openvino-telemetry"),
 )

@@ -13,9 +13,6 @@ WEIGHT_ONLY = ("int8", "int4")
 
 
 class PyTorch(Runtime):
-    def wheels(self, cuda: int) -> list[str]:
-        return ["torch", "torchvision"]
-
     def generation_skip_reason(
         self, keys: Mapping[str, Any], model: ModelSpec, device: DeviceKind, gpu: Gpu | None
     ) -> str | None:
@@ -35,5 +32,6 @@ RUNTIME = PyTorch(
     aliases=("torch",),
     colour="#E69F00",
     rank=0,
+    wheels=("torch", "torchvision"),
     generation_packages=("torchao", "triton"),
 )

@@ -2,13 +2,7 @@
 
 from benchmill.runtimes.spec import GPU_FLOATS, Runtime
 
-
-class TensorRt(Runtime):
-    def wheels(self, cuda: int) -> list[str]:
-        return [f"tensorrt-cu{cuda}"]
-
-
-RUNTIME = TensorRt(
+RUNTIME = Runtime(
     "TensorRT",
     "benchmill.runtimes.tensorrt.session",
     ("tensorrt",),
@@ -20,4 +14,5 @@ RUNTIME = TensorRt(
     colour="#009E73",
     rank=2,
     extra="tensorrt-cu{cuda}",
+    wheels=("tensorrt-cu{cuda}",),
 )
