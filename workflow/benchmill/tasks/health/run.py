@@ -47,9 +47,8 @@ def measure(job: MeasureJob, spawn: Spawn) -> Cases:
 
 def _host_inventory(ports: Sequence[Port]) -> dict[str, Any]:
     lists = adapters.SYSFS.glob("devices/system/node/node[0-9]*/cpulist")
-    cpus = sorted(
-        (len(host.parse_cpu_list(host.read_or_empty(path))) for path in lists), reverse=True
-    )
+    nodes = [host.parse_cpu_list(host.read_or_empty(path)) for path in lists]
+    cpus = sorted(map(len, nodes), reverse=True)
     return {
         "host_memory": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30,
         "active_ports": sum(port.active for port in ports),
