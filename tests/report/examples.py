@@ -7,7 +7,15 @@ import random
 from benchmarks.invented import Inventor
 from benchmill.results.csvfile import write_rows
 from benchmill.results.run import RunInfo, TargetFiles
-from benchmill.results.samples import CaseSamples, DeviceSamples, Reading, Repeat, Samples, Series
+from benchmill.results.samples import (
+    CaseSamples,
+    DeviceSamples,
+    Findings,
+    Reading,
+    Repeat,
+    Samples,
+    Series,
+)
 from tests.analysis.made import ended, figure
 
 NASTY = "</script><img src=x><a href=x>y</a> <b>z</b> | [a](b) *c* @team"
@@ -95,7 +103,14 @@ def demo(folder):
             layout = {"memory_format": "channels_last"} if row.model == "resnet50" else {}
             row.params = json.dumps({"weights": "random"} | sizes | layout)
             row.flags = "partly-quantized;noisy" if row.precision == "int8" else ""
-    save(folder, rows)
+    run = save(folder, rows)
+    times = {"Conv": 5.0, "MatMul": 2.0, "Relu": 1.0, "Transpose": 0.5, "LayerNormalization": 0.5}
+    findings = Findings(evidence={"operator_ms": times})
+    repeats = [Repeat(pid=1, measuring_seconds=0, cases={}, findings=findings)]
+    devices = [DeviceSamples(device="cpu", device_name="", repeats=repeats)]
+    for target in {row.target for row in rows if row.scenario}:
+        samples = Samples(node="", measured_at="", start_method="", software={}, devices=devices)
+        samples.save(folder / run.targets[target].folder)
 
 
 def troubled_fleet(folder, nodes):

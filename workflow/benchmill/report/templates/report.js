@@ -100,7 +100,8 @@ function draw(plot) {
   const ink = colour("--ink", "#1c2128"), soft = colour("--soft", "#59616c"), rule = colour("--rule", "#dde1e6");
   const { data, layout } = structuredClone(charts.get(plot));
   const narrow = !printing && plot.clientWidth < NARROW_WIDTH;
-  if (narrow && layout.barmode) layout.xaxis.range[1] *= 1.35;  // The values stand right of the bars.
+  if (narrow && layout.barmode === "overlay") layout.xaxis.range[1] *= 1.35;  // The values stand right of the bars.
+  if (narrow && layout.barmode === "stack") layout.height += data.length * LINE_HEIGHT;  // For its legend.
   for (const trace of data) {
     if (narrow && trace.type === "heatmap") [trace.showscale, layout.xaxis.tickangle] = [false, -45];
     trace.hoverinfo ??= "text";
@@ -120,10 +121,10 @@ function draw(plot) {
     paper_bgcolor: "rgba(0,0,0,0)",
     plot_bgcolor: "rgba(0,0,0,0)",
     font: { color: ink, size: 12, family: getComputedStyle(document.body).fontFamily },
-    legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom", font: { size: 11 } },
     hovermode: "closest",
     hoverlabel: { bgcolor: colour("--panel", "#fff"), bordercolor: rule, font: { color: ink } },
     ...layout,
+    legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom", font: { size: 11 }, ...layout.legend },
     xaxis: axis(layout.xaxis),
     yaxis: axis(layout.yaxis),
   }, { displayModeBar: false });
