@@ -106,8 +106,8 @@ def demo(folder):
     run = save(folder, rows)
     times = {"Conv": 5.0, "MatMul": 2.0, "Relu": 1.0, "Transpose": 0.5, "LayerNormalization": 0.5}
     findings = Findings(evidence={"operator_ms": times})
-    repeats = [Repeat(pid=1, measuring_seconds=0, cases={}, findings=findings)]
-    devices = [DeviceSamples(device="cpu", device_name="", repeats=repeats)]
+    repeats = [Repeat(pid=1, measuring_seconds=0, cases={})]
+    devices = [DeviceSamples(device="cpu", device_name="", repeats=repeats, findings=findings)]
     for target in {row.target for row in rows if row.scenario}:
         samples = Samples(node="", measured_at="", start_method="", software={}, devices=devices)
         samples.save(folder / run.targets[target].folder)

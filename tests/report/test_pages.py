@@ -78,7 +78,9 @@ def test_the_findings_and_their_evidence(tmp_path):
 
 def test_the_first_screen_has_every_setting_the_accuracy_and_the_weights(tmp_path):
     demo(tmp_path)
-    first = report(tmp_path).text.partition("All metrics")[0]
+    page = report(tmp_path)
+    assert "operators" in page.data
+    first = page.text.partition("All metrics")[0]
     assert "onnxruntime int8, batch 8, memory_format=channels_last" in first
     assert first.count("times as fast as pytorch fp32, batch 8") == 2
     assert first.count("output error against fp32") == 2
