@@ -6,7 +6,6 @@ import sys
 from collections.abc import Mapping
 from datetime import datetime
 from functools import partial
-from itertools import starmap
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -68,10 +67,8 @@ def ab(
             measure = partial(run_alone, AbSide("new", new, pythons[1], folder, checkouts[1]), base)
         else:
             require_common_targets(base, new)
-            both = zip(
-                ("base", "new"), (base, new), pythons, (folder, folder), checkouts, strict=True
-            )
-            first, second = starmap(AbSide, both)
+            first = AbSide("base", base, pythons[0], folder, checkouts[0])
+            second = AbSide("new", new, pythons[1], folder, checkouts[1])
             measure = partial(run_ab, first, second, margin)
         try:
             for path in filter(None, [folder, markdown and markdown.parent]):

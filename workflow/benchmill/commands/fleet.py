@@ -41,8 +41,7 @@ def fleet(
     from benchmill.config import exit_on_bad_input
     from benchmill.config.pass_marks import read_pass_marks
     from benchmill.pipeline.resources import find_config
-    from benchmill.report.inspection import show_inspection
-    from benchmill.report.verdicts import write_verdicts
+    from benchmill.report.verdicts import show_inspection, write_verdicts
     from benchmill.table.sources import load_source, load_sources
 
     with exit_on_bad_input(), exit_on_bad_results():

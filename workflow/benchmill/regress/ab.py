@@ -20,7 +20,7 @@ from benchmill.regress import verdicts as ab
 from benchmill.regress.causes import output_change, slower_layers
 from benchmill.regress.checkouts import Checkout
 from benchmill.regress.compare import Change, Comparison, Verdict, software_changes
-from benchmill.results.profile import PROFILE_FILE, Profile
+from benchmill.results.profile import Profile, read_profile
 from benchmill.results.rows import status_row
 from benchmill.results.samples import SAMPLES_FILE, read_samples
 from benchmill.results.status import Status
@@ -89,9 +89,7 @@ class AbSide:
         own = job.model_copy(update={"folder": job.folder / "profile"})
         purpose = f"profiles {job.target.name}"
         outcome = execute.call(_PROFILE, own, purpose=purpose, python=[self.python])
-        if outcome.status != Status.OK:
-            return None
-        return Profile.model_validate_json((own.folder / PROFILE_FILE).read_bytes())
+        return read_profile(own.folder) if outcome.status == Status.OK else None
 
     def close(self) -> None:
         """Keep the rows and the samples, and free the cache."""

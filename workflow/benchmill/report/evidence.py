@@ -3,19 +3,25 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmill.results.outcome import LOG_FILE
-from benchmill.results.profile import PROFILE_FILE, Profile, by_operator
+from benchmill.results.profile import by_operator, read_profile
 from benchmill.results.run import TargetFiles
-from benchmill.results.samples import MONITOR_FILE, Reading, read_monitor, read_samples
+from benchmill.results.samples import (
+    MONITOR_FILE,
+    DeviceSamples,
+    Reading,
+    read_monitor,
+    read_samples,
+)
 from benchmill.spec.jobs import JOB_FILE
 from benchmill.spec.secrets import masked, secrets_of
 from benchmill.spec.settings import Effort
 from benchmill.spec.text import printable
-from benchmill.table.measurements import Measurement
+from benchmill.table.measurements import Item, Measurement
 from benchmill.table.sources import Source
 
 _TAIL_BYTES = 2000
@@ -55,52 +61,42 @@ class Evidence:
 
     def calls_ms(self, m: Measurement) -> list[float]:
         """In order of length."""
-        try:
-            devices = read_samples(folder).devices if (folder := self._folder(m)) else []
-        except (OSError, ValueError):
-            return []
-        repeats = [r for record in devices if record.device == m.row.device for r in record.repeats]
+        repeats = (repeat for record in self._records(m) for repeat in record.repeats)
         series = filter(None, (repeat.whole.series.get("calls") for repeat in repeats))
         return sorted(call / 1e6 for each in series for call in each.values)
 
     def operator_ms(self, m: Measurement) -> dict[str, float]:
         """Return the time of each operator in a call: by `profile`, or else by the run itself."""
-        if not (folder := self._folder(m)):
-            return {}
-        try:
-            if (file := folder / PROFILE_FILE).exists():
-                return by_operator(Profile.model_validate_json(file.read_bytes()).times)
-            records = (x for x in read_samples(folder).devices if x.device == m.row.device)
-            return next((x.findings.evidence.get("operator_ms", {}) for x in records), {})
-        except (OSError, ValueError):
-            return {}
+        if profile := self._read(m, read_profile):
+            return by_operator(profile.times)
+        return next((x.findings.evidence.get("operator_ms", {}) for x in self._records(m)), {})
 
     def effort(self, m: Measurement) -> Effort | None:
-        if not (folder := self._folder(m)):
-            return None
-        try:
-            job = json.loads((folder / JOB_FILE).read_bytes())
-            return Effort.model_validate(job["target"]["effort"])
-        except (OSError, ValueError, KeyError):
-            return None
+        return self._read(m, _read_effort)
 
     def monitor_bytes(self, m: Measurement) -> int:
-        try:
-            return (folder / MONITOR_FILE).stat().st_size if (folder := self._folder(m)) else 0
-        except OSError:
-            return 0
+        return self._read(m, lambda folder: (folder / MONITOR_FILE).stat().st_size) or 0
 
     def readings(self, m: Measurement) -> list[Reading]:
-        try:
-            return read_monitor(folder) if (folder := self._folder(m)) else []
-        except (OSError, ValueError):
-            return []
+        return self._read(m, read_monitor) or []
 
-    def _folder(self, m: Measurement) -> Path | None:
+    def _records(self, m: Measurement) -> list[DeviceSamples]:
+        samples = self._read(m, read_samples)
+        return [x for x in samples.devices if x.device == m.row.device] if samples else []
+
+    def _read(self, m: Measurement, read: Callable[[Path], Item]) -> Item | None:
+        """Read from its target's folder. Return None if the file is missing or damaged."""
         root, files = self._files(m)
-        return root / files.folder if root and files else None
+        try:
+            return read(root / files.folder) if root and files else None
+        except (OSError, ValueError, KeyError):
+            return None
 
     def _files(self, m: Measurement) -> tuple[Path | None, TargetFiles | None]:
         source = self._sources[m.source]
         files = source.run.targets.get(m.row.target) if source.run else None
         return source.folder, files.nodes.get(m.row.node) if files and files.nodes else files
+
+
+def _read_effort(folder: Path) -> Effort:
+    return Effort.model_validate(json.loads((folder / JOB_FILE).read_bytes())["target"]["effort"])

@@ -193,14 +193,8 @@ def unmeasured_table(measurements: Sequence[Measurement]) -> Listing:
     """What was skipped, and cases that did not fit in memory, by reason."""
     left = [m for m in measurements if not m.ok and not m.row.fails]
     reasons = group_by(left, lambda m: (m.source, str(m.row.status), m.row.reason))
-    each = [
-        dict.fromkeys(f"{m.row.target} {m.row.case}".strip() for m in ms) for ms in reasons.values()
-    ]
-    texts = {
-        name: [key[i] for key in reasons] for i, name in enumerate(("run", "status", "reason"))
-    }
-    texts |= {
-        "count": [str(len(own)) for own in each],
-        "targets": [list_text(own, 12) for own in each],
-    }
+    each = [dict.fromkeys(m.row.label for m in ms) for ms in reasons.values()]
+    texts = {x: [key[i] for key in reasons] for i, x in enumerate(("run", "status", "reason"))}
+    texts["count"] = [str(len(own)) for own in each]
+    texts["targets"] = [list_text(own, 12) for own in each]
     return Listing.of("Not measured", texts, ["count"], prose=True)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
@@ -61,32 +62,28 @@ def _content(sources: Sequence[Source], folder: Path) -> dict[str, Any]:
         m.row.reason = m.row.reason and masked(m.row.reason, evidence.secrets)
     middle = median_devices(everything)
     machines, advice = Machines(m for m in everything if m.ok), recommend(everything, Bounds())
-    expected = [Expected.of([source]) for source in sources]
-    inspections = [
-        inspect(source.measurements, expected=own)
-        for source, own in zip(sources, expected, strict=True)
-    ]
-    # A verdict takes something to hold the nodes to: peers, checks, a fleet, or pass marks.
-    judged = [
-        (source.measurements[0].source, inspection)
-        for source, inspection, own in zip(sources, inspections, expected, strict=True)
-        if inspection.verdicts
-        and (inspection.judged or inspection.checked or own.nodes or own.marks)
-    ]
-    partly = [_partly_failed(source) for source in sources]
-    findings = [
-        (source.measurements[0].source, finding)
-        for source, inspection, targets in zip(sources, inspections, partly, strict=True)
-        for finding in inspection.findings
-        # A failure says something about a device only where another got through.
-        if (finding.kind != Kind.FAILING or finding.target in targets)
-        and (finding.kind != Kind.UNMEASURED or any(inspection is own for _, own in judged))
-    ]
+    inspections, judged, findings, partly = [], [], [], set()
+    for source in sources:
+        name, expected = source.measurements[0].source, Expected.of([source])
+        inspection, uneven = inspect(source.measurements, expected=expected), _partly_failed(source)
+        inspections.append(inspection)
+        partly |= uneven
+        # A verdict takes something to hold the nodes to: peers, checks, a fleet, or pass marks.
+        held = inspection.judged or inspection.checked or expected.nodes or expected.marks
+        if has_verdicts := held and inspection.verdicts:
+            judged.append((name, inspection))
+        findings += [
+            (name, finding)
+            for finding in inspection.findings
+            # A failure says something about a device only where another got through.
+            if (finding.kind != Kind.FAILING or finding.target in uneven)
+            and (finding.kind != Kind.UNMEASURED or has_verdicts)
+        ]
     failures = listings.failures(everything, evidence, folder)
     shared = listings.shared_metrics(middle, machines) if machines.several else []
     # The sentences about devices cover what failed on only some of them.
     told = any(finding.kind == Kind.FAILING for _, finding in findings)
-    explained = set().union(*partly) if told else set()
+    explained = partly if told else set()
     past = history.history_of(sources[0]) if len(sources) == 1 else Trend([], [])
     sentences = [
         *summary.about_failures([f for f in failures if not explained.issuperset(f.targets)]),
@@ -125,6 +122,7 @@ def _content(sources: Sequence[Source], folder: Path) -> dict[str, Any]:
         ],
         "answers": summary.answers(advice, machines),
         "most_answers": _MAX_ANSWERS,
+        "most_cards": _MAX_CARDS,
         "remarks": [sentence for sentence in sentences if sentence.tone != "problem"],
         "verdicts": listings.verdicts_table([(name, one.verdicts) for name, one in judged]),
         "findings": listings.findings_table(findings if listed else []),
@@ -169,15 +167,12 @@ def _machines(machines: Sequence[dict[str, Any]]) -> list[str]:
     kinds: dict[str, list[str]] = {}
     for machine in machines:
         gpus = machine.get("gpus") or {}
-        names = [str(gpu.get("name")) for gpu in gpus.get("usable", [])]
+        counts = Counter(str(gpu.get("name")) for gpu in gpus.get("usable", []))
         parts = [
             machine.get("cpu"),
             machine.get("cpus") and f"{machine['cpus']} CPUs",
             machine.get("memory_mib") and f"{machine['memory_mib'] / 1024:,.0f} GiB",
-            *(
-                f"{names.count(name)} \N{MULTIPLICATION SIGN} {name}"
-                for name in dict.fromkeys(names)
-            ),
+            *(f"{count} \N{MULTIPLICATION SIGN} {name}" for name, count in counts.items()),
             gpus.get("driver") and f"driver {gpus['driver']}",
             machine.get("system"),
         ]
@@ -205,17 +200,10 @@ def _sentence(text: str) -> str:
 
 def _html(content: dict[str, Any]) -> str:
     assets = resources.files("benchmill.report") / "templates"
-    return (
-        _environment(autoescape=True)
-        .get_template("report.html.j2")
-        .render(
-            content,
-            most_cards=_MAX_CARDS,
-            plotly=Markup(_plotly_script()) if content["sections"] else "",
-            style=Markup((assets / "report.css").read_text(encoding="utf-8")),
-            script=Markup((assets / "report.js").read_text(encoding="utf-8")),
-        )
-    )
+    files = {"style": assets / "report.css", "script": assets / "report.js"}
+    inline = {name: Markup(file.read_text(encoding="utf-8")) for name, file in files.items()}
+    inline["plotly"] = Markup(_plotly_script() if content["sections"] else "")
+    return html_of("report", content | inline)
 
 
 def _plotly_script() -> str:

@@ -11,9 +11,8 @@ from benchmill.accept.fleet import Inspection
 from benchmill.accept.verdicts import host_list
 from benchmill.report.advice import Answer, answer_to, title_of
 from benchmill.report.charts.drawing import Machines
-from benchmill.report.inspection import sensitivity_text
 from benchmill.report.listings import Failure
-from benchmill.report.verdicts import tally_text
+from benchmill.report.verdicts import sensitivity_text, tally_text
 from benchmill.results.rows import Row
 from benchmill.table.ceilings import peak_share
 from benchmill.table.choices import Advice, data_note, untimed_copies
@@ -63,8 +62,7 @@ def about_failures(failures: Sequence[Failure]) -> Iterator[Sentence]:
         return
     reasons = group_by(failures, lambda failure: failure.reason).values()
     first = max(reasons, key=lambda own: sum(len(failure.targets) for failure in own))[0]
-    reason = first.reason
-    brief = _brief(reason, _LONGEST_REASON)
+    brief = _brief(first.reason, _LONGEST_REASON)
     count = len({target for failure in failures for target in failure.targets})
     example = "For one, " * (count > 1)
     text = f"{example}{first.targets[0]} ended as {first.status}: {brief}".rstrip(":. ")

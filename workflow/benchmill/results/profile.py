@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -37,6 +38,10 @@ class Profile(BaseModel):
     """The layers at which the error enters, the worst first. `float_layers` takes these names."""
     advice: str = ""
     notes: list[str] = Field(default_factory=list)
+
+
+def read_profile(folder: Path) -> Profile:
+    return Profile.model_validate_json((folder / PROFILE_FILE).read_bytes())
 
 
 def by_operator(times: Iterable[LayerTime]) -> dict[str, float]:

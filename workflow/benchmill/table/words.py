@@ -4,15 +4,13 @@ import json
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable
-from functools import cache
 from itertools import product
 
 from benchmill.results.cells import items_of
 from benchmill.results.rows import UNITS, Row
 from benchmill.results.status import Status
-from benchmill.spec.registry import task_named
-from benchmill.table.measurements import Measurement, number_text, pluralize
-from benchmill.table.workloads import workload_keys
+from benchmill.table.measurements import Measurement, defaults_of, number_text, pluralize
+from benchmill.table.workloads import SAMPLE_KEYS, workload_keys
 
 FLAG_MEANINGS = {
     "smoke": "a smoke run at tiny sizes; the numbers mean nothing",
@@ -66,10 +64,7 @@ FLAG_MEANINGS = {
 # A sweep of which no case fits has no metric, and is no failure either.
 _TOO_LARGE = "too large"
 # These say which samples or requests count, and are no way to run a model.
-_UNNAMED = (
-    "data_dir", "calibration_samples", "scored_half", "seed", "concurrency", "request_rate",
-    "stall_timeout", "max_error_rate",
-)  # fmt: skip
+_UNNAMED = (*SAMPLE_KEYS, "concurrency", "request_rate", "stall_timeout", "max_error_rate")
 ELLIPSIS = "..."
 _HASH = re.compile("[0-9a-f]{8,}")
 OPERATION_KEYS = ("operation", "direction")
@@ -168,14 +163,9 @@ def device_text(device: str) -> str:
 
 def operation_of(m: Measurement) -> str:
     """Such as `all-reduce` or `htod`, which `params` leaves out where it is the default."""
-    found = (m.settings.get(key, default) for key, default in _operation_defaults(m.row.task))
+    defaults = defaults_of(m.row.task)
+    found = (m.settings.get(key, defaults[key]) for key in OPERATION_KEYS if key in defaults)
     return " ".join(name for name in found if isinstance(name, str))
-
-
-@cache
-def _operation_defaults(task: str) -> list[tuple[str, object]]:
-    fields = task_named(task).model_fields
-    return [(key, fields[key].default) for key in OPERATION_KEYS if key in fields]
 
 
 def devices_text(measurements: Iterable[Measurement]) -> str:

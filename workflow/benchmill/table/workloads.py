@@ -4,7 +4,7 @@ from benchmill.table.measurements import Measurement
 
 # These lead the description of a workload.
 _FIRST_KEYS = ("image_size", "seq_len", "boundary")
-_SAMPLE_KEYS = ("data_dir", "calibration_samples", "scored_half", "seed")
+SAMPLE_KEYS = ("data_dir", "calibration_samples", "scored_half", "seed")
 
 
 def workload_keys(m: Measurement) -> list[str]:
@@ -18,6 +18,11 @@ def workload_of(m: Measurement) -> str:
     return ", ".join(f"{key}={m.settings[key]}" for key in workload_keys(m))
 
 
+def model_text(m: Measurement) -> str:
+    """Name the model and the work, such as "bert (seq_len=128)"."""
+    return f"{m.row.model} ({work})" if (work := workload_of(m)) else m.row.model
+
+
 def samples_of(m: Measurement) -> str:
     """Return a key that is equal for rows of one model that were scored on the same samples."""
-    return str([workload_of(m), *map(m.chosen.get, _SAMPLE_KEYS)])
+    return str([workload_of(m), *map(m.chosen.get, SAMPLE_KEYS)])

@@ -1,9 +1,9 @@
 """A bar for each measurement, with its interval, and its peak where one is known."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from benchmill.report.charts import drawing
-from benchmill.report.charts.drawing import Chart, Machines, Trace, short
+from benchmill.report.charts.drawing import Chart, Machines, Trace, runtime_colour, short
 from benchmill.table.ceilings import peak_of, peak_share
 from benchmill.table.choices import Speedups
 from benchmill.table.measurements import (
@@ -17,9 +17,6 @@ from benchmill.table.measurements import (
 
 _NARROW_LABEL = 36
 
-Bar = tuple[float, str, Measurement]
-"""Its line, counted from the top, and its name."""
-
 
 def bars(
     title: str,
@@ -29,26 +26,34 @@ def bars(
     speedups: Speedups | None = None,
 ) -> Chart:
     """The fastest first. Several machines' bars for the same settings stand together."""
-    named = list(zip(drawing.names(measurements), measurements, strict=True))
-    groups = sorted(
-        group_by(named, lambda n: n[0]).values(), key=lambda g: -max(m.speed for _, m in g)
-    )
+    named = drawing.names(measurements)
+    groups = group_by(measurements, named.__getitem__).values()
     mixed = len({machines.name(m) for m in measurements}) > 1
-    placed: list[Bar] = []
+    placed: dict[Measurement, float] = {}  # Each one's line, counted from the top.
     ticks, line = {}, 0.0
-    for own in groups:
+    for own in sorted(groups, key=lambda own: -max(m.speed for m in own)):
         if len(placed) >= drawing.MAX_BARS:
             break
-        ticks[line + (len(own) - 1) / 2] = own[0][0]
-        placed += [(line + index, name, m) for index, (name, m) in enumerate(own)]
+        ticks[line + (len(own) - 1) / 2] = named[own[0]]
+        placed |= {m: line + index for index, m in enumerate(own)}
         line += len(own) + 0.5 * mixed
     data = [
-        _trace(own, metric, machine, machines.colour(machine) if mixed else None)
-        for machine, own in group_by(placed, lambda bar: machines.name(bar[2])).items()
+        {
+            "type": "bar",
+            "name": drawing.text(name),
+            "orientation": "h",
+            "width": 0.9 if mixed else 0.72,
+            "y": [placed[m] for m in ms],
+            "x": [short(m.positive(metric)) for m in ms],
+            "error_x": drawing.whiskers(ms, metric),
+            "marker": {"color": machines.colour(name) if mixed else list(map(runtime_colour, ms))},
+            "hovertext": [drawing.hover(named[m], m, metric) for m in ms],
+        }
+        for name, ms in group_by(placed, machines.name).items()
     ]
     marks = _marks(placed, metric, speedups or Speedups([]))
     reach = max(marks[0]["x"]) * (1.8 if len(marks) > 1 else 1.5 if speedups else 1.22)
-    units = " or ".join(dict.fromkeys(unit_of(m.metrics[metric]) for _, _, m in placed))
+    units = " or ".join(dict.fromkeys(unit_of(m.metrics[metric]) for m in placed))
     better = "longer" if is_rate(measurements[0].row.task, metric) else "shorter"
     layout = {
         "height": drawing.list_height(line + mixed),
@@ -63,52 +68,32 @@ def bars(
     return Chart(title, note, [*data, *marks], layout, wide)
 
 
-def _trace(own: Sequence[Bar], metric: str, machine: str, colour: str | None) -> Trace:
-    ms = [m for _, _, m in own]
-    return {
-        "type": "bar",
-        "name": drawing.text(machine),
-        "orientation": "h",
-        "width": 0.9 if colour else 0.72,
-        "y": [y for y, _, _ in own],
-        "x": [short(m.positive(metric)) for m in ms],
-        "error_x": drawing.whiskers(ms, metric),
-        "marker": {"color": colour or list(map(drawing.runtime_colour, ms))},
-        "hovertext": [drawing.hover(name, m, metric) for _, name, m in own],
-    }
-
-
-def _marks(placed: Sequence[Bar], metric: str, speedups: Speedups) -> list[Trace]:
+def _marks(placed: Mapping[Measurement, float], metric: str, speedups: Speedups) -> list[Trace]:
     """Each value in words, past its whisker and its peak; and then the peaks."""
     ends, words, peaks = [], [], {}
-    for y, _, m in placed:
+    for m, y in placed.items():
         value, share = m.positive(metric), peak_share(m)
         if share and (peak := peak_of(m)):
             peaks[y] = peak
         width = relative_width(m.metrics[metric])
         ends.append(short(max(value * (1 + (width or 0)), peaks.get(y, 0))))
         of_peak = f", {drawing.share_text(share, width)} of peak" if share else ""
-        gain = (
-            f" ({speedup.ratio.text}\N{MULTIPLICATION SIGN})" if (speedup := speedups.of(m)) else ""
-        )
+        speedup = speedups.of(m)
+        gain = f" ({speedup.ratio.text}\N{MULTIPLICATION SIGN})" if speedup else ""
         words.append(f"  {number_text(value)}{gain}{of_peak}")
-    quiet = {"showlegend": False, "hoverinfo": "skip", "cliponaxis": False}
-    labels = {"x": ends, "y": [y for y, _, _ in placed], "text": words}
+    quiet = drawing.QUIET | {"cliponaxis": False}
+    labels = {"x": ends, "y": list(placed.values()), "text": words}
     found = [quiet | labels | {"mode": "text", "textposition": "middle right"}]
     if peaks:
         tick = {"symbol": "line-ns", "size": 14, "line": {"width": 2, "color": drawing.GREY}}
-        at = {"x": list(peaks.values()), "y": list(peaks)}
-        found.append(quiet | at | {"mode": "markers", "marker": tick})
+        found.append(drawing.dots(peaks.values(), peaks, tick, **quiet))
     return found
 
 
 def _note(measurements: Sequence[Measurement], shown: int) -> str:
     """What all the bars share, and so their names leave out."""
-    first, parts = measurements[0].row, []
-    if (first.batch_size or 1) > 1 and all(
-        m.row.batch_size == first.batch_size for m in measurements
-    ):
-        parts.append(f"batch {first.batch_size}")
+    batch, *others = {m.row.batch_size or 1 for m in measurements}
+    parts = [f"batch {batch}"] if batch > 1 and not others else []
     cases = [m.row.case.split() for m in measurements]
     parts.append(" ".join(pair for pair in cases[0] if all(pair in case for case in cases)))
     if shown < len(measurements):

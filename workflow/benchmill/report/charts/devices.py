@@ -9,8 +9,7 @@ from benchmill.report.charts import drawing
 from benchmill.report.charts.drawing import Chart, Section, Trace, text
 from benchmill.report.evidence import Evidence
 from benchmill.results.samples import Reading
-from benchmill.table.measurements import Measurement, amount_text, group_by, unit_of
-from benchmill.table.measurements import number_text as number
+from benchmill.table.measurements import Measurement, amount_text, group_by, number_text, unit_of
 from benchmill.table.pairing import natural
 
 # The ends of the scale, in percent from the median.
@@ -92,23 +91,19 @@ def _map(source: str, timed: Sequence[Measurement], failed: Sequence[Measurement
     heat |= {"xgap": 2 if len(columns) < 100 else 0, "ygap": 2}
     if not wide:
         heat |= {"texttemplate": "%{z:+.1f}", "textfont": {"size": 11}}
-    crosses = [
-        (*cell(m.row.node, device), text(f"{m.row.node} {device}: {m.row.status}"))
+    crosses = {
+        cell(m.row.node, device): text(f"{m.row.node} {device}: {m.row.status}")
         for m in failed
         for device in ([slot(m)] if slot(m) else slots)
-    ]
+    }
+    empty = ((x, y) for y, line in enumerate(z) for x, off in enumerate(line) if off is None)
+    holes = {place: "no result" for place in empty if place not in crosses}
     data = [heat]
-    if crosses:
-        marks = dict(zip(("x", "y", "hovertext"), zip(*crosses, strict=True), strict=True))
-        data.append(
-            marks | {"mode": "markers", "marker": {"symbol": "x", "color": "ink", "size": 8}}
-        )
-    taken = {cross[:2] for cross in crosses}
-    holes = [(x, y) for y, line in enumerate(z) for x, off in enumerate(line) if off is None]
-    if holes := [hole for hole in holes if hole not in taken]:
-        ring = {"symbol": "circle-open", "color": "ink", "size": 8}
-        marks = dict(zip("xy", zip(*holes, strict=True), strict=True))
-        data.append(marks | {"mode": "markers", "marker": ring, "hovertext": "no result"})
+    for symbol, marks in (("x", crosses), ("circle-open", holes)):
+        if marks:
+            marker = {"symbol": symbol, "color": "ink", "size": 8}
+            at = {"x": [x for x, _ in marks], "y": [y for _, y in marks]}
+            data.append(at | {"mode": "markers", "marker": marker, "hovertext": [*marks.values()]})
     step = math.ceil(len(columns) / 64)
     layout = {
         "height": (90 if wide else 44) + 24 * max(len(lines), 3),
@@ -126,7 +121,7 @@ def _map(source: str, timed: Sequence[Measurement], failed: Sequence[Measurement
     row = timed[0].headline
     assert row
     medians = [
-        f"{number(median(m.positive(row.metric) for m in ms))} {unit_of(row)}"
+        f"{number_text(median(m.positive(row.metric) for m in ms))} {unit_of(row)}"
         + f" on {name}" * (len(models) > 1)
         for name, ms in models.items()
     ]

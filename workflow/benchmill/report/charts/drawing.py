@@ -19,17 +19,21 @@ from benchmill.table.measurements import (
 from benchmill.table.words import OPERATION_KEYS, operation_of, settings_of
 
 Trace = dict[str, Any]
+Lines = dict[str, list[Measurement]]
 
 # Okabe and Ito's colours, which colour-blind eyes can tell apart. Shapes and names repeat them.
 COLOURS = ("#2b8ccc", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#b3a200", "#8c8c8c")
 SHAPES = ("circle", "square", "diamond", "triangle-up", "x", "triangle-down", "cross", "star")
 GREY = "#858b94"
 WHISKER = {"color": "ink", "thickness": 1, "width": 3}
+QUIET = {"hoverinfo": "skip", "showlegend": False}
 _PRECISIONS = ("fp32", "tf32", "fp16", "int8", "bf16", "amp-fp16", "amp-bf16", "fp8", "fp64")
 # Their values speak for themselves.
 _BARE_KEYS = ("method", "launcher", "memory_format", "direction", "test", "mix", "part", "op")
 _LONGEST_LABEL = 72
 MAX_BARS = 24
+# A large run has only so many of its files of samples opened, for each kind of chart.
+MAX_SAMPLE_FILES = 150
 _LINE_HEIGHT = 22
 
 
@@ -104,12 +108,14 @@ def runtime_colour(m: Measurement) -> str:
     return (runtime and runtime.colour) or COLOURS[0]
 
 
-def names(measurements: Sequence[Measurement], without: Sequence[str] = ()) -> list[str]:
+def names(
+    measurements: Sequence[Measurement], without: Sequence[str] = ()
+) -> dict[Measurement, str]:
     """Runtime and precision, and whatever else tells these measurements apart."""
     without = (*without, *OPERATION_KEYS)
     keys = dict.fromkeys(k for m in measurements for k in m.chosen if k not in without)
     cases = [m.row.point.items() for m in measurements]
-    plain = set(cases[0]).intersection(*cases)
+    plain = set(cases[0]).intersection(*cases) if cases else set()
     parts: dict[str, Callable[[Measurement], str]] = {
         "batch_size": lambda m: f"batch {m.row.batch_size}" if m.row.batch_size else "",
         "ranks": lambda m: f"{m.row.ranks} rank{'s' * (m.row.ranks != 1)}",
@@ -126,7 +132,18 @@ def names(measurements: Sequence[Measurement], without: Sequence[str] = ()) -> l
         owners = Counter(name for name, _ in {*zip(found, benchmarks, strict=True)})
         pairs = zip(found, benchmarks, strict=True)
         found = [f"{n}, {owner}".strip(", ") if owners[n] > 1 else n for n, owner in pairs]
-    return [name or m.row.task for name, m in zip(found, measurements, strict=True)]
+    return {m: name or m.row.task for name, m in zip(found, measurements, strict=True)}
+
+
+def by_name(measurements: Sequence[Measurement], without: Sequence[str] = ()) -> Lines:
+    """Group those that differ only in their machine, or in the keys `without`."""
+    return group_by(measurements, names(measurements, without).__getitem__)
+
+
+def in_parts(lines: Lines) -> list[Lines]:
+    """Split lines among charts, so that none has a colour twice."""
+    items, most = list(lines.items()), len(COLOURS)
+    return [dict(items[start : start + most]) for start in range(0, len(items), most)]
 
 
 def _case_words(m: Measurement, shared: Collection[tuple[str, str]]) -> str:
@@ -150,7 +167,7 @@ def hover(name: str, m: Measurement, *metrics: str) -> str:
     return "<br>".join(text(line) for line in lines if line)
 
 
-def whiskers(measurements: Sequence[Measurement], metric: str) -> dict[str, Any]:
+def whiskers(measurements: Iterable[Measurement], metric: str) -> dict[str, Any]:
     rows = [m.metrics[metric] for m in measurements]
     above = [(relative_width(row) or 0) * (row.value or 0) for row in rows]
     ends: dict[str, Any] = {"array": list(map(short, above))}
@@ -209,6 +226,25 @@ def line(index: int, name: str, x: Sequence[float], y: Sequence[float], **more: 
         "marker": {"color": colour_of(index), "symbol": SHAPES[index % len(SHAPES)], "size": 7},
         **more,
     }
+
+
+def metric_line(
+    index: int, name: str, x: Mapping[Measurement, float], metric: str, **more: object
+) -> Trace:
+    """A line through each measurement's value of a metric, with its interval."""
+    y = [m.positive(metric) for m in x]
+    return line(index, name, list(x.values()), y, error_y=whiskers(x, metric), **more)
+
+
+def dots(x: Iterable[float], y: Iterable[float], marker: Trace, **more: object) -> Trace:
+    points = {"x": list(map(short, x)), "y": list(map(short, y))}
+    return {"mode": "markers", "marker": marker, **points, **more}
+
+
+def labelled(words: Iterable[str]) -> Trace:
+    """The keys that write a word above each point of a line."""
+    place = {"textposition": "top center", "cliponaxis": False}
+    return {"mode": "lines+markers+text", "text": list(words), **place}
 
 
 def guide(name: str, x: Sequence[float], y: Sequence[float], colour: str = GREY) -> Trace:

@@ -1,7 +1,7 @@
 """Charts of inference. Each model has its own, since models differ too much to share an axis."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from benchmill.report.charts import drawing
 from benchmill.report.charts.bars import bars
@@ -11,7 +11,7 @@ from benchmill.table.choices import Speedups
 from benchmill.table.measurements import Measurement, group_by
 from benchmill.table.ratios import Ratio
 from benchmill.table.words import name_of
-from benchmill.table.workloads import workload_keys, workload_of
+from benchmill.table.workloads import model_text, workload_keys
 
 _SCENARIOS = {
     "offline": ("throughput", "throughput"),
@@ -26,7 +26,6 @@ _MARKS = {
 }
 # A log axis has no place for 0, and fp32 cannot show an error much smaller than this.
 _MIN_ERROR = 1e-7
-_MAX_SAMPLE_FILES = 150
 _RUG_TICKS = 40
 _MAX_LABELS = 5
 
@@ -37,8 +36,7 @@ def sections(
     machines: Machines,
     evidence: Evidence,
 ) -> Iterator[Section]:
-    models = group_by(measurements, lambda m: (m.row.model, workload_of(m)))
-    titled = {f"{model} ({work})" if work else model: ms for (model, work), ms in models.items()}
+    titled = group_by(measurements, model_text)
     yield Section(
         "inference",
         "Inference",
@@ -50,16 +48,12 @@ def sections(
             if (found := [m for m in ms if m.row.scenario == scenario and m.positive(metric)])
         ],
     )
-    alone = [
-        (title, ms)
-        for title, all_ in titled.items()
-        for ms in group_by(all_, machines.name).values()
-    ]
+    alone = [own for ms in titled.values() for own in group_by(ms, machines.name).values()]
     yield Section(
         "trade-offs",
         "Latency against throughput",
         "Up and to the left is better. Nothing beats a ringed point on both counts.",
-        [chart for title, ms in alone if (chart := _trade_off(title, ms, machines))],
+        [chart for ms in alone if (chart := _trade_off(ms, machines))],
     )
     yield Section(
         "speed-up",
@@ -67,24 +61,20 @@ def sections(
         "Each point is set against the fastest plain fp32. Up and to the left is better. The "
         "error is relative L2 against PyTorch fp32, and anything under 1e-7 is drawn there. "
         "Whiskers are 95% intervals, and a point's label says whether its ratio is paired.",
-        [chart for title, ms in alone if (chart := _speed_up(title, ms, speedups, machines))],
+        [chart for ms in alone if (chart := _speed_up(ms, speedups, machines))],
     )
-    spared = iter(range(_MAX_SAMPLE_FILES))
+    spared = iter(range(drawing.MAX_SAMPLE_FILES))
     yield Section(
         "distributions",
         "Latency distributions",
         "Marks are percentiles of single calls; p90 needs 64 calls and p99 662. Where the calls "
         "themselves are at hand, thin ticks show where they lie.",
-        [
-            chart
-            for title, ms in alone
-            if (chart := _distribution(title, ms, machines, evidence, spared))
-        ],
+        [chart for ms in alone if (chart := _distribution(ms, machines, evidence, spared))],
     )
 
 
 def _points(
-    measurements: Sequence[Measurement], x: Sequence[float], y: Sequence[float], hovers: list[str]
+    measurements: Sequence[Measurement], x: Iterable[float], y: Iterable[float], hovers: list[str]
 ) -> list[Trace]:
     """Colour is the runtime and shape the precision, each with a legend of its own."""
 
@@ -102,9 +92,8 @@ def _points(
         "symbol": [shape(m.row.precision) for m in measurements],
         "size": 9,
     }
-    points = {"x": list(map(short, x)), "y": list(map(short, y)), "hovertext": hovers}
     return [
-        {"mode": "markers", "marker": marker, "showlegend": False, **points},
+        drawing.dots(x, y, marker, showlegend=False, hovertext=hovers),
         *(key(runtime, colour, "circle") for runtime, colour in sorted(runtimes.items())),
         *(key(precision, GREY, shape(precision)) for precision in precisions),
     ]
@@ -121,38 +110,34 @@ def frontier(measurements: Sequence[Measurement]) -> list[Measurement]:
     return best
 
 
-def _trade_off(title: str, measurements: Sequence[Measurement], machines: Machines) -> Chart | None:
+def _trade_off(measurements: Sequence[Measurement], machines: Machines) -> Chart | None:
     ms = [m for m in measurements if m.positive("latency_mean") and m.positive("throughput")]
     if len({(m.row.scenario, m.row.batch_size) for m in ms}) < 2:
         return None  # At one batch size, throughput is only latency upside down.
     x, y = ({m: m.positive(metric) for m in ms} for metric in ("latency_mean", "throughput"))
-    named = dict(zip(ms, drawing.names(ms, without=workload_keys(ms[0])), strict=True))
+    named = drawing.names(ms, without=workload_keys(ms[0]))
     best = frontier(ms)
     labelled = best[:: math.ceil(len(best) / _MAX_LABELS)]
-    ring = {
-        "mode": "lines+markers+text",
-        "x": [short(x[m]) for m in best],
-        "y": [short(y[m]) for m in best],
-        "text": [f"batch {m.row.batch_size}" if m in labelled else "" for m in best],
-        "textposition": "top center",
-        "cliponaxis": False,
-        "line": {"color": GREY, "width": 1, "dash": "dot"},
-        "marker": {"symbol": "circle-open", "size": 19, "color": GREY, "line": {"width": 1.5}},
-        "hoverinfo": "skip",
-        "showlegend": False,
-    }
+    ring = drawing.dots(
+        (x[m] for m in best),
+        (y[m] for m in best),
+        {"symbol": "circle-open", "size": 19, "color": GREY, "line": {"width": 1.5}},
+        line={"color": GREY, "width": 1, "dash": "dot"},
+        **drawing.labelled([f"batch {m.row.batch_size}" * (m in labelled) for m in best]),
+        **drawing.QUIET,
+    )
     hovers = [drawing.hover(named[m], m, "latency_mean", "throughput") for m in ms]
     layout = {
         "height": 380,
         "xaxis": drawing.log_axis("mean latency of a call, ms", x.values(), room=0.08),
         "yaxis": drawing.log_axis("samples/s", y.values(), room=0.16),
     }
-    data = [ring, *_points(ms, list(x.values()), list(y.values()), hovers)]
-    return Chart(title, machines.note(ms[0]), data, layout)
+    data = [ring, *_points(ms, x.values(), y.values(), hovers)]
+    return Chart(model_text(ms[0]), machines.note(ms[0]), data, layout)
 
 
 def _speed_up(
-    title: str, measurements: Sequence[Measurement], speedups: Speedups, machines: Machines
+    measurements: Sequence[Measurement], speedups: Speedups, machines: Machines
 ) -> Chart | None:
     found = {m: speedups.of(m) for m in measurements if m.value("output_error") is not None}
     if not any(found.values()):
@@ -178,11 +163,10 @@ def _speed_up(
         "yaxis": drawing.axis("times as fast as plain fp32", range=[0, short(top * 1.12)]),
         "shapes": [level | {"line": {"color": GREY, "width": 1.2, "dash": "dash"}}],
     }
-    return Chart(title, machines.note(ms[0]), data, layout)
+    return Chart(model_text(ms[0]), machines.note(ms[0]), data, layout)
 
 
 def _distribution(
-    title: str,
     measurements: Sequence[Measurement],
     machines: Machines,
     evidence: Evidence,
@@ -194,27 +178,20 @@ def _distribution(
     ms = sorted(known, key=lambda m: m.positive("latency_p50"))[: drawing.MAX_BARS]
     if not ms:
         return None
-    labels = drawing.names(ms, without=workload_keys(ms[0]))
+    labels = drawing.names(ms, without=workload_keys(ms[0])).values()
     data: list[Trace] = []
     for index, m in enumerate(ms):
         calls = evidence.calls_ms(m) if next(spared, None) is not None else []
-        if ticks := list(map(short, calls[:: math.ceil(len(calls) / _RUG_TICKS) or 1])):
+        if ticks := calls[:: math.ceil(len(calls) / _RUG_TICKS) or 1]:
             pen = {"width": 1, "color": drawing.runtime_colour(m)}
             marker = {"symbol": "line-ns", "size": 13, "line": pen}
-            rug = {"mode": "markers", "marker": marker, "hoverinfo": "skip", "showlegend": False}
-            data.append(rug | {"x": ticks, "y": [index] * len(ticks)})
+            data.append(drawing.dots(ticks, [index] * len(ticks), marker, **drawing.QUIET))
     for metric, symbol in _MARKS.items():
-        if own := [(index, m) for index, m in enumerate(ms) if m.positive(metric)]:
-            data.append(
-                {
-                    "mode": "markers",
-                    "name": metric.removeprefix("latency_"),
-                    "x": [short(m.positive(metric)) for _, m in own],
-                    "y": [index for index, _ in own],
-                    "marker": {"symbol": symbol, "size": 7, "color": "ink"},
-                    "hovertext": [f"{metric}: {m.shown(metric)} ms" for _, m in own],
-                }
-            )
+        if own := {index: m for index, m in enumerate(ms) if m.positive(metric)}:
+            x, name = (m.positive(metric) for m in own.values()), metric.removeprefix("latency_")
+            marker = {"symbol": symbol, "size": 7, "color": "ink"}
+            hovers = [f"{metric}: {m.shown(metric)} ms" for m in own.values()]
+            data.append(drawing.dots(x, own, marker, name=name, hovertext=hovers))
     layout = {
         "height": drawing.list_height(len(ms) + 1),
         "xaxis": drawing.log_axis("ms", [x for trace in data for x in trace["x"]]),
@@ -222,4 +199,4 @@ def _distribution(
     }
     cut = f"the fastest {len(ms)} of {len(known)}" * (len(ms) < len(known))
     scenarios = " and ".join(dict.fromkeys(m.row.scenario for m in ms))
-    return Chart(f"{title}: {scenarios}", machines.note(ms[0], cut), data, layout)
+    return Chart(f"{model_text(ms[0])}: {scenarios}", machines.note(ms[0], cut), data, layout)

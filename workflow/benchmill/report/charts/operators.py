@@ -7,7 +7,7 @@ from benchmill.report.charts import drawing
 from benchmill.report.charts.drawing import Chart, Machines, Section, short
 from benchmill.report.evidence import Evidence
 from benchmill.table.measurements import Measurement, group_by
-from benchmill.table.workloads import workload_keys, workload_of
+from benchmill.table.workloads import model_text, workload_keys
 
 # Each runtime has its own names for operators. The first kind that matches is taken.
 _KINDS = {
@@ -21,7 +21,6 @@ _KINDS = {
     "elementwise": r"add|mul|sub|div|elu|sigmoid|tanh|silu|swish|clip|clamp|erf|pow|where|wise",
 }
 _OTHER = "other"
-_MAX_SAMPLE_FILES = 150
 
 
 def kind_of(operator: str) -> str:
@@ -32,42 +31,30 @@ def kind_of(operator: str) -> str:
 def sections(
     measurements: Sequence[Measurement], machines: Machines, evidence: Evidence
 ) -> Iterator[Section]:
-    own = measurements[:_MAX_SAMPLE_FILES]
+    own = measurements[: drawing.MAX_SAMPLE_FILES]
     times = {m: ms for m in own if (ms := evidence.operator_ms(m))}
-    groups = group_by(times, lambda m: (m.row.model, workload_of(m), machines.name(m)))
+    groups = group_by(times, lambda m: (model_text(m), machines.name(m))).values()
     yield Section(
         "operators",
         "Time by kind of operator",
         "Shares of a call, by each runtime's own profiler. A fused kernel counts as its main "
         "operator. “benchmill profile” gives the time of each layer.",
-        [
-            _chart(f"{model} ({work})" if work else model, ms[: drawing.MAX_BARS], times, machines)
-            for (model, work, _), ms in groups.items()
-        ],
+        [_chart({m: times[m] for m in ms[: drawing.MAX_BARS]}, machines) for ms in groups],
     )
 
 
-def _chart(
-    title: str,
-    measurements: Sequence[Measurement],
-    times: Mapping[Measurement, Mapping[str, float]],
-    machines: Machines,
-) -> Chart:
-    data = []
+def _chart(times: Mapping[Measurement, Mapping[str, float]], machines: Machines) -> Chart:
+    data, ms = [], list(times)
     for index, kind in enumerate([*_KINDS, _OTHER]):
-        of_kind = [[name for name in times[m] if kind_of(name) == kind] for m in measurements]
-        shares = [
-            100 * sum(times[m][name] for name in names) / sum(times[m].values())
-            for m, names in zip(measurements, of_kind, strict=True)
-        ]
-        hovers = [
-            drawing.text(f"{kind}, {share:.1f}%: {', '.join(names[:4])}")
-            for share, names in zip(shares, of_kind, strict=True)
-        ]
+        shares, hovers = [], []
+        for own in times.values():
+            names = [name for name in own if kind_of(name) == kind]
+            shares.append(100 * sum(own[name] for name in names) / sum(own.values()))
+            hovers.append(drawing.text(f"{kind}, {shares[-1]:.1f}%: {', '.join(names[:4])}"))
         bar = {"type": "bar", "orientation": "h", "name": kind, "hovertext": hovers}
         values = {"x": list(map(short, shares)), "y": list(range(len(shares)))}
         data += [bar | values | {"marker": {"color": drawing.colour_of(index)}}] * any(shares)
-    labels = drawing.names(measurements, without=workload_keys(measurements[0]))
+    labels = drawing.names(ms, without=workload_keys(ms[0])).values()
     layout = {
         "height": drawing.list_height(len(labels) + 3),
         "barmode": "stack",
@@ -76,4 +63,4 @@ def _chart(
         "xaxis": drawing.axis("% of a call", range=[0, 100]),
         "yaxis": drawing.label_axis(dict(enumerate(labels)), len(labels)),
     }
-    return Chart(title, machines.note(measurements[0]), data, layout)
+    return Chart(model_text(ms[0]), machines.note(ms[0]), data, layout)

@@ -3,24 +3,21 @@
 from collections.abc import Iterator, Sequence
 
 from benchmill.report.charts import drawing
-from benchmill.report.charts.drawing import Chart, Machines, Section, Trace, short
+from benchmill.report.charts.drawing import Chart, Machines, Section, Trace
 from benchmill.results.peaks import vendor_peak
 from benchmill.table.measurements import Measurement, group_by, number_text
 
 
 def sections(measurements: Sequence[Measurement], machines: Machines) -> Iterator[Section]:
     placed = {m: x for m in measurements if m.display.marker and (x := intensity(m))}
-    charts = [
-        chart
-        for own in group_by(placed, machines.name).values()
-        if (chart := _roofline({m: placed[m] for m in own}, machines))
-    ]
+    alike = group_by(placed, machines.name).values()
+    charts = [_roofline({m: placed[m] for m in own}, machines) for own in alike]
     blurb = (
         "Under the slope a kernel waits for memory, and under the flat for arithmetic. Bytes count "
         "each operand once. Circles are square matmuls, squares other shapes, diamonds "
         "convolutions and triangles vectors."
     )
-    yield Section("roofline", "Roofline", blurb, charts)
+    yield Section("roofline", "Roofline", blurb, list(filter(None, charts)))
 
 
 def intensity(m: Measurement) -> float | None:
@@ -42,11 +39,8 @@ def _roofline(placed: dict[Measurement, float], machines: Machines) -> Chart | N
         bandwidth = max(m.positive("bandwidth") for m in placed)
         # No point may lie above a roof, and a convolution can beat the matmuls.
         fastest = sorted(placed, key=lambda m: m.positive("flops"))
-        peaked = {
-            m.row.precision
-            for m in placed
-            if m.display.reaches_peak and not m.positive("bandwidth")
-        }
+        matmuls = (m for m in placed if m.display.reaches_peak and not m.positive("bandwidth"))
+        peaked = {m.row.precision for m in matmuls}
         tops = {m.row.precision: m.positive("flops") for m in fastest if m.row.precision in peaked}
         whose = "the best that was measured"
     precisions = group_by(placed, lambda m: m.row.precision)
@@ -63,22 +57,12 @@ def _roofline(placed: dict[Measurement, float], machines: Machines) -> Chart | N
             name += f": {number_text(top)}"
             roof = drawing.guide(precision, [top / slope, right], [top, top], colour)
             data.append(roof | {"showlegend": False})
-        data.append(
-            {
-                "mode": "markers",
-                "name": drawing.text(name),
-                "x": [short(placed[m]) for m in ms],
-                "y": [short(m.positive("flops")) for m in ms],
-                "marker": {"color": colour, "symbol": [m.display.marker for m in ms], "size": 8},
-                "hovertext": [
-                    drawing.hover(f"{m.row.target} {m.row.case}", m, "flops") for m in ms
-                ],
-            }
-        )
-    knee = max(tops.values()) / slope
-    data.append(
-        drawing.guide(f"{number_text(bandwidth)} GB/s", [left, knee], [left * slope, knee * slope])
-    )
+        x, y = (placed[m] for m in ms), (m.positive("flops") for m in ms)
+        marker = {"color": colour, "symbol": [m.display.marker for m in ms], "size": 8}
+        hovers = [drawing.hover(f"{m.row.target} {m.row.case}", m, "flops") for m in ms]
+        data.append(drawing.dots(x, y, marker, name=drawing.text(name), hovertext=hovers))
+    knee, name = max(tops.values()) / slope, f"{number_text(bandwidth)} GB/s"
+    data.append(drawing.guide(name, [left, knee], [left * slope, knee * slope]))
     layout = {
         "height": 380,
         "xaxis": drawing.log_axis("FLOPs for each byte", [left, right], room=0),

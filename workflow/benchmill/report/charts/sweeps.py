@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from benchmill.report.charts import drawing
 from benchmill.report.charts.bars import bars
-from benchmill.report.charts.drawing import Chart, Machines, Section, Trace
+from benchmill.report.charts.drawing import Chart, Lines, Machines, Section, Trace
 from benchmill.spec.cases import case_name
 from benchmill.table.ceilings import peak_of
 from benchmill.table.measurements import Measurement, group_by, number_text, unit_of
@@ -15,7 +15,6 @@ _SUBTITLES = {
     "latency_mean": ": time of a call",
 }
 _SIZE_KEYS = ("size", "bytes", "min_bytes", "max_bytes")
-_MAX_LINES = len(drawing.COLOURS)
 
 
 def sections(measurements: Sequence[Measurement], machines: Machines) -> Iterator[Section]:
@@ -24,12 +23,9 @@ def sections(measurements: Sequence[Measurement], machines: Machines) -> Iterato
     for (task, metric), own in group_by(kinds, kinds.__getitem__).items():
         title, swept = (own[0].display.title or task) + _SUBTITLES.get(metric, ""), set()
         for alike in group_by((m for m in own if _size(m)), machines.name).values():
-            series = [(name, ms) for name, ms in _series(alike) if _size(ms[0]) != _size(ms[-1])]
-            swept |= {m for _, ms in series for m in ms}
-            charts += [
-                _lines(title, metric, series[start : start + _MAX_LINES], machines)
-                for start in range(0, len(series), _MAX_LINES)
-            ]
+            series = _series(alike)
+            swept |= {m for ms in series.values() for m in ms}
+            charts += [_lines(title, metric, part, machines) for part in drawing.in_parts(series)]
         if rest := [m for m in own if m not in swept]:
             charts.append(bars(title, rest, metric, machines))
     blurb = (
@@ -40,56 +36,52 @@ def sections(measurements: Sequence[Measurement], machines: Machines) -> Iterato
 
 
 def _size(m: Measurement) -> int:
-    case = dict(m.row.point)
+    case = m.row.point
     size = case.get("size") or case.get("bytes") or ""
     return int(size) if size.isdecimal() else 0
 
 
-def _series(measurements: Sequence[Measurement]) -> Iterator[tuple[str, list[Measurement]]]:
+def _series(measurements: Sequence[Measurement]) -> Lines:
     """A list under `size` makes several targets, which are points of one line all the same."""
     named = drawing.names(measurements, without=(*_SIZE_KEYS, "case", "test"))
-    lines: dict[str, list[Measurement]] = {}
-    for name, m in zip(named, measurements, strict=True):
+
+    def name_of_line(m: Measurement) -> str:
         rest = {k: v for k, v in m.row.point.items() if k not in _SIZE_KEYS}
-        lines.setdefault(f"{name} {case_name(**rest)}".strip(), []).append(m)
-    for name, ms in lines.items():
-        yield name, sorted(ms, key=_size)
+        return f"{named[m]} {case_name(**rest)}".strip()
+
+    lines = {name: sorted(ms, key=_size) for name, ms in group_by(named, name_of_line).items()}
+    return {name: ms for name, ms in lines.items() if _size(ms[0]) != _size(ms[-1])}
 
 
-def _lines(
-    title: str, metric: str, series: Sequence[tuple[str, list[Measurement]]], machines: Machines
-) -> Chart:
-    first = series[0][1][0]
-    size_title, sizes = first.display.size_title, sorted({_size(m) for _, ms in series for m in ms})
+def _lines(title: str, metric: str, series: Lines, machines: Machines) -> Chart:
+    points = [m for ms in series.values() for m in ms]
+    first, sizes = points[0], sorted(set(map(_size, points)))
     data: list[Trace] = []
     peaks: dict[float, str] = {}
-    for index, (name, ms) in enumerate(series):
+    for index, (name, ms) in enumerate(series.items()):
         hovers = [drawing.hover(f"{name} {m.row.case}", m, metric, "peak_share") for m in ms]
-        points = list(map(_size, ms)), [m.positive(metric) for m in ms]
-        trace = drawing.line(index, name, *points, hovertext=hovers)
+        across = {m: _size(m) for m in ms}
+        trace = drawing.metric_line(index, name, across, metric, hovertext=hovers)
         symbol = trace["marker"]["symbol"]
         trace["marker"]["symbol"] = [symbol + "-open" * ("cache-resident" in m.flags) for m in ms]
-        data.append(trace | {"error_y": drawing.whiskers(ms, metric)})
+        data.append(trace)
         if peak := peak_of(ms[0]):
             peaks[peak] = drawing.GREY if peak in peaks else drawing.colour_of(index)
     for peak, colour in peaks.items():
         level = drawing.guide("peak", [sizes[0], sizes[-1]], [peak, peak], colour)
         label = {"text": [f"peak {number_text(peak)}", ""], "textposition": "top right"}
-        data.insert(
-            0, level | label | {"mode": "lines+text", "showlegend": False, "cliponaxis": False}
-        )
-    units = " or ".join(dict.fromkeys(unit_of(ms[0].metrics[metric]) for _, ms in series))
-    ticks = sizes[:: 1 + len(sizes) // 8]
-    in_bytes = not size_title
-    labels = [_bytes_text(size) if in_bytes else _count_text(size) for size in ticks]
+        level |= {"mode": "lines+text", "showlegend": False, "cliponaxis": False}
+        data.insert(0, level | label)
+    units = " or ".join(dict.fromkeys(unit_of(m.metrics[metric]) for m in points))
+    size_title, ticks = first.display.size_title, sizes[:: 1 + len(sizes) // 8]
+    labels = list(map(_count_text if size_title else _bytes_text, ticks))
     values = [y for trace in data for y in trace["y"]]
     # Precisions differ by orders of magnitude in a matmul, and hardly at all in a bandwidth.
     apart = bool(peaks) and max(peaks) > 10 * min(peaks)
+    up = drawing.log_axis(units, values) if apart else drawing.axis(units, rangemode="tozero")
     layout = {
         "xaxis": drawing.axis(size_title or "size", type="log", tickvals=ticks, ticktext=labels),
-        "yaxis": drawing.log_axis(units, values)
-        if apart
-        else drawing.axis(units, rangemode="tozero"),
+        "yaxis": up,
         "showlegend": True,
     }
     unknown = "no vendor peak is known" if first.display.reaches_peak and not peaks else ""

@@ -30,28 +30,22 @@ def sections(measurements: Sequence[Measurement], machines: Machines) -> Iterato
 
 
 def _scaling(model: str, measurements: Sequence[Measurement], machines: Machines) -> list[Chart]:
-    named = drawing.names(measurements, without=(*_SPREAD_KEYS, "benchmark"))
-    series = group_by(zip(named, measurements, strict=True), lambda pair: pair[0])
     data: list[drawing.Trace] = []
-    for name, pairs in series.items():
-        ms = sorted((m for _, m in pairs), key=lambda m: m.row.ranks or 1)
-        ranks, rates = [m.row.ranks or 1 for m in ms], [m.positive("throughput") for m in ms]
-        if ranks[0] == ranks[-1]:
+    for name, own in drawing.by_name(measurements, (*_SPREAD_KEYS, "benchmark")).items():
+        ranks = {m: m.row.ranks or 1 for m in sorted(own, key=lambda m: m.row.ranks or 1)}
+        (first, *others), counts = ranks, list(ranks.values())
+        if counts[0] == counts[-1]:
             continue
-        index, ideal = len(data) // 2, [rates[0] * count / ranks[0] for count in ranks]
-        hovers = [drawing.hover(name, m, "throughput", "scaling_efficiency") for m in ms]
-        errors = drawing.whiskers(ms, "throughput")
-        ratios = (speed_ratio(m, ms[0]) for m in ms[1:])
-        shares = [""] + [
-            drawing.share_text(ratio.value * ranks[0] / count, ratio.half_width)
-            for ratio, count in zip(ratios, ranks[1:], strict=True)
-        ]
+        index, shares = len(data) // 2, [""]
+        for m in others:
+            gain = speed_ratio(m, first)
+            shares.append(drawing.share_text(gain.value * counts[0] / ranks[m], gain.half_width))
+        ideal = [first.positive("throughput") * count / counts[0] for count in counts]
+        perfect = drawing.guide("perfect", counts, ideal, drawing.colour_of(index))
+        hovers = [drawing.hover(name, m, "throughput", "scaling_efficiency") for m in ranks]
         labels = {"mode": "lines+markers+text", "text": shares, "textposition": "bottom center"}
-        data += [
-            drawing.guide("perfect", ranks, ideal, drawing.colour_of(index))
-            | {"showlegend": False},
-            drawing.line(index, name, ranks, rates, hovertext=hovers, error_y=errors, **labels),
-        ]
+        line = drawing.metric_line(index, name, ranks, "throughput", hovertext=hovers, **labels)
+        data += [perfect | {"showlegend": False}, line]
     if not data:
         return []
     ticks = sorted({x for trace in data for x in trace["x"]})
