@@ -22,7 +22,8 @@ class FailOn(StrEnum):
     INCONCLUSIVE = "inconclusive"
 
 
-def _share(text: str) -> float:
+def _share(given: str | float) -> float:
+    text = str(given)
     try:
         value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
     except ValueError:
@@ -30,10 +31,6 @@ def _share(text: str) -> float:
     if not 0 <= value < 1:
         raise typer.BadParameter(f"{text} is not a share below 1; write it like 5% or 0.05")
     return value
-
-
-def share_option(text: str) -> Any:
-    return typer.Option(parser=lambda given: _share(str(given)), metavar="SHARE", help=text)
 
 
 def _amount(value: float | None) -> float | None:
@@ -46,8 +43,7 @@ def _bound(metavar: str, text: str) -> Any:
     return typer.Option(metavar=metavar, help=text, callback=_amount)
 
 
-_WHAT = "A run's folder, or its results.csv."
-Results = Annotated[Path, typer.Argument(help=_WHAT)]
+Results = Annotated[Path, typer.Argument(help="A run's folder, or its results.csv.")]
 Several = Annotated[
     list[Path], typer.Argument(help="One or more run folders or results.csv files.")
 ]
@@ -65,9 +61,8 @@ MaxTop1Loss = Annotated[
     float | None, _bound("POINTS", "Largest loss of top-1 accuracy against fp32.")
 ]
 MaxMemory = Annotated[float | None, _bound("MIB", "Highest peak memory.")]
-Margin = Annotated[
-    float, share_option("Ignore differences in speed up to this share, as 5% or 0.05.")
-]
+_MARGIN_HELP = "Ignore differences in speed up to this share, as 5% or 0.05."
+Margin = Annotated[float, typer.Option(parser=_share, metavar="SHARE", help=_MARGIN_HELP)]
 
 
 @commands.command()

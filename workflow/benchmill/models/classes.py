@@ -8,11 +8,10 @@ from typing import Any
 
 from benchmill.data.columns import plain
 from benchmill.data.labels import Classes
-from benchmill.data.texts import read_labels
 from benchmill.models.catalog import file_beside
 from benchmill.models.hub import NotOnHub, hub_config, timm_place
 from benchmill.results.status import TargetError
-from benchmill.spec.model import ModelInstance, ModelSpec
+from benchmill.spec.model import ModelSpec
 
 _IMAGENET_1K = 1000
 # timm's lists, by their lengths. They are read as files, since importing timm imports torch.
@@ -62,14 +61,6 @@ def planned_classes(spec: ModelSpec) -> Classes | None:
 def class_names(spec: ModelSpec, outputs: int | None = None) -> list[str]:
     """Return the name of each output, or nothing if they have none."""
     return list(classes_of(spec, outputs).names)
-
-
-def text_labels(model: ModelInstance) -> list[int] | None:
-    """Return the right output for each text, with -1 for none, or None if none is to be scored."""
-    assert model.texts
-    if model.spec.random_weights:
-        return None
-    return read_labels(model.texts, model.columns, classes_of(model.spec))
 
 
 def config_files(spec: ModelSpec) -> list[Path]:

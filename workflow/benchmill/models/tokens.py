@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from benchmill.data.encoding import token_inputs
-from benchmill.data.texts import read_texts
-from benchmill.models.classes import text_labels
+from benchmill.data.texts import read_labels, read_texts
+from benchmill.models.classes import classes_of
 from benchmill.models.hf_config import read_json
 from benchmill.models.hub import tokenizer_folder_of
 from benchmill.models.input_rules import mask_field, names_length, sets_values
@@ -78,7 +78,9 @@ def save_tokens(
     model: ModelInstance, names: Sequence[str], shapes: Sequence[Sequence[int]], folder: Path
 ) -> None:
     """Save the tokens of the model's `data_file`, with their labels."""
-    labels = text_labels(model)
+    assert model.texts
+    scored = not model.spec.random_weights
+    labels = read_labels(model.texts, model.columns, classes_of(model.spec)) if scored else None
     tokens = tokenize(model, names, shapes, texts_of(model))
     replace(tokens, labels=np.array(labels) if labels else None).save(folder / TOKENS_FILE)
 

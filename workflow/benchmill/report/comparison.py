@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from benchmill.regress.compare import Change, Comparison, Verdict
-from benchmill.report.terminal import Line, console, print_table, say, varying
+from benchmill.report.terminal import Line, console, print_table, say
 from benchmill.results.csvfile import print_csv, six_digits
 from benchmill.table.measurements import (
     amount_text,
@@ -108,7 +108,7 @@ def _labels(changes: Sequence[Change]) -> tuple[list[str], str]:
         for c in changes
     ]
     keys = dict.fromkeys(key for own in parts for key in own)
-    varied = varying([dict.fromkeys(keys, "") | own for own in parts])
+    varied = [key for key in keys if len({own.get(key, "") for own in parts}) > 1]
     labels = [" ".join(filter(None, map(own.get, varied))) for own in parts]
     constant = (key for key in keys if key not in (*varied, "benchmark", "place"))
     shared = " ".join(filter(None, map(parts[0].get, constant)))
@@ -161,9 +161,5 @@ def _record(change: Change) -> dict[str, object]:
         ratio = change.speedup if rate else change.speedup.inverse  # That of the two values.
         record |= {"metric": change.new.metric, "unit": change.new.unit}
         record |= {"base": change.base.value, "new": change.new.value} | ratio.columns
-    notes = "; ".join(change.notes)
-    return record | {
-        "p_value": six_digits(change.p_value),
-        "verdict": change.verdict,
-        "note": notes,
-    }
+    record |= {"p_value": six_digits(change.p_value), "verdict": change.verdict}
+    return record | {"note": "; ".join(change.notes)}

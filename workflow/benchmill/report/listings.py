@@ -13,7 +13,7 @@ from benchmill.results.rows import UNITS
 from benchmill.spec.cases import CaseKind
 from benchmill.table.choices import Speedups
 from benchmill.table.measurements import Measurement, group_by, list_text, unit_of, value_text
-from benchmill.table.ratios import baseline_of, speed_ratio, speedup_text
+from benchmill.table.ratios import baseline_of, speed_ratio, speedup_of
 from benchmill.table.words import device_text, metric_title, operation_of, short_names
 
 _METRICS = (
@@ -104,7 +104,9 @@ def _speedup_cells(m: Measurement, speedups: Speedups) -> tuple[str, str]:
         return "1 (baseline)", ""
     if found := speedups.of(m):
         return found.ratio.cell, found.baseline
-    return speedup_text(m), baseline_of(m)
+    if (ratio := speedup_of(m)) is None:
+        return m.shown("speedup"), ""
+    return "1 (baseline)" if baseline_of(m) == m.row.target else ratio.cell, baseline_of(m)
 
 
 def _place(m: Measurement, column: str) -> str:

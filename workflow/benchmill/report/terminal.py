@@ -137,9 +137,3 @@ def elided(text: str, width: int) -> str:
         short = text[: kept // 2] + ELLIPSIS + text[len(text) - (kept + 1) // 2 :]
         kept -= 1
     return short
-
-
-def varying(settings: Sequence[Mapping[str, object]]) -> list[str]:
-    """Return the keys whose values differ between the rows that have them."""
-    keys = dict.fromkeys(key for own in settings for key in own)
-    return [key for key in keys if len({str(own[key]) for own in settings if key in own}) > 1]

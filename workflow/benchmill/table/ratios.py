@@ -135,12 +135,6 @@ def speedup_of(m: Measurement) -> Ratio | None:
     return Ratio(value, abs(math.log(high / value)) if high and high > 0 else None, paired=True)
 
 
-def speedup_text(m: Measurement) -> str:
-    if (ratio := speedup_of(m)) is None:
-        return m.shown("speedup")
-    return "1 (baseline)" if baseline_of(m) == m.row.target else ratio.cell
-
-
 def paired_ratio(first: Measurement, second: Measurement) -> Ratio | None:
     """Return the first's speed per sample over the second's, if they took turns in one group."""
     above, below = speedup_of(first), speedup_of(second)
