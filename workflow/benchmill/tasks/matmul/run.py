@@ -13,7 +13,8 @@ from benchmill.machine import host
 from benchmill.results.samples import Findings
 from benchmill.spec.cases import case_name
 from benchmill.tasks.matmul.spec import MatmulSettings
-from benchmill.tasks.operands import LIMITS, TYPES, matmul_error, random
+from benchmill.tasks.micro import matmul_bytes
+from benchmill.tasks.operands import LIMITS, matmul_error, random
 from benchmill.tasks.sweep import Bench, Case, Operation, Sweep
 
 _SIZES = (128, 512, 2048, 8192, 16384)
@@ -32,19 +33,11 @@ def sweep(settings: MatmulSettings, bench: Bench) -> Sweep:
         usual = _SIZES if bench.gpu else _SIZES[: 2 if _emulated(bench, settings.precision) else 3]
         sizes = (settings.size,) if settings.size else usual
         shapes = {case_name(size=size): (size, size, size) for size in sizes}
-    precision = settings.precision
-    width = TYPES[precision].itemsize
-    result_width = _RESULT_TYPES.get(precision, TYPES[precision]).itemsize
-    return Sweep(
-        [
-            Case(
-                name,
-                partial(_build, bench, settings, m, n, k),
-                (m + n) * k * width + m * n * result_width,
-            )
-            for name, (m, n, k) in shapes.items()
-        ]
-    )
+    cases = []
+    for name, shape in shapes.items():
+        needed = matmul_bytes(*shape, settings.precision)
+        cases.append(Case(name, partial(_build, bench, settings, *shape), needed))
+    return Sweep(cases)
 
 
 def _emulated(bench: Bench, precision: str) -> bool:
