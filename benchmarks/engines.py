@@ -14,7 +14,7 @@ from benchmarks import rtx
 from benchmill.config import load_suite
 from benchmill.machine.fingerprint import this_machine
 from benchmill.pipeline.resources import find_config
-from benchmill.plan.plan import Plan
+from benchmill.planning.plan import Plan
 from benchmill.runner import execute
 from benchmill.spec.jobs import JOB_FILE, EngineJob, Job, QuantizeJob, needs, read_job
 

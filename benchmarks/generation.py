@@ -24,7 +24,7 @@ from benchmill.machine.device import Cpu
 from benchmill.machine.fingerprint import this_machine
 from benchmill.models import causal
 from benchmill.models.decoders import folder_on_disk
-from benchmill.plan.plan import Plan
+from benchmill.planning.plan import Plan
 from benchmill.spec.jobs import MeasureJob
 from benchmill.tasks.generation import run
 from benchmill.timing.intervals import student

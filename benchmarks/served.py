@@ -20,7 +20,7 @@ import yaml
 
 from benchmill.config import load_suite
 from benchmill.machine.fingerprint import this_machine
-from benchmill.plan.plan import Plan
+from benchmill.planning.plan import Plan
 from benchmill.results.status import TargetError
 from benchmill.spec.jobs import MeasureJob
 from benchmill.tasks.generation import replies, served

@@ -12,9 +12,9 @@ from benchmarks.meter import cost
 from benchmill.config import load_suite
 from benchmill.machine.fingerprint import this_machine
 from benchmill.pipeline.resources import find_config, workflow_folder
-from benchmill.plan.commits import with_commits
-from benchmill.plan.estimate import estimate_jobs
-from benchmill.plan.plan import Plan
+from benchmill.planning.commits import with_commits
+from benchmill.planning.estimate import estimate_jobs
+from benchmill.planning.plan import Plan
 
 _RELEASED = "1bd5422"
 RUNS = {

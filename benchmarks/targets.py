@@ -15,7 +15,7 @@ from benchmill.config import load_suite
 from benchmill.machine import host
 from benchmill.machine.device import Cpu
 from benchmill.machine.fingerprint import this_machine
-from benchmill.plan.plan import Plan
+from benchmill.planning.plan import Plan
 from benchmill.runner import execute
 from benchmill.spec.jobs import Job, MeasureJob
 from benchmill.tasks.running import Workload, run_module

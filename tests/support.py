@@ -13,7 +13,7 @@ import yaml
 
 from benchmill.config import load_suite
 from benchmill.machine.fingerprint import this_machine
-from benchmill.plan.plan import Plan
+from benchmill.planning.plan import Plan
 from benchmill.results.csvfile import read_rows
 from benchmill.results.outcome import RESULT_FILE
 from benchmill.runner import execute, forkserver, guard, worker

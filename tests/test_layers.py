@@ -22,7 +22,7 @@ LAYERS = [
     {"pipeline"},
     {"report"},
     {"regress", "accept"},
-    {"plan"},
+    {"planning"},
     {"table"},
     {"config"},
     {"runner"},

@@ -17,11 +17,11 @@ from benchmill.machine.fingerprint import this_machine
 from benchmill.machine.gpus import Gpu, Gpus
 from benchmill.pipeline.slurm import survey as surveying
 from benchmill.pipeline.slurm.requests import allocation_request, allocations, request_for
-from benchmill.plan.node_groups import groups, rounds_of, save_partners
-from benchmill.plan.plan import Plan
-from benchmill.plan.pool import shared_jobs
-from benchmill.plan.site import Site
-from benchmill.plan.state import State
+from benchmill.planning.node_groups import groups, rounds_of, save_partners
+from benchmill.planning.plan import Plan
+from benchmill.planning.pool import shared_jobs
+from benchmill.planning.site import Site
+from benchmill.planning.state import State
 from benchmill.runner import guard
 from benchmill.spec.jobs import needs
 from benchmill.spec.target import Target

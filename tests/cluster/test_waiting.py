@@ -15,8 +15,8 @@ from benchmill.pipeline.slurm import environment, probes, watch
 from benchmill.pipeline.slurm.requests import SlurmRequest
 from benchmill.pipeline.slurm.suspects import choose_partners
 from benchmill.pipeline.slurm.waiting import Waiting
-from benchmill.plan.site import Site
-from benchmill.plan.state import State
+from benchmill.planning.site import Site
+from benchmill.planning.state import State
 from benchmill.results.outcome import read_outcome
 from benchmill.results.rows import Row
 

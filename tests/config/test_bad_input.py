@@ -5,7 +5,7 @@ from benchmill.cli import app
 from benchmill.config import ConfigError
 from benchmill.config.document import nearest
 from benchmill.machine.gpus import Gpu, Gpus
-from benchmill.plan.devices import device_of, require_devices
+from benchmill.planning.devices import device_of, require_devices
 from tests.support import plan_of, write_config
 
 HEAD = "benchmarks:\n  b:\n    task: inference\n    model: resnet50\n"

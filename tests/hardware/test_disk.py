@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from benchmill import ConfigError
-from benchmill.plan.preflight import require_runtimes
+from benchmill.planning.preflight import require_runtimes
 from benchmill.runner.drivers import reported
 from benchmill.tasks.disk import run
 from tests.hardware.support import failures, run_once, values

@@ -15,9 +15,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from benchmill.config import ConfigError, load_suite
 from benchmill.machine.fingerprint import this_machine
 from benchmill.models import causal, from_timm, hub, store
-from benchmill.plan.commits import with_commits
-from benchmill.plan.estimate import describe_estimate
-from benchmill.plan.plan import Plan
+from benchmill.planning.commits import with_commits
+from benchmill.planning.estimate import describe_estimate
+from benchmill.planning.plan import Plan
 from benchmill.spec.endpoint import Endpoint
 from benchmill.spec.jobs import FACTS_FILE
 from benchmill.spec.model import ModelInstance, ModelSpec

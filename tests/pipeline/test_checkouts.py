@@ -10,7 +10,7 @@ import pytest
 from benchmill.config import ConfigError, load_suite
 from benchmill.machine import reads
 from benchmill.machine.fingerprint import this_machine
-from benchmill.plan.plan import Plan
+from benchmill.planning.plan import Plan
 from benchmill.regress.checkouts import checkouts_of
 from tests.support import benchmill, write_config
 

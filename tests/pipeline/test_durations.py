@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchmill.machine.fingerprint import this_machine
-from benchmill.plan import durations
+from benchmill.planning import durations
 from benchmill.timing import rate_search
 from benchmill.timing.intervals import MIN_SAMPLES
 from benchmill.timing.loop import Calls

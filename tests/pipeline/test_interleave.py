@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from benchmill.machine.fingerprint import this_machine
-from benchmill.plan import estimate
+from benchmill.planning import estimate
 from benchmill.results.csvfile import read_rows
 from benchmill.runner.members import with_baselines
 from benchmill.spec.jobs import units

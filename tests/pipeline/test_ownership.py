@@ -7,8 +7,8 @@ from typer.testing import CliRunner
 
 from benchmill.cli import app
 from benchmill.config import ConfigError, load_suite
-from benchmill.plan.folder import retire_results
-from benchmill.plan.ownership import require_own_folder
+from benchmill.planning.folder import retire_results
+from benchmill.planning.ownership import require_own_folder
 from benchmill.report import write_reports
 from benchmill.results.csvfile import read_rows
 from benchmill.table.wide import write_tables

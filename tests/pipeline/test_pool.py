@@ -16,9 +16,9 @@ from benchmill.machine.fingerprint import this_machine
 from benchmill.machine.gpus import Gpus
 from benchmill.machine.lock import machine_lock
 from benchmill.pipeline.resources import shipped_configs
-from benchmill.plan import estimate, preflight
-from benchmill.plan.estimate import due_jobs, estimate_jobs
-from benchmill.plan.pool import shared_jobs
+from benchmill.planning import estimate, preflight
+from benchmill.planning.estimate import due_jobs, estimate_jobs
+from benchmill.planning.pool import shared_jobs
 from benchmill.results.csvfile import read_rows, write_rows
 from benchmill.results.outcome import RESULT_FILE, Outcome
 from benchmill.results.rows import status_row

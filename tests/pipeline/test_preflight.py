@@ -10,8 +10,8 @@ from benchmill import doctor
 from benchmill.config import ConfigError
 from benchmill.machine.fingerprint import this_machine
 from benchmill.machine.gpus import Gpus
-from benchmill.plan import preflight
-from benchmill.plan.preflight import require_runtimes
+from benchmill.planning import preflight
+from benchmill.planning.preflight import require_runtimes
 from benchmill.runtimes import trial
 from tests.doubles import tensorrt
 from tests.doubles.packages import add_package

@@ -14,8 +14,8 @@ from safetensors.torch import save_file
 from benchmill.config import ConfigError
 from benchmill.machine import reads
 from benchmill.models import from_factory, store
-from benchmill.plan import cache, integrity
-from benchmill.plan.restore import restored_job
+from benchmill.planning import cache, integrity
+from benchmill.planning.restore import restored_job
 from benchmill.results.outcome import RESULT_FILE
 from benchmill.runner import guard
 from tests.support import job_for, plan_of, run_job

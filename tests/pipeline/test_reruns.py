@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from benchmarks import kills
 from benchmill.cli import app
-from benchmill.plan import integrity
+from benchmill.planning import integrity
 from benchmill.results.csvfile import read_rows
 from benchmill.results.outcome import RESULT_FILE
 from tests.support import (

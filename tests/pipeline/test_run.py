@@ -17,9 +17,9 @@ from typer.testing import CliRunner
 import benchmill as api
 from benchmill.cli import app
 from benchmill.pipeline.run import print_summary, write_missing_results
-from benchmill.plan import estimate
-from benchmill.plan.aggregate import manifest_of
-from benchmill.plan.state import State
+from benchmill.planning import estimate
+from benchmill.planning.aggregate import manifest_of
+from benchmill.planning.state import State
 from benchmill.report.display import Tracker
 from benchmill.results.csvfile import write_rows
 from benchmill.results.files import reserved

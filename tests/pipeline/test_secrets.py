@@ -14,8 +14,8 @@ import yaml
 
 from benchmill.config import ConfigError, load_suite, parse_overrides
 from benchmill.deploy.quick import load_argument, save_config
-from benchmill.plan import cache
-from benchmill.plan.folder import retire_results
+from benchmill.planning import cache
+from benchmill.planning.folder import retire_results
 from benchmill.report import write_reports
 from benchmill.results.csvfile import read_rows, write_rows
 from benchmill.results.status import Status

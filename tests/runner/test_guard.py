@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from benchmill.machine.lock import machine_lock
-from benchmill.plan.aggregate import aggregate, manifest_of
-from benchmill.plan.folder import prepare_jobs
+from benchmill.planning.aggregate import aggregate, manifest_of
+from benchmill.planning.folder import prepare_jobs
 from benchmill.results.outcome import Outcome, read_outcome
 from benchmill.runner import entry, failures, guard
 from benchmill.runner.processes import Process

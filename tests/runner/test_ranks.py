@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmill.config import ConfigError
-from benchmill.plan.devices import require_devices, require_one_node
+from benchmill.planning.devices import require_devices, require_one_node
 from benchmill.results.outcome import Outcome
 from benchmill.results.samples import Place, read_samples
 from benchmill.results.status import TargetError

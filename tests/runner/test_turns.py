@@ -11,7 +11,7 @@ from itertools import groupby
 import psutil
 import pytest
 
-from benchmill.plan.aggregate import manifest_of, rows_of
+from benchmill.planning.aggregate import manifest_of, rows_of
 from benchmill.results.samples import read_samples
 from benchmill.runner.turns import Member, own_rules, take_turns
 from tests.doubles import cuda

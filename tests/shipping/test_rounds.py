@@ -8,7 +8,7 @@ from benchmill.config import load_suite
 from benchmill.deploy.tune.rounds import RoundRunner
 from benchmill.machine.fingerprint import this_machine
 from benchmill.pipeline.launch import Ending
-from benchmill.plan.plan import Plan
+from benchmill.planning.plan import Plan
 from benchmill.results.outcome import Outcome
 from benchmill.spec.jobs import needs
 from tests.analysis.made import ended, figure, saved

@@ -4,8 +4,6 @@ What this module exports is the Python API. Every other module is internal.
 """
 
 import os
-import sys
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 # These libraries upload telemetry unless this is set before they load. Every way into the package
@@ -29,13 +27,3 @@ def __getattr__(name: str) -> Any:
     from benchmill import api
 
     return getattr(api, name)
-
-
-class _Package(ModuleType):
-    def __setattr__(self, name: str, value: Any) -> None:
-        """Importing the folder plan/ would otherwise hide the API's function of that name."""
-        if not (name in __all__ and isinstance(value, ModuleType)):
-            super().__setattr__(name, value)
-
-
-sys.modules[__name__].__class__ = _Package

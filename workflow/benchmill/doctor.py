@@ -10,7 +10,7 @@ from typing import Literal
 
 from benchmill.machine.fingerprint import Machine, this_machine
 from benchmill.machine.software import version
-from benchmill.plan.preflight import find_fault
+from benchmill.planning.preflight import find_fault
 from benchmill.runtimes.registry import RUNTIMES, ranked_runtimes
 
 

@@ -79,7 +79,7 @@ def report(
     ] = None,
 ) -> None:
     """Write report.html and report.md for one run, or for several side by side."""
-    from benchmill.plan.ownership import foreign_reports
+    from benchmill.planning.ownership import foreign_reports
     from benchmill.report.pages import write_pages
     from benchmill.table.sources import load_sources
 

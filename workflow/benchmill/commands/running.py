@@ -49,7 +49,7 @@ def run(
     from benchmill.config.quick import require_data_used, with_data
     from benchmill.deploy.quick import load_argument, require_loadable, save_config
     from benchmill.pipeline.launch import launch
-    from benchmill.plan.ownership import require_own_folder
+    from benchmill.planning.ownership import require_own_folder
     from benchmill.runner import forkserver
 
     flags, more_pairs = _take_config_pairs(context.args)
@@ -76,8 +76,8 @@ def run(
 def plan(config: ConfigOrModel, pairs: Pairs = None, csv: Csv = False) -> None:
     """List a config's targets and estimate how long a run takes, without running anything."""
     from benchmill.deploy.quick import load_argument
-    from benchmill.plan.bounds import describe_bound
-    from benchmill.plan.estimate import describe_estimate, describe_shortages
+    from benchmill.planning.bounds import describe_bound
+    from benchmill.planning.estimate import describe_estimate, describe_shortages
     from benchmill.report.terminal import console, say
     from benchmill.table.measurements import chosen_settings, pluralize
     from benchmill.table.words import setting_text
@@ -109,8 +109,8 @@ def status(
     results: Annotated[Path, typer.Argument(help="A run's folder, or its results.csv.")],
 ) -> None:
     """Count the targets that are done, running, failed and left, during a run or after it."""
-    from benchmill.plan.bounds import format_duration
-    from benchmill.plan.progress import STAGES, progress_of
+    from benchmill.planning.bounds import format_duration
+    from benchmill.planning.progress import STAGES, progress_of
     from benchmill.report.terminal import console, say
 
     with exit_on_bad_input():
@@ -152,7 +152,7 @@ def clean(
     ] = False,
 ) -> None:
     """Free the cache of weights, graphs and engines. Results stay, and are not measured again."""
-    from benchmill.plan import cache
+    from benchmill.planning import cache
 
     with exit_on_bad_input():
         folder = cache.find_cache(results)

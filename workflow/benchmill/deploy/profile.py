@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from benchmill.config import ConfigError
-from benchmill.plan.restore import restored_job
+from benchmill.planning.restore import restored_job
 from benchmill.results.csvfile import ResultsError
 from benchmill.results.outcome import LOG_FILE
 from benchmill.results.profile import PROFILE_FILE, Profile

@@ -20,8 +20,8 @@ from benchmill.models.catalog import BUILT_IN, FAMILIES
 from benchmill.models.hub import hub_config
 from benchmill.models.model_files import layout_of
 from benchmill.pipeline.resources import find_config, shipped_configs
-from benchmill.plan.commits import with_commits
-from benchmill.plan.jobs import JobMaker
+from benchmill.planning.commits import with_commits
+from benchmill.planning.jobs import JobMaker
 from benchmill.results.files import write_text
 from benchmill.results.outcome import LOG_FILE
 from benchmill.results.status import Status, TargetError

@@ -8,7 +8,7 @@ from typing import Any
 from benchmill.config import ConfigError, load_mapping, load_suite, parse_overrides
 from benchmill.pipeline.compat import Snakemake
 from benchmill.pipeline.resources import default_profile, find_config, workflow_folder
-from benchmill.plan.site import Site
+from benchmill.planning.site import Site
 from benchmill.results.files import is_full
 from benchmill.spec.target import Suite
 from benchmill.spec.text import print_note

@@ -22,16 +22,16 @@ from benchmill.pipeline.slurm.environment import prepare_login_process
 from benchmill.pipeline.slurm.queue import Queue, cancel_leftovers
 from benchmill.pipeline.slurm.requests import allocations, split_by_time_limit
 from benchmill.pipeline.slurm.survey import survey
-from benchmill.plan import cache, integrity
-from benchmill.plan.aggregate import WRITING_RESULTS, aggregate, manifest_of
-from benchmill.plan.commits import with_commits
-from benchmill.plan.devices import require_devices, require_one_node
-from benchmill.plan.folder import outdate_reports, prepare_jobs, retire_results
-from benchmill.plan.ownership import require_own_folder
-from benchmill.plan.plan import Plan
-from benchmill.plan.pool import shared_jobs
-from benchmill.plan.preflight import require_runtimes
-from benchmill.plan.state import State
+from benchmill.planning import cache, integrity
+from benchmill.planning.aggregate import WRITING_RESULTS, aggregate, manifest_of
+from benchmill.planning.commits import with_commits
+from benchmill.planning.devices import require_devices, require_one_node
+from benchmill.planning.folder import outdate_reports, prepare_jobs, retire_results
+from benchmill.planning.ownership import require_own_folder
+from benchmill.planning.plan import Plan
+from benchmill.planning.pool import shared_jobs
+from benchmill.planning.preflight import require_runtimes
+from benchmill.planning.state import State
 from benchmill.report import write_reports
 from benchmill.report.display import LiveDisplay
 from benchmill.results.csvfile import read_rows

@@ -18,10 +18,10 @@ from benchmill.pipeline.resources import script_command
 from benchmill.pipeline.run import Run, exit_on_refusal
 from benchmill.pipeline.slurm.environment import keep_config_on_node
 from benchmill.pipeline.slurm.requests import REQUEST_FILE, RESOURCE_NAMES, request_for
-from benchmill.plan import aggregate
-from benchmill.plan.durations import job_seconds
-from benchmill.plan.estimate import due_jobs
-from benchmill.plan.state import State
+from benchmill.planning import aggregate
+from benchmill.planning.durations import job_seconds
+from benchmill.planning.estimate import due_jobs
+from benchmill.planning.state import State
 from benchmill.report import write_reports
 from benchmill.results.outcome import RESULT_FILE
 from benchmill.runner.lifetime import PARENT

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from benchmill.config import ConfigError
 from benchmill.machine.fingerprint import Machine, code_digest
-from benchmill.plan.aggregate import aggregate, manifest_of, rows_of
-from benchmill.plan.commits import with_commits
-from benchmill.plan.devices import require_devices, require_one_node
-from benchmill.plan.plan import Plan
-from benchmill.plan.preflight import require_runtimes
+from benchmill.planning.aggregate import aggregate, manifest_of, rows_of
+from benchmill.planning.commits import with_commits
+from benchmill.planning.devices import require_devices, require_one_node
+from benchmill.planning.plan import Plan
+from benchmill.planning.preflight import require_runtimes
 from benchmill.regress import verdicts as ab
 from benchmill.regress.causes import output_change, slower_layers
 from benchmill.regress.checkouts import Checkout

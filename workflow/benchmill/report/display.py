@@ -10,10 +10,10 @@ from typing import Any
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
-from benchmill.plan.aggregate import RunManifest, TargetEntry, rows_of
-from benchmill.plan.bounds import format_duration
-from benchmill.plan.estimate import TimeLeft, estimate_jobs
-from benchmill.plan.plan import Plan
+from benchmill.planning.aggregate import RunManifest, TargetEntry, rows_of
+from benchmill.planning.bounds import format_duration
+from benchmill.planning.estimate import TimeLeft, estimate_jobs
+from benchmill.planning.plan import Plan
 from benchmill.report import targets, terminal
 from benchmill.report.capture import Capture
 from benchmill.results.outcome import LOG_FILE, RESULT_FILE, Outcome, read_outcome

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from benchmill.config import load_mapping
 from benchmill.machine.fingerprint import Machine
-from benchmill.plan.plan import Plan
+from benchmill.planning.plan import Plan
 from benchmill.results.files import write_text
 from benchmill.results.outcome import LOG_FILE, Outcome
 from benchmill.results.run import RunInfo

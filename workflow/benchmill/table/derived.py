@@ -23,8 +23,8 @@ def with_derived(rows: Sequence[Row]) -> list[Row]:
     ranked = (m for m in measurements if m.speed and "step_time" in m.metrics and not m.row.case)
     alike = group_by(ranked, lambda m: (m.row.device_name, m.key_without("ranks", *_LAUNCH)))
     extra = [row for peers in alike.values() for m in peers for row in _compare(m, peers)]
-    ray_ratios = {row.target: row for row in extra if row.metric == "ray_ratio"}
-    slow = {r.target for r in extra if r.metric == "ray_ratio" and (r.value or 0) > _SLOW_LAUNCHER}
+    ray_ratios = [row for row in extra if row.metric == "ray_ratio"]
+    slow = {r.target for r in ray_ratios if (r.value or 0) > _SLOW_LAUNCHER}
     extra += ceilings.shares(rows)
     order = {target: index for index, target in enumerate(dict.fromkeys(r.target for r in rows))}
     merged = sorted([*rows, *extra], key=lambda row: order[row.target])
@@ -33,7 +33,7 @@ def with_derived(rows: Sequence[Row]) -> list[Row]:
         flags[key].append(flag)
     for found in missing_speedups(measurements):
         flags[key_of(found.narrow.row)].append(NO_SPEEDUP)
-    unsure = (r for r in ray_ratios.values() if (r.ci_low or 0) < _SLOW_LAUNCHER < (r.ci_high or 0))
+    unsure = (r for r in ray_ratios if (r.ci_low or 0) < _SLOW_LAUNCHER < (r.ci_high or 0))
     for row in (*unsure, *(m.row for m in noisy(measurements))):
         flags[key_of(row)] += [NOISY] * ("smoke" not in row.flag_names)
     return [row.flagged(flags[key]) if (key := key_of(row)) in flags else row for row in merged]

@@ -7,7 +7,7 @@ from typing import Any
 from benchmill.config import ConfigError
 from benchmill.deploy.export.folder import require_empty, staged
 from benchmill.deploy.export.manifest import MANIFEST_FILE, Figure, Manifest
-from benchmill.plan.restore import restored_job
+from benchmill.planning.restore import restored_job
 from benchmill.results.files import write_text
 from benchmill.results.samples import read_samples
 from benchmill.results.status import Status, TargetError

@@ -9,8 +9,8 @@ from benchmill.config import ConfigError
 from benchmill.deploy.tune.space import BENCHMARK, value_of
 from benchmill.machine.fingerprint import Machine
 from benchmill.pipeline.launch import launch_apart
-from benchmill.plan.estimate import due_jobs, estimate_jobs
-from benchmill.plan.plan import Plan
+from benchmill.planning.estimate import due_jobs, estimate_jobs
+from benchmill.planning.plan import Plan
 from benchmill.results.outcome import read_outcome
 from benchmill.results.status import Status
 from benchmill.runner.pauses import active_time

@@ -8,7 +8,7 @@ from benchmill.config import ConfigError
 from benchmill.config.matrix import BENCHMARK_KEYS
 from benchmill.config.spelling import spelled
 from benchmill.machine.fingerprint import Machine
-from benchmill.plan.devices import device_of
+from benchmill.planning.devices import device_of
 from benchmill.spec.target import Suite, Target
 from benchmill.spec.task import Contradiction, Task
 from benchmill.table.measurements import list_text

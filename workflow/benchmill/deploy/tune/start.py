@@ -14,7 +14,7 @@ from benchmill.deploy.tune.rounds import RoundRunner
 from benchmill.deploy.tune.space import Goal, Space, goal_of, rules_of, searchable_targets
 from benchmill.deploy.tune.tuner import Tuner
 from benchmill.machine.fingerprint import this_machine
-from benchmill.plan.commits import with_commits
+from benchmill.planning.commits import with_commits
 from benchmill.report import terminal
 from benchmill.runner.pauses import active_time
 from benchmill.table.choices import Bounds

@@ -17,7 +17,7 @@ from benchmill.deploy.tune.candidates import (
 from benchmill.deploy.tune.rounds import RoundRunner
 from benchmill.deploy.tune.search import Search
 from benchmill.deploy.tune.space import Space
-from benchmill.plan.bounds import format_duration
+from benchmill.planning.bounds import format_duration
 from benchmill.results.csvfile import ResultsError
 from benchmill.results.status import TargetError
 from benchmill.runner.pauses import active_time

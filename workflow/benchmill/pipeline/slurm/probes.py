@@ -12,8 +12,8 @@ from benchmill.machine import slurm, slurm_limits
 from benchmill.machine.fingerprint import Machine
 from benchmill.machine.probe import UNSHARED_LOCK
 from benchmill.pipeline.slurm.waiting import Waiting
-from benchmill.plan.site import Site
-from benchmill.plan.state import State
+from benchmill.planning.site import Site
+from benchmill.planning.state import State
 from benchmill.results.files import write_text
 from benchmill.spec.hashing import digest, slug
 from benchmill.spec.text import print_note

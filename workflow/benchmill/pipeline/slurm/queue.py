@@ -15,10 +15,10 @@ from benchmill.pipeline.slurm.requests import REQUEST_FILE, Resources, allocatio
 from benchmill.pipeline.slurm.suspects import with_second_round
 from benchmill.pipeline.slurm.waiting import Waiting
 from benchmill.pipeline.slurm.watch import Submission, Watcher
-from benchmill.plan.aggregate import WRITING_RESULTS, aggregate, manifest_of
-from benchmill.plan.folder import prepare_jobs
-from benchmill.plan.plan import Plan
-from benchmill.plan.state import State
+from benchmill.planning.aggregate import WRITING_RESULTS, aggregate, manifest_of
+from benchmill.planning.folder import prepare_jobs
+from benchmill.planning.plan import Plan
+from benchmill.planning.state import State
 from benchmill.results.files import write_text
 from benchmill.runner.lifetime import PARENT
 from benchmill.spec.jobs import JOB_FILE, Job

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from benchmill.plan.bounds import measuring_seconds
-from benchmill.plan.cluster import Survey
-from benchmill.plan.plan import Plan
+from benchmill.planning.bounds import measuring_seconds
+from benchmill.planning.cluster import Survey
+from benchmill.planning.plan import Plan
 from benchmill.runner.members import with_baselines
 from benchmill.spec.hashing import digest, slug
 from benchmill.spec.jobs import EngineJob, Job, MeasureJob, needs, units

@@ -11,12 +11,12 @@ from benchmill.machine import slurm
 from benchmill.machine.fingerprint import Machine
 from benchmill.machine.gpus import Gpus
 from benchmill.pipeline.slurm.probes import Prober
-from benchmill.plan.bounds import format_duration
-from benchmill.plan.cluster import Survey, placeholder_machine
-from benchmill.plan.devices import device_of, gpus_needed
-from benchmill.plan.node_groups import group_size, rounds_of
-from benchmill.plan.site import Site, gpu_kinds
-from benchmill.plan.state import State
+from benchmill.planning.bounds import format_duration
+from benchmill.planning.cluster import Survey, placeholder_machine
+from benchmill.planning.devices import device_of, gpus_needed
+from benchmill.planning.node_groups import group_size, rounds_of
+from benchmill.planning.site import Site, gpu_kinds
+from benchmill.planning.state import State
 from benchmill.results.files import write_text
 from benchmill.spec.jobs import node_count
 from benchmill.spec.target import Suite

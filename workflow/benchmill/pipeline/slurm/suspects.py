@@ -3,9 +3,9 @@
 from collections.abc import Collection, Sequence
 from itertools import cycle, islice
 
-from benchmill.plan.aggregate import manifest_of, rows_of
-from benchmill.plan.node_groups import Group, group_size, read_partners, save_partners
-from benchmill.plan.plan import Plan
+from benchmill.planning.aggregate import manifest_of, rows_of
+from benchmill.planning.node_groups import Group, group_size, read_partners, save_partners
+from benchmill.planning.plan import Plan
 from benchmill.results.cells import items_of
 from benchmill.results.rows import Row
 from benchmill.results.status import Status

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from benchmill.machine import slurm
-from benchmill.plan.bounds import format_duration
+from benchmill.planning.bounds import format_duration
 from benchmill.spec.text import print_note
 from benchmill.table.measurements import group_by, list_text
 

@@ -10,7 +10,7 @@ from benchmill.config import ConfigError
 from benchmill.machine import slurm
 from benchmill.pipeline.slurm.requests import SlurmRequest
 from benchmill.pipeline.slurm.waiting import Waiting
-from benchmill.plan.site import Site
+from benchmill.planning.site import Site
 from benchmill.results.outcome import RESULT_FILE, Outcome, read_outcome
 from benchmill.results.status import Status
 from benchmill.spec.text import print_note

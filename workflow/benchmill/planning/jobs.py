@@ -20,7 +20,7 @@ from benchmill.machine.variables import speed_variables
 from benchmill.models.catalog import FAMILIES, processor_file
 from benchmill.models.classes import config_files
 from benchmill.models.tokenizer_source import tokenizer_files, tokenizer_source
-from benchmill.plan.devices import device_of, memory_shortage, resolved_on
+from benchmill.planning.devices import device_of, memory_shortage, resolved_on
 from benchmill.runtimes.registry import RUNTIMES
 from benchmill.spec.hashing import digest, slug
 from benchmill.spec.jobs import (

@@ -10,12 +10,12 @@ from statistics import fmean
 
 from benchmill.machine.fingerprint import this_machine
 from benchmill.models.hub import only_cached
-from benchmill.plan.bounds import format_duration
-from benchmill.plan.commits import with_commits
-from benchmill.plan.devices import gpu_shortage, memory_shortage
-from benchmill.plan.durations import IMPORT_SECONDS, imports_of, job_seconds
-from benchmill.plan.plan import Plan
-from benchmill.plan.pool import shared_jobs
+from benchmill.planning.bounds import format_duration
+from benchmill.planning.commits import with_commits
+from benchmill.planning.devices import gpu_shortage, memory_shortage
+from benchmill.planning.durations import IMPORT_SECONDS, imports_of, job_seconds
+from benchmill.planning.plan import Plan
+from benchmill.planning.pool import shared_jobs
 from benchmill.runner.members import STAND_IN, with_baselines
 from benchmill.spec.jobs import Job, MeasureJob, needs
 from benchmill.spec.target import Suite, Target

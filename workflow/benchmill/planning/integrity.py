@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmill.machine import reads
-from benchmill.plan.plan import Plan
+from benchmill.planning.plan import Plan
 from benchmill.results.outcome import RESULT_FILE, have_sizes, is_whole
 from benchmill.spec.jobs import FACTS_FILE, FetchJob, MeasureJob
 from benchmill.spec.text import print_note

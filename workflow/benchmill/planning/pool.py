@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from benchmill.machine.fingerprint import Machine
-from benchmill.plan.groups import workload_key
+from benchmill.planning.groups import workload_key
 from benchmill.results.csvfile import ResultsError, read_rows
 from benchmill.results.outcome import RESULT_FILE
 from benchmill.spec.jobs import MeasureJob, units

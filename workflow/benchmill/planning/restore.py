@@ -1,6 +1,5 @@
 """Make a finished target runnable again, for `export` and `profile`, without measuring it."""
 
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from benchmill.results.outcome import LOG_FILE
 from benchmill.runner import execute
 from benchmill.spec.jobs import JOB_FILE, BuildJob, FetchJob, MeasureJob, needs, read_job
 from benchmill.spec.secrets import missing_secret
+from benchmill.spec.text import print_note
 
 _AGAIN = "run the config again"
 
@@ -45,7 +45,7 @@ def restored_job(folder: Path, build: bool = True) -> MeasureJob:
         _require_same_software(job)
         if not build:
             return job
-        print(f"note: building {job.target.name} again, as it was cleaned away", file=sys.stderr)
+        print_note(f"building {job.target.name} again, as it was cleaned away")
     for each in builds:
         if (outcome := execute.build(each)).status.fails:
             cause = f"{outcome.reason} (log: {each.folder / LOG_FILE})"

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmill.config import ConfigError
-from benchmill.plan.plan import Plan
-from benchmill.plan.state import State
+from benchmill.planning.plan import Plan
+from benchmill.planning.state import State
 from benchmill.results.csvfile import RESULTS_FILE
 from benchmill.spec.jobs import JOB_FILE, EngineJob, model_of
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from benchmill.plan.sizes import process_mib
+from benchmill.planning.sizes import process_mib
 from benchmill.runner.members import plainest_first
 from benchmill.spec.hashing import digest
 from benchmill.spec.jobs import MeasureJob

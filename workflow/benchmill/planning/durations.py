@@ -4,9 +4,9 @@ The constants are those of an x86 server core. Those for a GPU have not been mea
 """
 
 from benchmill.models.catalog import FAMILIES, sizes_of
-from benchmill.plan.bounds import measuring_seconds
-from benchmill.plan.plan import Plan
-from benchmill.plan.sizes import weights_mib
+from benchmill.planning.bounds import measuring_seconds
+from benchmill.planning.plan import Plan
+from benchmill.planning.sizes import weights_mib
 from benchmill.spec.calls import CallSize
 from benchmill.spec.jobs import Job, MeasureJob
 from benchmill.spec.model import ModelInstance

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pydantic import TypeAdapter, ValidationError
 
-from benchmill.plan.state import State
+from benchmill.planning.state import State
 from benchmill.results.files import write_text
 from benchmill.spec.jobs import node_count
 from benchmill.spec.pairs import all_pairs

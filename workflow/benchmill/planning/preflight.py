@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from benchmill.config import ConfigError
 from benchmill.machine import cuda_install
 from benchmill.machine.fingerprint import Machine
-from benchmill.plan.plan import Plan
+from benchmill.planning.plan import Plan
 from benchmill.runner.execute import run_module
 from benchmill.runtimes.registry import BASELINE, ONNX_BASELINE, RUNTIMES
 from benchmill.spec.jobs import MeasureJob

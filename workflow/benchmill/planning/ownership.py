@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from benchmill.config import ConfigError
-from benchmill.plan.state import State
+from benchmill.planning.state import State
 from benchmill.results.files import may_replace
 from benchmill.results.run import RUN_FILE
 from benchmill.spec.jobs import JOB_FILE

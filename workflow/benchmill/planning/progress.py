@@ -7,8 +7,8 @@ from typing import Literal
 from pydantic import ValidationError
 
 from benchmill.machine import slurm
-from benchmill.plan.aggregate import RunManifest, TargetEntry, failure_of
-from benchmill.plan.state import State
+from benchmill.planning.aggregate import RunManifest, TargetEntry, failure_of
+from benchmill.planning.state import State
 from benchmill.results.csvfile import RESULTS_FILE, ResultsError, read_rows
 from benchmill.results.outcome import RESULT_FILE, read_outcome
 

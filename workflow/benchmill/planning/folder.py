@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from benchmill.config import SUMMARY_FILE
-from benchmill.plan.aggregate import RunManifest, manifest_of
-from benchmill.plan.plan import Plan
+from benchmill.planning.aggregate import RunManifest, manifest_of
+from benchmill.planning.plan import Plan
 from benchmill.results.files import remove_partials, write_text
 from benchmill.results.outcome import FAILED_LOG_FILE, FAILED_STATUS_FILE, RESULT_FILE, STATUS_FILE
 from benchmill.results.run import RUN_FILE

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from benchmill.config import ConfigError
 from benchmill.machine.fingerprint import Machine, code_digest
-from benchmill.plan.cluster import Survey
-from benchmill.plan.devices import gpu_shortage, resolved_on
-from benchmill.plan.groups import form_groups
-from benchmill.plan.jobs import JobMaker, Placing
-from benchmill.plan.node_groups import Group, read_partners, rounds_of
-from benchmill.plan.pool import fits_pool, home_of, pooled_gpus, workloads
-from benchmill.plan.sizes import BUILD_COPIES, build_mib, least_weights_mib, process_mib
-from benchmill.plan.state import State
+from benchmill.planning.cluster import Survey
+from benchmill.planning.devices import gpu_shortage, resolved_on
+from benchmill.planning.groups import form_groups
+from benchmill.planning.jobs import JobMaker, Placing
+from benchmill.planning.node_groups import Group, read_partners, rounds_of
+from benchmill.planning.pool import fits_pool, home_of, pooled_gpus, workloads
+from benchmill.planning.sizes import BUILD_COPIES, build_mib, least_weights_mib, process_mib
+from benchmill.planning.state import State
 from benchmill.results.csvfile import RESULTS_FILE
 from benchmill.runner.members import with_baselines
 from benchmill.spec.hashing import digest
@@ -34,7 +34,7 @@ from benchmill.summary.saved import SUMMARY_CODE
 
 _USABLE_MEMORY = 0.8
 
-_GATHERING_CODE = ("accept", "config", "pipeline", "plan", "regress", "report", "table")
+_GATHERING_CODE = ("accept", "config", "pipeline", "planning", "regress", "report", "table")
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from benchmill.machine.software import version
-from benchmill.plan.plan import Plan
+from benchmill.planning.plan import Plan
 from benchmill.results.cells import list_cell
 from benchmill.results.csvfile import RESULTS_FILE, read_rows, write_rows
 from benchmill.results.files import is_full, write_text

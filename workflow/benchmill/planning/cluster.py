@@ -5,7 +5,7 @@ from pydantic import BaseModel, Field
 from benchmill.machine import slurm
 from benchmill.machine.fingerprint import Machine
 from benchmill.machine.gpus import Gpu, Gpus
-from benchmill.plan.site import Site
+from benchmill.planning.site import Site
 
 
 class Survey(BaseModel):
