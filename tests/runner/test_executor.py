@@ -5,6 +5,8 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import nullcontext
+from unittest import mock
 
 import psutil
 import pytest
@@ -150,3 +152,23 @@ def test_a_server_that_is_ended_at_once_ends(monkeypatch):
             assert len(psutil.Process().children()) == len(started) - 1
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+@pytest.mark.parametrize(
+    ("code", "goes_on"),
+    [
+        ("os.environ['SET_AT_IMPORT'] = '1'", True),
+        ("import absent", False),
+        ("import calls", False),
+    ],
+)
+def test_a_server_stops_forking_once_an_import_has_spoilt_it(tmp_path, monkeypatch, code, goes_on):
+    (tmp_path / "calls.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(forkserver, "_added", {})
+    monkeypatch.setattr(forkserver, "_started_with", dict(os.environ))
+    monkeypatch.setattr(forkserver, "cuda_started", lambda: False)
+    monkeypatch.setattr(forkserver, "importing", nullcontext)
+    with mock.patch.dict(os.environ), mock.patch.dict(sys.modules):
+        forkserver._import(lambda: exec(code))
+        assert (forkserver.python_for() is None) == goes_on

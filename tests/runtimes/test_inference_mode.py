@@ -20,8 +20,9 @@ class Caching(torch.nn.Linear):
 class Forces(torch.nn.Linear):
     @torch.enable_grad()
     def forward(self, x):
+        self.table = getattr(self, "table", torch.arange(16.0))
         x = x.detach().requires_grad_()
-        return torch.autograd.grad(super().forward(x).square().sum(), x)[0]
+        return torch.autograd.grad(super().forward(x * self.table).square().sum(), x)[0]
 
 
 def caching(batch_size):

@@ -79,9 +79,15 @@ def recording(stored: StoredModel) -> Iterator[None]:
 
 def record_imports(build_folder: Path) -> None:
     """Add the user's modules that this process has, such as one that only a GPU's path imports."""
-    record = reads.record_of(build_folder)
+    record, users = reads.record_of(build_folder), users_modules()
+    new = users - {read.name for read in reads.load_record(record)} if users else ()
+    reads.add_to_record(record, (reads.file_read(_holder(Path(file))) for file in new))
+
+
+def users_modules() -> set[str]:
+    """Return the files of the imported modules that are no part of an installed library."""
     files = {name: _file_of(module) for name, module in list(sys.modules.items())}
-    users = {
+    return {
         file
         for name, file in files.items()
         # A library also generates modules, under its own name or in its cache.
@@ -89,8 +95,6 @@ def record_imports(build_folder: Path) -> None:
         and is_users(files.get(name.partition(".")[0]) or file)
         and not (name.startswith("_remote_module") or _is_compiled(file))
     }
-    new = users - {read.name for read in reads.load_record(record)} if users else ()
-    reads.add_to_record(record, (reads.file_read(_holder(Path(file))) for file in new))
 
 
 def _is_compiled(file: str) -> bool:

@@ -25,7 +25,7 @@ from benchmill.spec.jobs import Job
 
 _MODULE = "benchmill.runner.forkserver"
 # In the server and its forks, the environment that the server started with. It is empty elsewhere,
-# and also once an import has started CUDA, which no fork could then use.
+# and also once an import has left the server unfit to fork, as by starting CUDA.
 _started_with: dict[str, str] = {}
 # The variables that libraries have set for themselves while they were imported.
 _added: dict[str, str] = {}
@@ -73,7 +73,8 @@ def library_variables() -> dict[str, str]:
 
 def _is_servers(variables: Mapping[str, str]) -> bool:
     """Check that a new interpreter with these variables would import what the server has."""
-    return bool(_started_with) and deciding(variables) == deciding(_started_with)
+    inherited = dict(variables.items() - _added.items())
+    return bool(_started_with) and deciding(inherited) == deciding(_started_with)
 
 
 def deciding(variables: Mapping[str, str]) -> dict[str, str]:
@@ -127,15 +128,22 @@ def preload_module(module: str, arguments: Sequence[str]) -> None:
 
 
 def _import(load: Callable[[], object]) -> None:
-    """What fails here, or would run beside a measurement, is left to the job that needs it."""
+    """What would run beside a measurement is left to the job that needs it."""
+    from benchmill.models.tracing import users_modules
 
     def give_up(holder: str) -> None:
         raise TimeoutError(holder)
 
-    with suppress(Exception), machine_lock("imports torch", False, give_up), importing():
-        load()
+    before = users_modules()
+    try:
+        with suppress(TimeoutError), machine_lock("imports torch", False, give_up), importing():
+            load()
+        # A plugin's files would count among those of every later job's model.
+        fit = users_modules() == before and not ("torch" in sys.modules and cuda_started())
+    except Exception:  # A new interpreter will name the cause, which a second import would hide.
+        fit = False
     _added.update({name: os.environ[name] for name in os.environ.keys() - _started_with.keys()})
-    if "torch" in sys.modules and cuda_started():
+    if not fit:
         _started_with.clear()
 
 

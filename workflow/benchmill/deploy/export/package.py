@@ -122,6 +122,7 @@ def _describe(
     job = job.model_copy(update={"target": job.target.applying(record.findings.applied)})
     evidence, settings = record.findings.evidence, job.target.settings
     chosen = settings.model_dump(mode="json", include={*settings.deployment_keys, "boundary"})
+    chosen |= {key: evidence[key] for key in evidence.keys() & {"inference_mode"}}
     streams = chosen["streams"]
     threads = streams * evidence["threads"] if evidence.get("threads") else settings.threads or 1
     # Those streams shared their weights and were fed in place. The package times its own.

@@ -51,11 +51,7 @@ class TorchSession:
         floats = int8.float_precision(device) if self._quantized else settings.precision
         self._layout = layout = (floats, settings.memory_format, device)
         self.inputs = torch_modes.place_inputs(request.inputs, *layout)
-        if self._quantized:
-            module = int8.quantized(request, self.inputs)
-        else:
-            module = store.load_module(request.job.model, settings.batch_size)
-            module = torch_modes.place_module(module, *layout)
+        module = int8.quantized(request, self.inputs) if self._quantized else self._load()
         self._layouts = Counter() if self._quantized else _conv_layouts(module)
         compiled = settings.compile or self._quantized
         self._forward = torch.compile(module, dynamic=False) if compiled else module
@@ -68,6 +64,10 @@ class TorchSession:
         other.inputs, other._metrics = torch_modes.place_inputs(request.inputs, *self._layout), {}
         other._start(request)
         return other
+
+    def _load(self) -> torch.nn.Module:
+        module = store.load_module(self._request.job.model, self._request.settings.batch_size)
+        return torch_modes.place_module(module, *self._layout)
 
     def _start(self, request: Request) -> None:
         settings, device = request.settings, request.device
@@ -83,19 +83,29 @@ class TorchSession:
         # Compiled code and a replay skip the dispatcher, and torchao's tensors refuse the mode.
         self._in_inference_mode = self._eager is not None and not settings.cuda_graph
         if self._in_inference_mode:
-            self.run, self.mode = self._run_in_inference_mode, torch.inference_mode
+            self.run, self.mode = self._first_run, torch.inference_mode
+
+    def _first_run(self) -> Any:
+        """Find out whether the model runs in inference mode. It may take gradients, for one."""
+        self.run = self._run_in_inference_mode
+        try:
+            return self.run()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:  # Any other fault is raised again below.
+            with torch.inference_mode(False):  # The failed call may have cached its tensors.
+                self._forward = self._eager = self._load()
+                self._start(self._request)
+        self._in_inference_mode = False
+        self.run = torch.inference_mode(False)(torch.no_grad()(self._uncaptured))
+        return self.run()
 
     def _run_in_inference_mode(self) -> Any:
         """Entering the mode costs more than it saves in a call, so a timed loop holds `mode`."""
-        try:
-            if torch.is_inference_mode_enabled():
-                return self._uncaptured()
-            with torch.inference_mode():
-                return self._uncaptured()
-        except RuntimeError:  # The model may take gradients, or read a tensor's version.
-            self._in_inference_mode = False
-            self.run = torch.inference_mode(False)(torch.no_grad()(self._uncaptured))
-        return self.run()
+        if torch.is_inference_mode_enabled():
+            return self._uncaptured()
+        with torch.inference_mode():
+            return self._uncaptured()
 
     def _call_uncaptured(self) -> Any:
         return self._uncaptured() if self._request.settings.cuda_graph else self.run()

@@ -132,9 +132,7 @@ def _open(artifact: Path, manifest: dict[str, Any], specialised: bool) -> Callab
             tensor = tensor.pin_memory().to(place, non_blocking=True)
         return tensor.to(types[name], memory_format=layout, copy=place.type == "cpu")
 
-    eager = not (settings["compile"] or settings["cuda_graph"])
-
-    @(torch.inference_mode() if eager else torch.no_grad())
+    @(torch.inference_mode() if settings.get("inference_mode") else torch.no_grad())
     @torch.autocast(place.type, amp, enabled=amp is not None, cache_enabled=False)
     def forward(inputs: list[torch.Tensor]) -> Any:
         return module(*inputs)
