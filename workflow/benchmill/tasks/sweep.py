@@ -29,14 +29,16 @@ class Bench:
     smoke: bool
     last_cache: int
     """In bytes."""
+    burn_in: bool = False
+    """Its results are compared bit by bit, between processes and between devices."""
 
     @classmethod
-    def of(cls, device: Device, gpu: Gpu | None, smoke: bool) -> "Bench":
+    def of(cls, device: Device, gpu: Gpu | None, smoke: bool, burn_in: bool = False) -> "Bench":
         if gpu is None:
             last_cache = caches.last_cache_bytes()
         else:
             last_cache = torch.cuda.get_device_properties(gpu.index).L2_cache_size
-        return cls(device, gpu, torch.get_num_threads(), smoke, last_cache)
+        return cls(device, gpu, torch.get_num_threads(), smoke, last_cache, burn_in)
 
     def cache_flags(self, touched_bytes: int) -> list[str]:
         return ["cache-resident"] if touched_bytes < PAST_CACHE * self.last_cache else []

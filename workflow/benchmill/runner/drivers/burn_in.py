@@ -16,7 +16,6 @@ class OutputWatch:
     def __init__(self, operation: Operation, limit: float) -> None:
         self._output, self._limit, self._exact = operation.output, limit, operation.exact
         self._first = self._output().clone() if self._output else None
-        self._library = operation.findings.evidence.get("library", "")
         self._steps = self._wrong = 0
 
     def look(self) -> None:
@@ -43,7 +42,7 @@ class OutputWatch:
         return {
             # The prefix keeps a spreadsheet from taking it for a number.
             "output_hash": f"sha256:{hashlib.sha256(data).hexdigest()[:16]}",
-            "software": ", ".join(filter(None, [*versions, self._library])),
+            "software": ", ".join(versions),
         }
 
 

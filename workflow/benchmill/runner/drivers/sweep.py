@@ -42,7 +42,8 @@ def run_round(turn: Round) -> dict[str, CaseSamples]:
     job, device = turn.job, open_device(turn.gpu)
     settings, effort = cast(Micro, job.target.settings), job.target.effort
     torch.manual_seed(settings.seed + ranks.rank())
-    sweep: Sweep = run_module(job).sweep(settings, Bench.of(device, turn.gpu, job.target.smoke))
+    bench = Bench.of(device, turn.gpu, job.target.smoke, burn_in=effort.duration > 0)
+    sweep: Sweep = run_module(job).sweep(settings, bench)
     if not (count := len(sweep.cases)) == len({case.name for case in sweep.cases}) > 0:
         raise TargetError("a sweep needs at least one case, and a different name for each")
     each = {"budget": effort.budget / count, "duration": effort.duration / count}

@@ -68,7 +68,7 @@ def _build(
         )
     else:
         call = partial(torch.mm, a, b, out=out)
-    if bench.gpu is None and precision == "fp32":
+    if bench.gpu is None and precision == "fp32" and not bench.burn_in:
         library = _fastest_library(a[:_TRIAL_SIDE, :_TRIAL_SIDE], b[:_TRIAL_SIDE, :_TRIAL_SIDE])
         findings |= Findings(evidence={"library": library})
         call = _cpu_calls(a, b, out)[library]
