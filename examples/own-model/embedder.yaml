@@ -9,4 +9,5 @@ benchmarks:
     runtime: [pytorch, onnxruntime]
     precision: [fp32, int8]
     exclude: [{runtime: pytorch, precision: int8}]
+    threads: 1
     budget: 8
