@@ -1,4 +1,4 @@
 models:
   net: {factory: net.py:build}
 benchmarks:
-  speed: {task: inference, model: net}
+  speed: {task: inference, model: net, threads: 1}

@@ -4,7 +4,7 @@ benchmarks:
   chat:
     task: generation
     model: smol
-    prompt_len: 64
-    output_len: 16
+    prompt_len: 48
+    output_len: 8
     concurrency: [1, 2, 4]
     repeats: 3

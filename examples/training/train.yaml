@@ -5,5 +5,6 @@ benchmarks:
     task: training
     model: resnet18
     image_size: 64
-    batch_size: [4, 16, 64]
-    budget: 8
+    batch_size: [2, 8, 32]
+    threads: 1
+    budget: 15
