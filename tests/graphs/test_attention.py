@@ -123,6 +123,8 @@ def test_an_operator_that_falls_back_on_separate_matmuls_is_not_fused(folder, mo
         return end(session)
 
     monkeypatch.setattr(onnxruntime.InferenceSession, "end_profiling", as_on_a_gpu)
+    # Only on a CPU does `inspect` reuse the session that timed the layers.
+    monkeypatch.setattr("benchmill.runtimes.onnxruntime.session.OrtSession.profile", lambda *_: [])
     assert exported(folder, **own("window_mask"))[2].flags == ["unfused-attention"]
 
 
