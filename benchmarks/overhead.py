@@ -17,10 +17,11 @@ from benchmill.timing.loop import Loop, nothing
 
 def report() -> None:
     for model, rounds, calls in (("spinner", 20, 25), ("resnet50", 60, 3)):
-        job = job_for(model=model)
+        job = job_for(model=model, memory_format="contiguous")  # As the bare module is.
         workload = load(job)
         bare = partial(store.load_module(job.model), *Reference(job.model, 1, None).inputs(0))
-        found = alternate({"ours": our_loop(workload), "bare": bare_loop(bare)}, rounds, calls)
+        timers = {"ours": our_loop(workload), "bare": torch.inference_mode()(bare_loop(bare))}
+        found = alternate(timers, rounds, calls)
         print(
             f"{model}: {np.median(found['ours']):.3f} ms in our loop, "
             f"{np.median(found['bare']):.3f} ms in a bare one; "
