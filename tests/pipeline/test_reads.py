@@ -65,7 +65,7 @@ def answer(tmp_path, monkeypatch):
         finally:
             sys.path[:] = search_path
             sys.path_importer_cache.clear()
-            from_factory._function.cache_clear()
+            from_factory._run_file.cache_clear()
             for name, module in list(sys.modules.items()):
                 if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
                     del sys.modules[name]

@@ -58,10 +58,10 @@ def test_mixup_blends_images_and_labels_alike():
 
 
 def test_label_smoothing():
-    scores, labels = torch.randn(5, 7), torch.arange(5)
+    scores, labels = torch.randn(5, 7, requires_grad=True), torch.arange(5)
     surprise = -scores.log_softmax(dim=1)
     expected = 0.9 * surprise.diagonal().mean() + 0.1 * surprise.mean()
-    assert recipe.loss_of((scores,), labels, 0.1) == pytest.approx(expected)
+    assert recipe.loss_of((scores,), labels, 0.1, 7).item() == pytest.approx(expected.item())
 
 
 @pytest.mark.parametrize(

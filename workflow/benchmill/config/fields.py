@@ -18,6 +18,7 @@ from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 from benchmill.config.document import Node
 from benchmill.config.spelling import choice, known_entries, spelled
 from benchmill.spec.secrets import REFERENCE, SECRET_KEYS
+from benchmill.spec.values import FunctionPath
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -89,6 +90,8 @@ def _normalised(key: str, node: Node, kinds: list[Any]) -> Any:
         return node.plain()
     text = node.value.strip()
     choices = [c for leaf in kinds if get_origin(leaf) is Literal for c in get_args(leaf)]
+    if choices and not {":", "."} & set(text):  # It is a misspelt choice, and no function.
+        kinds = [leaf for leaf in kinds if leaf is not FunctionPath]
     if all(get_origin(leaf) is Literal for leaf in kinds):
         return choice(node, choices, key)
     if int in kinds and _SCIENTIFIC.fullmatch(text):

@@ -18,7 +18,7 @@ from benchmill.spec.registry import TASKS, PluginError
 from benchmill.spec.settings import Effort, Placement
 from benchmill.spec.target import Target
 from benchmill.spec.task import Contradiction, Task
-from benchmill.spec.values import DeviceChoice, asks_for_nothing
+from benchmill.spec.values import DeviceChoice, FunctionPath, asks_for_nothing
 
 Exclusion = dict[str, list[Any]]
 
@@ -171,6 +171,10 @@ class Matrix:
         value = value_of(self._settings, key, node)
         if key == "model":
             return choice(node, self._context.models, key)
+        if isinstance(value, FunctionPath):
+            if not (file := resolve_path(value.file, self._context.base, node)).is_file():
+                raise node.error(f"{key}: there is no file {file}")
+            return FunctionPath(f"{file}:{value.function}")
         return resolve_path(value, self._context.base, node) if isinstance(value, Path) else value
 
     def _rules(self, entries: Mapping[str, Node]) -> list[Exclusion]:

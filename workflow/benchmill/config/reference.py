@@ -14,6 +14,7 @@ from benchmill.config.pass_marks import Floor, PassMarks
 from benchmill.spec.model import InputSpec, Preprocess
 from benchmill.spec.registry import TASKS
 from benchmill.spec.settings import Effort, Placement
+from benchmill.spec.values import FunctionPath
 
 _HEAD = """# Config keys
 
@@ -75,8 +76,8 @@ def _rows(model: type[BaseModel]) -> dict[str, str]:
             continue
         unset = field.is_required() or field.default_factory or field.default in (None, ())
         default = "" if unset else f"`{json.dumps(field.default)}`".replace('"', "")
-        kinds = list(leaves(field.annotation))
-        if all(get_origin(kind) is Literal for kind in kinds):
+        kinds = [kind for kind in leaves(field.annotation) if kind is not FunctionPath]
+        if kinds and all(get_origin(kind) is Literal for kind in kinds):
             choices = ", ".join(f"`{choice}`" for kind in kinds for choice in get_args(kind))
             meaning += f" Values: {choices}."
         rows[key] = f"| `{key}` | {default} | {meaning.strip()} |"

@@ -56,7 +56,8 @@ class _Observer(TorchDispatchMode):
             left = args[name == "baddbmm"]
             if left.numel() == self._weights:
                 self.attention_layers += 1
-                self.avoidable += 2 * left.numel() * result.shape[-1]
+                passes = 3 if left.requires_grad else 1  # A backward pass will save twice as much.
+                self.avoidable += passes * 2 * left.numel() * result.shape[-1]
             self._scores, self._weights = result.numel(), 0
         elif name.endswith("softmax") and result.numel() == self._scores:
             self._weights = self._scores
@@ -64,7 +65,18 @@ class _Observer(TorchDispatchMode):
             image, weight, _, stride, _, _, transposed = args[:7]
             flops = 2 * (image if transposed else result).numel() * weight[0].numel()
             self.avoidable += flops * (1 - winograd_share(weight.shape[2:], stride))
+        elif name == "convolution_backward":
+            flops = _convolution_backward(*(x.shape for x in args[:3]), *args[3:])
+            self.avoidable += flops * (1 - winograd_share(args[2].shape[2:], args[4]))
         return result
+
+
+def _convolution_backward(
+    output: torch.Size, image: torch.Size, weight: torch.Size, *options: Any, **_: Any
+) -> int:
+    """Each gradient costs a forward pass. Torch's own formula ignores `groups` for the weight's."""
+    transposed, wanted = options[4], options[7]
+    return 2 * math.prod(image if transposed else output) * math.prod(weight[1:]) * sum(wanted[:2])
 
 
 def winograd_share(kernel: Sequence[int], stride: Sequence[int]) -> float:
@@ -74,7 +86,9 @@ def winograd_share(kernel: Sequence[int], stride: Sequence[int]) -> float:
 
 
 def count_flops(run: Callable[[], object]) -> Count:
-    with _unfused(), _Observer() as observer, FlopCounterMode(display=False) as counter:
+    formulas = {torch.ops.aten.convolution_backward: _convolution_backward}
+    counter = FlopCounterMode(display=False, custom_mapping=formulas)
+    with _unfused(), _Observer() as observer, counter:
         run()
     by_operation = counter.get_flop_counts().get("Global", {})
     convolutions = sum(count for name, count in by_operation.items() if "conv" in str(name))

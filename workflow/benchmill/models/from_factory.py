@@ -18,9 +18,9 @@ from benchmill.results.status import TargetError
 from benchmill.spec.model import ModelInstance, ModelSpec
 
 
-def libraries(spec: ModelSpec) -> list[str]:
-    """The big libraries that the file imports. It may start threads, so it is not run to see."""
-    source = Path(str(spec.path)).read_text(errors="replace")
+def libraries(files: list[Path]) -> list[str]:
+    """The big libraries that the files import. They may start threads, so none is run to see."""
+    source = "\n".join(file.read_text(errors="replace") for file in files)
     known = FAMILIES["factory"].packages
     return [name for name in known if f"import {name}" in source or f"from {name}" in source]
 
@@ -50,7 +50,7 @@ def sample(model: ModelInstance, module: torch.nn.Module, batch: int) -> Tensors
 
 
 def _call(spec: ModelSpec, batch: int) -> tuple[torch.nn.Module, Arguments]:
-    match _function(Path(str(spec.path)), spec.source)(batch):
+    match load_function(Path(str(spec.path)), spec.source)(batch):
         case (torch.export.ExportedProgram() as program, inputs):
             module: torch.nn.Module = program.module()
         case (torch.nn.Module() as module, inputs):
@@ -62,8 +62,18 @@ def _call(spec: ModelSpec, batch: int) -> tuple[torch.nn.Module, Arguments]:
     return module.cpu(), as_arguments(module, inputs)
 
 
+def load_function(path: Path, name: str) -> Callable[..., Any]:
+    if not callable(function := getattr(_run_file(path, path.read_bytes()), name, None)):
+        raise TargetError(f"{path} has no function {name!r}")
+    return function
+
+
 @cache
-def _function(path: Path, name: str) -> Callable[[int], Any]:
+def _run_file(path: Path, source: bytes) -> ModuleType:
+    """Run a file once, however many of its functions are used."""
+    imported = sys.modules.get(path.stem)
+    if imported and imported.__spec__ and imported.__spec__.origin == str(path):
+        return imported
     # As when Python runs the file: its neighbours can be imported. Bytecode is not cached, since
     # its check misses an edit that keeps a file's size and second.
     sys.path.insert(0, str(path.parent))
@@ -71,7 +81,5 @@ def _function(path: Path, name: str) -> Callable[[int], Any]:
     module = ModuleType(path.stem if path.stem not in sys.modules else f"benchmill_{path.stem}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
-    exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
-    if not callable(function := getattr(module, name, None)):
-        raise TargetError(f"{path} has no function {name!r}")
-    return function
+    exec(compile(source, path, "exec"), module.__dict__)
+    return module

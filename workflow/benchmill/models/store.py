@@ -37,7 +37,8 @@ def seed_all(seed: int) -> None:
 def preload(model: ModelInstance) -> None:
     """Import what `load_module` needs, and run nothing."""
     spec, family = model.spec, FAMILIES[model.spec.family]
-    libraries = from_factory.libraries(spec) if spec.family == "factory" else family.packages
+    libraries = [] if spec.family == "factory" else list(family.packages)
+    libraries += from_factory.libraries(model.code_files)
     if "transformers" in libraries:
         import_torchao_quietly()
         importlib.import_module("transformers.modeling_utils")

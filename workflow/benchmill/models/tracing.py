@@ -64,7 +64,7 @@ def recording(stored: StoredModel) -> Iterator[None]:
     global _watch
     watch = _ReadWatch(stored)
     with ExitStack() as undo:
-        if stored.instance.spec.family == "factory":
+        if stored.instance.code_files:
             _add_audit_hook()
             _wrap_unaudited(undo)
             _watch = watch

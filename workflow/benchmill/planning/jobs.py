@@ -172,19 +172,24 @@ class JobMaker:
             whole = given and not self._results.resolve().is_relative_to(given.resolve())
             tokenizer = [given] if whole else tokenizer_files(spec)
             beside = (*config_files(spec), processor_file(spec))
-            paths = filter(None, (*spec.paths, instance.texts, *tokenizer, *beside))
+            paths = filter(
+                None, (*spec.paths, *instance.function_files, instance.texts, *tokenizer, *beside)
+            )
             sources = tuple(self._snapshot(path, True) for path in paths)
             packages = ["torch", "pillow", "scikit-image", *FAMILIES[spec.family].packages]
+            packages += FAMILIES["factory"].packages if instance.function_files else ()
             key = [
                 portable(spec) | {"files": None},
-                instance.model_dump(exclude={"spec", "texts"}),
+                instance.model_dump(exclude={"spec", "texts", "function_files"}),
                 [source.key for source in sources],
                 self._versions([*packages, *(["transformers"] if tokenizer_source(spec) else [])]),
                 code_digest("data", "models"),
                 spec.static_shapes and batch,
                 env,
                 # The same file imports other modules when it, or the search path, is elsewhere.
-                spec.family == "factory" and [str(spec.path), _search_path(env)],
+                [list(map(str, instance.code_files)), _search_path(env)]
+                if instance.code_files
+                else None,
             ]
             folder = self._current_folder(self._folder("models", spec.name, key))
             sources += (recorded(folder),)

@@ -12,12 +12,11 @@ import psutil
 from benchmill.results.files import write_text
 from benchmill.results.outcome import Outcome
 from benchmill.results.status import Cause, Status
-from benchmill.spec.jobs import Job, MeasureJob
+from benchmill.spec.jobs import HANG_SECONDS, Job, MeasureJob
 
 if TYPE_CHECKING:
     from benchmill.timing.loop import Loop
 
-HANG_SECONDS = 600.0
 # The name of a process whose work is no sign of the job's life.
 MONITOR_NAME = "benchmill-watch"
 # While calls are made, this file in the scratch folder holds the seconds of the longest so far.

@@ -7,14 +7,7 @@ from collections.abc import Callable, Collection
 from benchmill.results.outcome import Outcome
 from benchmill.runner import deadline
 from benchmill.runner.barrier import Barrier
-from benchmill.spec.jobs import MeasureJob
-
-
-def patience(job: MeasureJob) -> float:
-    """Seconds that a process waits for the others: little enough to name a hung one in time."""
-    return job.target.effort.hang_timeout or min(
-        deadline.HANG_SECONDS, (job.timeout or math.inf) / 2
-    )
+from benchmill.spec.jobs import MeasureJob, patience
 
 
 class HangWatch:

@@ -12,9 +12,8 @@ from benchmill.results.outcome import Outcome, read_outcome
 from benchmill.results.samples import Place, Repeat
 from benchmill.results.status import Cause, Status
 from benchmill.runner import failures, node
-from benchmill.runner.hangs import patience
 from benchmill.runner.rank import NCCL_LOG, PLACE_FILE, RESULT_FILE, rank_folder
-from benchmill.spec.jobs import MeasureJob
+from benchmill.spec.jobs import MeasureJob, patience
 
 # What a healthy rank reports when another has died or hung.
 _ECHO = re.compile(r"time(d )?out|connection|pair closure|broken pipe|NCCL|gloo", re.IGNORECASE)

@@ -22,11 +22,10 @@ from benchmill.results.samples import Findings, Place, Repeat
 from benchmill.results.status import TargetError
 from benchmill.runner import failures
 from benchmill.runner.barrier import Barrier
-from benchmill.runner.hangs import patience
 from benchmill.runner.lease import LEASED_GPU
 from benchmill.runner.lifetime import die_with_starter
 from benchmill.runner.repeat import repeat
-from benchmill.spec.jobs import MeasureJob, read_job
+from benchmill.spec.jobs import MeasureJob, patience, read_job
 from benchmill.spec.task import Launch
 from benchmill.tasks.running import preload
 

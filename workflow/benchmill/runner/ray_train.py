@@ -11,9 +11,8 @@ from benchmill.machine.network import enter_private_network
 from benchmill.results.samples import Findings, Repeat
 from benchmill.results.status import TargetError
 from benchmill.runner.environment import threads_of, worker_settings
-from benchmill.runner.hangs import patience
 from benchmill.runner.rank import run_rank
-from benchmill.spec.jobs import MeasureJob
+from benchmill.spec.jobs import MeasureJob, patience
 
 _OBJECT_STORE_BYTES = 200 * 2**20
 _START_SECONDS = "300"

@@ -1,5 +1,6 @@
 """What a worker is told to do. A job's JSON file is all that it needs."""
 
+import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
@@ -23,6 +24,7 @@ FACTS_FILE = "facts.json"
 RANKS_STEP = "benchmill-ranks"
 # The most times that a process keeps. It bounds samples.json for short calls and long burn-ins.
 MAX_KEPT = 50_000
+HANG_SECONDS = 600.0
 # With this flag, a job's script exits with 0 even if the job fails.
 KEEP_GOING = "--keep-going"
 
@@ -210,6 +212,11 @@ Job = BuildJob | MeasureJob
 def node_count(target: Target) -> int:
     """How many nodes Slurm must give a target. A Ray cluster brings its own."""
     return 1 if target.placement.ray_address else target.settings.launch.nodes
+
+
+def patience(job: MeasureJob) -> float:
+    """Seconds that a process waits for the others: little enough to name a hung one in time."""
+    return job.target.effort.hang_timeout or min(HANG_SECONDS, (job.timeout or math.inf) / 2)
 
 
 def units(jobs: Iterable[MeasureJob]) -> list[list[MeasureJob]]:

@@ -116,6 +116,14 @@ class ModelInstance(Frozen):
     texts: Path | None = None
     """A `data_file` of text. Without `seq_len`, its longest text decides the length."""
     columns: Columns = Columns()
+    function_files: tuple[Path, ...] = ()
+    """The files of the user's functions that run with it, such as a loss."""
+
+    @property
+    def code_files(self) -> list[Path]:
+        """The user's files that are run. What their code reads decides reuse."""
+        factory = self.spec.path if self.spec.family == "factory" else None
+        return list(filter(None, [factory, *self.function_files]))
 
 
 class Dataset(Frozen):

@@ -1,14 +1,41 @@
 """The value types that settings are made of."""
 
 import re
-from pathlib import Path
+from pathlib import Path, PosixPath
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetPydanticSchema,
+    WithJsonSchema,
+)
 
 
 class Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class FunctionPath(PosixPath):
+    """A user's `file.py:function`. As a path, it is resolved and named like any other."""
+
+    @property
+    def file(self) -> Path:
+        return Path(str(self).rpartition(":")[0])
+
+    @property
+    def function(self) -> str:
+        return self.name.rpartition(":")[2]
+
+
+def _as_function(path: Path) -> FunctionPath:
+    file, _, function = path.name.rpartition(":")
+    if not file or not function.isidentifier():
+        raise ValueError("Input should be `file.py:function`")
+    return FunctionPath(path)
 
 
 def _refuse_bool(value: object) -> object:
@@ -41,6 +68,12 @@ NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_refuse_bool)]
 Share = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_refuse_bool)]
 Text = Annotated[str, BeforeValidator(_number_as_text), WithJsonSchema(_SCALAR)]
 Name = Annotated[str, Field(min_length=1), BeforeValidator(_number_as_text)]
+Function = Annotated[
+    FunctionPath,
+    GetPydanticSchema(lambda _, handler: handler(Path)),
+    AfterValidator(_as_function),
+    WithJsonSchema({"type": "string", "pattern": r".:\w+$"}),
+]
 
 DeviceKind = Literal["cpu", "cuda"]
 DeviceChoice = Literal["auto", "cpu", "cuda"]

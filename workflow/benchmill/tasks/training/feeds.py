@@ -13,14 +13,17 @@ from benchmill.machine import ranks
 from benchmill.machine.device import Device
 from benchmill.models import store
 from benchmill.models.classes import classes_of
-from benchmill.models.tensors import Tensors
 from benchmill.results.status import TargetError
 from benchmill.runtimes.torch_modes import place_inputs
 from benchmill.spec.jobs import MeasureJob
 from benchmill.spec.model import IMAGENET, Preprocess
+from benchmill.tasks.training.own import unwrapped
+from benchmill.tasks.training.own_data import OwnFeed
+from benchmill.tasks.training.recipe import random_labels
 from benchmill.tasks.training.spec import TrainingSettings
 
-Labelled = tuple[Tensors, torch.Tensor]
+Labelled = tuple[Any, Any]
+"""The model's arguments, as a tuple or a dict, and the labels."""
 
 _SYNTHETIC_BATCHES = 4
 _SYNTHETIC_STEPS = 100
@@ -63,7 +66,7 @@ class Synthetic:
             if not self._resident:
                 inputs = tuple(x.cpu() for x in inputs)
                 inputs = tuple(map(device.on_host, inputs)) if settings.pin_memory else inputs
-            labels = torch.randint(classes, (settings.batch_size,)).to(device.place)
+            labels = random_labels(classes, settings.batch_size).to(device.place)
             self._batches.append((inputs, labels))
 
     def epoch(self, number: int, endless: bool = False) -> Iterator[Labelled]:
@@ -136,6 +139,8 @@ def open_feed(
 ) -> Feed:
     if settings.data == "synthetic":
         return Synthetic(job, settings, module, device, training)
+    if "data" in settings.functions:
+        return OwnFeed(job, settings, unwrapped(module), device)
     return LoaderFeed(job, settings, device, training)
 
 

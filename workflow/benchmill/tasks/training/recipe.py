@@ -1,6 +1,8 @@
 """The parts of a training recipe: optimizer, schedule, mixup and loss."""
 
 import math
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,26 +12,41 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from benchmill.models.tensors import Tensors
+from benchmill.results.status import TargetError
+from benchmill.spec.values import FunctionPath
+from benchmill.tasks.training.own import OwnFunction, unwrapped
 from benchmill.tasks.training.spec import TrainingSettings
 
 _STEP_EPOCHS = (30, 60, 80)
 _WEIGHT_DECAY = {"sgd": 1e-4, "rmsprop": 1e-4, "adamw": 1e-2}
 # AdamW's usual 1e-8 is zero in fp16, and so are most squared gradients: the update would be 0/0.
 _HALF_EPSILON = 1e-4
+_KEPT_TARGETS = 32
 
 
 def make_optimizer(
-    module: nn.Module, recipe: TrainingSettings, usual: str
+    module: nn.Module, recipe: TrainingSettings, usual: str, sparse: Sequence[str] = ()
 ) -> torch.optim.Optimizer:
-    """`usual` is the optimizer of the model's family."""
+    """`usual` is the optimizer of the model's family. `sparse` are as in `StepFacts`."""
+    if isinstance(recipe.optimizer, FunctionPath):
+        return _own_optimizer(OwnFunction("optimizer", recipe.optimizer), unwrapped(module))
     kind = recipe.optimizer or usual
+    if sparse and kind != "sgd":
+        raise TargetError(
+            f"{kind} cannot train {sparse[0]}, whose gradient is sparse; set `optimizer` to sgd, "
+            "or to a function of your own"
+        )
+    dense = [p for name, p in module.named_parameters() if name not in sparse]
     norms = [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
     spared = set() if recipe.bn_weight_decay else {id(p) for n in norms for p in n.parameters()}
     decay = _WEIGHT_DECAY[kind] if recipe.weight_decay is None else recipe.weight_decay
     groups: list[dict[str, Any]] = [
-        {"params": [p for p in module.parameters() if id(p) not in spared], "weight_decay": decay},
-        {"params": [p for p in module.parameters() if id(p) in spared], "weight_decay": 0.0},
+        {"params": [p for p in dense if id(p) not in spared], "weight_decay": decay},
+        {"params": [p for p in dense if id(p) in spared], "weight_decay": 0.0},
     ]
+    if sparse:  # Decay would touch all rows, and momentum more of them with each update.
+        plain = {"weight_decay": 0.0, "momentum": 0.0, "nesterov": False}
+        groups.append({"params": list(map(module.get_parameter, sparse)), **plain})
     if kind == "adamw":
         epsilon = _HALF_EPSILON if recipe.precision == "fp16" else 1e-8
         return torch.optim.AdamW(
@@ -40,6 +57,15 @@ def make_optimizer(
         return torch.optim.RMSprop(groups, recipe.lr, alpha, epsilon, momentum=recipe.momentum)
     nesterov = recipe.nesterov and recipe.momentum > 0
     return torch.optim.SGD(groups, recipe.lr, recipe.momentum, nesterov=nesterov)
+
+
+def _own_optimizer(function: OwnFunction, model: nn.Module) -> torch.optim.Optimizer:
+    with function.blamed():
+        optimizer = function.call(model)
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        kind = type(optimizer).__name__
+        raise TargetError(f"{function.name} returned a {kind}, not an optimizer")
+    return optimizer
 
 
 def learning_rate(recipe: TrainingSettings, epoch: int) -> float:
@@ -75,13 +101,37 @@ def scores_of(output: torch.Tensor) -> torch.Tensor:
     return (output[:, -1] if output.ndim == 3 else output).float()
 
 
-def loss_of(outputs: Tensors, labels: torch.Tensor, smoothing: float) -> torch.Tensor:
-    """Cross-entropy, of auxiliary heads too. An output that is no set of scores is pulled to 0."""
-    first = outputs[0]
-    if first.ndim not in (2, 3):
-        return first.float().square().mean()
-    loss = functional.cross_entropy(scores_of(first), labels, label_smoothing=smoothing)
-    for other in outputs[1:]:
-        if other.shape == first.shape and other.requires_grad:
-            loss = loss + loss_of((other,), labels, smoothing)
-    return loss
+def random_labels(classes: int, batch: int) -> torch.Tensor:
+    return torch.randint(max(classes, 1), (batch,))
+
+
+def loss_of(
+    outputs: Tensors, labels: torch.Tensor | None, smoothing: float, classes: int
+) -> torch.Tensor:
+    """Sum a loss for each output that has a gradient."""
+    losses = [
+        _output_loss(output, labels, smoothing, classes)
+        for output in outputs
+        if output.requires_grad and output.numel()
+    ]
+    if not losses:
+        raise TargetError("no trained weight affects an output of the model")
+    return sum(losses[1:], losses[0])
+
+
+def _output_loss(
+    output: torch.Tensor, labels: torch.Tensor | None, smoothing: float, classes: int
+) -> torch.Tensor:
+    if output.ndim == 0:
+        return output.float()
+    scores = output.ndim in (2, 3) and output.shape[-1] == classes > 1
+    if scores and labels is not None and len(output) == len(labels):
+        return functional.cross_entropy(scores_of(output), labels, label_smoothing=smoothing)
+    values = (torch.view_as_real(output) if output.is_complex() else output).float()
+    return functional.mse_loss(values, _random_target(values.shape, values.device))
+
+
+@lru_cache(maxsize=_KEPT_TARGETS)
+def _random_target(shape: torch.Size, place: torch.device) -> torch.Tensor:
+    """A constant would give no gradient to an output that is normalised, or starts at zero."""
+    return torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(place)

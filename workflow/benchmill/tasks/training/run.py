@@ -17,21 +17,21 @@ from benchmill.machine import ranks
 from benchmill.machine.device import Device
 from benchmill.models import store
 from benchmill.models.catalog import FAMILIES, is_fake_int8
-from benchmill.models.tensors import flatten
 from benchmill.results.samples import Findings
-from benchmill.results.status import Invalid, TargetError
+from benchmill.results.status import Invalid
 from benchmill.runtimes import torch_modes
 from benchmill.runtimes.registry import best_memory_format
 from benchmill.spec.jobs import MeasureJob
 from benchmill.tasks.running import Workload, model_work
-from benchmill.tasks.training import recipe
+from benchmill.tasks.training import recipe, trial
 from benchmill.tasks.training.feeds import Labelled, open_feed
+from benchmill.tasks.training.objective import Objective
+from benchmill.tasks.training.own import OwnFunction, naming_lines, unwrapped
+from benchmill.tasks.training.own_data import OwnFeed
 from benchmill.tasks.training.spec import TrainingSettings
 from benchmill.tasks.training.validation import Validation
 
 _CALIBRATION_BATCHES = 10
-# The usual estimate: the backward pass makes two matmuls for each one of the forward pass.
-_FLOPS_OVER_FORWARD = 3
 # A scaler that has halved this far has skipped update after update, and timed no optimizer.
 _MIN_LOSS_SCALE = 2**-10
 
@@ -41,15 +41,17 @@ def preload(job: MeasureJob) -> None:
     importlib.import_module("torch._dynamo")  # Any optimizer does, on its first use.
 
 
+@naming_lines()
 def prepare(job: MeasureJob) -> None:
     store.ensure(job.model)
+    trial.ensure(job)
 
 
 class Training(Workload):
     def __init__(self, job: MeasureJob, device: Device, threads: int) -> None:
         self._job, self._device = job, device
         settings = cast(TrainingSettings, job.target.settings)
-        self._facts = store.read_facts(job.model)
+        self._facts, self._step = store.read_facts(job.model), trial.read(job)
         if settings.memory_format == "auto":
             convnet = self._facts.channels_last
             best = best_memory_format("pytorch", settings.precision, job.device, convnet)
@@ -58,32 +60,36 @@ class Training(Workload):
         self.module = module = self._place(store.load_module(job.model, settings.batch_size))
         self.trains = settings.mode != "evaluate"
         self._feed = open_feed(job, settings, module, device, self.trains)
+        data = self._feed.function if isinstance(self._feed, OwnFeed) else None
+        self._objective = Objective(settings, self._facts.classes, device.place, data)
+        usual = FAMILIES[job.model.instance.spec.family].optimizer
+        self._optimizer = recipe.make_optimizer(module, settings, usual, self._step.sparse)
+        own = settings.functions.get("optimizer")
+        self._own_optimizer = OwnFunction("optimizer", own) if own else None
         self.validation = None
         if settings.epochs and settings.mode != "train":
             feed = open_feed(job, settings, module, device, False) if self.trains else self._feed
-            self.validation = Validation(module, feed, settings, device)
+            self.validation = Validation(module, feed, self._objective, settings, device)
         torch_modes.set_switches(settings.precision, threads, settings.deterministic)
         if self.trains and settings.data != "synthetic" and is_fake_int8(job.model.instance.spec):
             from benchmill.models.fake_int8 import calibrate  # torchvision is slow to import.
 
             calibrate(module, (x for x, _ in islice(self._feed.epoch(0), _CALIBRATION_BATCHES)))
 
-        usual = FAMILIES[job.model.instance.spec.family].optimizer
-        self._optimizer = recipe.make_optimizer(module, settings, usual)
         self._scaler = torch.amp.GradScaler(
             device.place.type, settings.loss_scale, enabled=settings.precision == "amp-fp16"
         )
         self._autocast = torch_modes.autocast(settings.precision, device)
-        self._shared = self._share(module.train()) if ranks.count() > 1 else None
-        forward = self._shared or module
-        self._forward = torch.compile(forward, dynamic=False) if settings.compile else forward
+        called = unwrapped(module) if data else module
+        self._shared = self._share(called.train()) if ranks.count() > 1 else None
+        forward, dynamic = self._shared or called, None if data else False
+        self._forward = torch.compile(forward, dynamic=dynamic) if settings.compile else forward
 
         self._parts = settings.accumulation if self.trains else 1
         self.samples_per_call = settings.batch_size * self._parts * ranks.count()
         # Workers deliver in bursts, so a window shorter than their queue can miss every wait.
         self.min_calls = math.ceil(2 * self._feed.queued / self._parts)
-        self._flops = self._facts.flops * (_FLOPS_OVER_FORWARD if self.trains else 1)
-        self.work = model_work("step_time", self.samples_per_call, self._flops)
+        self.work = model_work("step_time", self.samples_per_call, self._step.flops)
         self.call = self._update
         self.start_epoch(0, endless=settings.epochs is None)
         self._metrics: dict[str, float] = {}
@@ -95,9 +101,9 @@ class Training(Workload):
         settings = self._settings
         seed = np.random.SeedSequence([settings.seed, number, ranks.rank()]).generate_state(1)[0]
         store.seed_all(int(seed))
-        self.rate = recipe.learning_rate(settings, number)
-        for group in self._optimizer.param_groups:
-            group["lr"] = self.rate
+        for group in () if self._own_optimizer else self._optimizer.param_groups:
+            group["lr"] = recipe.learning_rate(settings, number)
+        self.rate = float(self._optimizer.param_groups[0].get("lr") or 0)
         self.module.train()
         self._batches: Iterator[Labelled] = self._feed.epoch(number, endless)
         self._losses: list[torch.Tensor] = []
@@ -138,13 +144,12 @@ class Training(Workload):
     def describe(self) -> Findings:
         findings = torch_modes.switches(self._settings.precision, self._device)
         findings.metrics |= {"parameters": self._facts.parameters, **self._metrics}
-        if flops := self._flops:
+        if flops := self._step.flops:
             findings.metrics["flops_per_sample"] = flops / 1e9
-            share = self._facts.min_flops / self._facts.flops
-            findings.metrics["min_flops_per_sample"] = share * flops / 1e9
+            findings.metrics["min_flops_per_sample"] = self._step.min_flops / 1e9
         findings.applied["memory_format"] = self._settings.memory_format
         findings.evidence["optimizer"] = type(self._optimizer).__name__
-        if self._settings.data != "synthetic" and self._job.data is None:
+        if self._settings.data == "fashion-mnist" and self._job.data is None:
             findings.flags.append("stand-in-data")
         return findings
 
@@ -175,6 +180,7 @@ class Training(Workload):
         for _ in range(self._feed.queued):
             next(self._batches)
 
+    @naming_lines()
     def _update(self) -> None:
         settings = self._settings
         self._optimizer.zero_grad()
@@ -190,19 +196,21 @@ class Training(Workload):
             with self._shared.no_sync() if self._shared and left else nullcontext():
                 ranks.advance()
                 with self._autocast:
-                    outputs = flatten(self._forward(*inputs))
-                    loss = recipe.loss_of(outputs, labels, settings.label_smoothing) / self._parts
+                    outputs = self._objective.outputs(self._forward, inputs)
+                    loss = (
+                        self._objective.loss(outputs, labels, self._step.own_losses) / self._parts
+                    )
                 ranks.advance()
                 self._scaler.scale(loss).backward()
             self._losses.append(loss.detach())
-        self._scaler.step(self._optimizer)
+        own = self._own_optimizer
+        with own.blamed("gave an optimizer that failed") if own else nullcontext():
+            self._scaler.step(self._optimizer)
         self._scaler.update()
         self._updates += 1
 
     def _place(self, module: torch.nn.Module) -> torch.nn.Module:
         settings = self._settings
-        if not any(parameter.requires_grad for parameter in module.parameters()):
-            raise TargetError(f"{settings.model} has no parameter to train")
         module = torch_modes.place_module(
             module, settings.precision, settings.memory_format, self._device
         )
@@ -213,12 +221,13 @@ class Training(Workload):
 
     def _share(self, module: torch.nn.Module) -> DistributedDataParallel:
         place = self._device.place
+        own_model = self._job.model.instance.spec.family in ("factory", "hf")
         ranks.advance()
         return DistributedDataParallel(
             module,
             device_ids=[place.index] if place.type == "cuda" else None,
-            # Only a user's model can have layers that our loss does not reach.
-            find_unused_parameters=self._job.model.instance.spec.family in ("factory", "hf"),
+            # Only a user's model or loss can leave layers out of the backward pass.
+            find_unused_parameters=own_model or self._settings.loss is not None,
         )
 
 

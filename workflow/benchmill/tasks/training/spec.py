@@ -11,7 +11,17 @@ from benchmill.spec.metrics import standard
 from benchmill.spec.model import ModelInstance, ModelSpec
 from benchmill.spec.settings import Effort
 from benchmill.spec.task import Artifacts, Builder, Contradiction, Display, Launch
-from benchmill.spec.values import Count, DeviceKind, Gpu, Index, NonNegative, Positive, Share
+from benchmill.spec.values import (
+    Count,
+    DeviceKind,
+    Function,
+    FunctionPath,
+    Gpu,
+    Index,
+    NonNegative,
+    Positive,
+    Share,
+)
 from benchmill.tasks.data_dir import check_class_folders
 from benchmill.tasks.model import MODEL_METRICS, ModelTask
 from benchmill.tasks.ranked import Ranked
@@ -27,14 +37,16 @@ class TrainingSettings(ModelTask, Ranked):
     launcher: Literal["torchrun", "ray"] = "torchrun"
     """What starts the ranks. One rank under `torchrun` needs no launcher, and gets none."""
 
-    data: Literal["synthetic", "fashion-mnist", "imagefolder"] = "synthetic"
-    """`synthetic` is random batches."""
+    data: Literal["synthetic", "fashion-mnist", "imagefolder"] | Function = "synthetic"
+    """`synthetic` is random batches. Or your `file.py:function`, which takes the batch size and
+    returns a DataLoader or a Dataset."""
     boundary: Literal["device", "input"] = "device"
     """Synthetic batches are already on the device, or their copy from the host is timed."""
     data_dir: Path | None = None
     """The folder of `imagefolder`, or of FashionMNIST's files if they are not Debian's."""
     workers: Index | None = None
-    """Loader processes for each rank. By default 4 for `imagefolder`, and none for FashionMNIST."""
+    """Loader processes for each rank. By default 4 for `imagefolder`, your DataLoader's own,
+    or else none."""
     prefetch: Count = 2
     """Batches that each worker keeps ready."""
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
@@ -53,8 +65,11 @@ class TrainingSettings(ModelTask, Ranked):
     checkpoints: bool = True
     """Save after each epoch, so that a killed run goes on from there."""
 
-    optimizer: Literal["sgd", "rmsprop", "adamw"] | None = None
-    """By default AdamW for BERT, GPT-2 and `hf` models, and SGD for the others."""
+    loss: Function | None = None
+    """Your `file.py:function`, which takes the outputs and the labels, and returns a scalar."""
+    optimizer: Literal["sgd", "rmsprop", "adamw"] | Function | None = None
+    """By default AdamW for BERT, GPT-2 and `hf` models, and SGD for the others. Or your
+    `file.py:function`, which takes the module and returns an optimizer."""
     fused_optimizer: bool = True
     """Make AdamW's update in one kernel."""
     lr: Positive = 1e-5
@@ -101,6 +116,11 @@ class TrainingSettings(ModelTask, Ranked):
     }
 
     @property
+    def functions(self) -> dict[str, FunctionPath]:
+        """The user's functions, by their keys."""
+        return {key: value for key, value in self if isinstance(value, FunctionPath)}
+
+    @property
     def accumulation(self) -> int:
         """Batches in each update."""
         at_once = self.world * self.batch_size
@@ -123,15 +143,22 @@ class TrainingSettings(ModelTask, Ranked):
         data = values.get("data", "synthetic")
         optimizer = values.get("optimizer") or FAMILIES[model.family].optimizer
         launched = values.get("ranks", 1) != 1 or values.get("launcher") == "ray"
+        own_data, own_optimizer = (isinstance(x, FunctionPath) for x in (data, optimizer))
+        if own_data:
+            values.setdefault("mode", "train")
         applies_if = {
             ("data_dir", "workers", "prefetch"): data != "synthetic",
+            ("data_dir",): not own_data,
+            ("prefetch",): not own_data or values.get("workers"),
             ("boundary",): data == "synthetic",
             ("pin_memory",): data != "synthetic" or values.get("boundary") == "input",
             ("interpolation", "augmentation"): data == "imagefolder",
             ("mode", "epoch_steps", "epoch_batches", "checkpoints"): values.get("epochs"),
-            ("lr_schedule", "warmup_epochs"): values.get("epochs"),
+            ("lr_schedule", "warmup_epochs"): values.get("epochs") and not own_optimizer,
+            ("lr", "end_lr", "weight_decay", "bn_weight_decay"): not own_optimizer,
+            ("label_smoothing",): not values.get("loss"),
             ("end_lr",): values.get("epochs") and values.get("lr_schedule") == "cosine",
-            ("momentum",): optimizer != "adamw",
+            ("momentum",): optimizer in ("sgd", "rmsprop"),
             ("fused_optimizer",): optimizer == "adamw",
             ("nesterov",): optimizer == "sgd",
             ("rmsprop_alpha", "rmsprop_eps"): optimizer == "rmsprop",
@@ -156,6 +183,10 @@ class TrainingSettings(ModelTask, Ranked):
             check_class_folders(folder, self.instance(model, False).spec)
         if self.mixup and model.family == "transformer":
             raise Contradiction("mixup", f"mixup cannot blend the tokens of {model.name}")
+        if self.mixup and "data" in self.functions:
+            raise Contradiction("mixup", "with your own `data`, blend the batches in its loader")
+        if self.epochs and self.mode != "train" and "data" in self.functions:
+            raise Contradiction("mode", "your own `data` has none for validation; set mode: train")
         if self.epoch_steps and self.epoch_batches:
             raise Contradiction("epoch_batches", "give either epoch_steps or epoch_batches")
 
@@ -180,7 +211,8 @@ class TrainingSettings(ModelTask, Ranked):
             values["optimizer_batch_size"] = min(self.accumulation, 2) * at_once
         if self.epochs:
             values |= {"epochs": 1, "epoch_steps": 2, "epoch_batches": None}
-        if self.data != "synthetic" and self.workers != 0:
+        keeps_own = "data" in self.functions and self.workers is None
+        if self.data != "synthetic" and self.workers != 0 and not keeps_own:
             values["workers"] = 1
         return values
 
@@ -214,10 +246,12 @@ class TrainingSettings(ModelTask, Ranked):
         return [*(["ray"] if self.launch.on_ray else []), *images]
 
     def instance(self, model: ModelSpec, smoke: bool) -> ModelInstance:
-        return super().instance(model, smoke).model_copy(update={"for_training": True})
+        files = tuple(dict.fromkeys(path.file for path in self.functions.values()))
+        update = {"for_training": True, "function_files": files}
+        return super().instance(model, smoke).model_copy(update=update)
 
     def artifacts(self, builder: Builder, smoke: bool, skipped: bool) -> Artifacts:
-        if self.data == "synthetic" or self.data_dir:
+        if self.data != "fashion-mnist" or self.data_dir:
             return Artifacts(data=self.data_dir)
         # A smoke run must work on any machine, so there noise stands in, and its rows say so.
         return Artifacts(data=None if smoke and not _FASHION_MNIST.is_dir() else _FASHION_MNIST)

@@ -15,15 +15,22 @@ from benchmill.models.tensors import flatten
 from benchmill.results.status import Invalid
 from benchmill.runtimes import torch_modes
 from benchmill.tasks.training.feeds import Feed, Labelled
+from benchmill.tasks.training.objective import Objective
 from benchmill.tasks.training.recipe import scores_of
 from benchmill.tasks.training.spec import TrainingSettings
 
 
 class Validation:
     def __init__(
-        self, module: torch.nn.Module, feed: Feed, settings: TrainingSettings, device: Device
+        self,
+        module: torch.nn.Module,
+        feed: Feed,
+        objective: Objective,
+        settings: TrainingSettings,
+        device: Device,
     ) -> None:
         self._module, self._feed, self._settings, self._device = module, feed, settings, device
+        self._objective = objective
         timed_and_compiled = settings.compile and settings.mode == "evaluate"
         self._forward = torch.compile(module, dynamic=False) if timed_and_compiled else module
         self._autocast = torch_modes.autocast(settings.precision, device)
@@ -49,13 +56,22 @@ class Validation:
             return
         inputs, labels = batch
         with self._autocast:
-            scores = scores_of(flatten(self._forward(*inputs))[0])
-        if scores.ndim == 2:
-            loss = functional.cross_entropy(scores, labels, reduction="sum")
-            hits = scores.topk(min(5, scores.shape[1])).indices == labels[:, None]
-            self._sums += torch.stack([loss, hits[:, 0].sum(), hits.sum()])
+            outputs = self._forward(*inputs)
+            own = self._objective.loss(outputs, labels) if self._objective.function else None
+        tensors = flatten(outputs)
+        scores = scores_of(tensors[0])
+        if own is not None:
+            loss = own.float()
+        elif scores.ndim == 2:
+            loss = functional.cross_entropy(scores, labels)
+        elif scores.ndim == 0:
+            loss = torch.stack([x.float() for x in tensors if x.ndim == 0]).sum()
         else:
-            self._sums[0] += scores.square().mean() * len(labels)
+            loss = scores.square().mean()
+        self._sums[0] += loss * len(labels)
+        if scores.ndim == 2:
+            hits = scores.topk(min(5, scores.shape[1])).indices == labels[:, None]
+            self._sums[1:] += torch.stack([hits[:, 0].sum(), hits.sum()])
         self._images += len(labels)
 
     def metrics(self) -> dict[str, float]:
