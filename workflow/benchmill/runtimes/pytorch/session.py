@@ -83,13 +83,14 @@ class TorchSession:
         # Compiled code and a replay skip the dispatcher, and torchao's tensors refuse the mode.
         self._in_inference_mode = self._eager is not None and not settings.cuda_graph
         if self._in_inference_mode:
-            self.run, self.mode = self._first_run, torch.inference_mode
+            self._eager_call: Callable[[], Any] = self._first_run
+            self.run, self.mode = lambda: self._eager_call(), torch.inference_mode
 
     def _first_run(self) -> Any:
         """Find out whether the model runs in inference mode. It may take gradients, for one."""
-        self.run = self._run_in_inference_mode
+        self._eager_call = self._run_in_inference_mode
         try:
-            return self.run()
+            return self._eager_call()
         except torch.OutOfMemoryError:
             raise
         except RuntimeError:  # Any other fault is raised again below.
@@ -97,8 +98,8 @@ class TorchSession:
                 self._forward = self._eager = self._load()
                 self._start(self._request)
         self._in_inference_mode = False
-        self.run = torch.inference_mode(False)(torch.no_grad()(self._uncaptured))
-        return self.run()
+        self._eager_call = torch.inference_mode(False)(torch.no_grad()(self._uncaptured))
+        return self._eager_call()
 
     def _run_in_inference_mode(self) -> Any:
         """Entering the mode costs more than it saves in a call, so a timed loop holds `mode`."""
