@@ -238,7 +238,7 @@ def target_line(
     about = _joined(_settings_text(varied), rows[0].node if with_node else "")
     room = max(_LINE_LENGTH - cell_len(f"{status}: {about} : {result}"), _SHORTEST_NAME)
     name = rows[0].target
-    if timed and cell_len(name) > room:  # Its end tells it from its neighbours.
+    if cell_len(name) > room:  # Its end tells it from its neighbours.
         while cell_len(ELLIPSIS + name) > room:
             name = name.partition("-")[2] if "-" in name else name[1:]
         name = ELLIPSIS + name
