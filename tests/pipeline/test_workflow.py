@@ -130,7 +130,8 @@ def test_a_killed_run_leaves_no_process_and_no_lock(tmp_path):
     write_config(tmp_path, {"b": benchmark | {"runtime": "tensorrt"}})
     assert benchmill("run", config, "--rerun-incomplete", cwd=tmp_path).returncode == 0
     again = benchmill("run", config, "--set", "fresh=true", cwd=tmp_path)
-    assert again.returncode == 0 and "[1/1] skipped: b-nets_hangs" in again.stdout
+    assert again.returncode == 0
+    assert re.search(r"\[1/1\] skipped: \S*tensorrt-fp32-online-b1-", again.stdout)
 
 
 def test_a_dry_run_shows_engines_on_any_machine_and_writes_nothing(tmp_path):
