@@ -68,7 +68,9 @@ def _lines() -> Iterator[tuple[str, str, int, list[str]]]:
 def _inputs(folder: Path, scale: int) -> Path:
     folder.mkdir()
     for night in range(6):
-        write_run(folder / f"night{night}", Inventor(night).inference(144 * scale))
+        when = {"measured_at": f"2026-03-0{night + 1}T09:00:00Z"}
+        rows = Inventor(night).inference(144 * scale)
+        write_run(folder / f"night{night}", (row.model_copy(update=when) for row in rows))
     write_run(folder / "nodes", Inventor().fleet(6 * scale))
     inference = {"task": "inference", "runtime": "onnxruntime"}
     batches = {"scenario": "offline", "batch_size": list(range(1, 40 * scale + 1))}
