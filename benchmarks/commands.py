@@ -87,7 +87,7 @@ def _inputs(folder: Path, scale: int) -> Path:
         "function": "value",
         "criteria": "lambda x: x < 0",
         "categories": "c",
-        "metrics": ".*/.*",
+        "metrics": "matmul/.*",
     }
     files = {
         "matrix": {"benchmarks": {"b": matrix}},
