@@ -23,7 +23,7 @@ endif
 # TensorRT downloads about 4 GB from NVIDIA, so it is added only where there is such a GPU.
 TENSORRT ?= $(if $(DRIVER),yes,no)
 
-EXTRAS := dev,openvino,ray
+EXTRAS := dev,lora,openvino,ray
 # onnxruntime-genai needs a newer ONNX Runtime than the CUDA 12 set has.
 ifeq ($(CUDA_MAJOR),13)
 EXTRAS := $(EXTRAS),genai

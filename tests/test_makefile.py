@@ -66,7 +66,7 @@ def test_the_set_fits_the_driver(make, variables, machine, cuda, tensorrt):
     run, calls = make(*variables, **machine)
     assert run.returncode == 0, run.stderr
     install = f"install --constraint envs/constraints-cu{cuda}.txt"
-    extras = "dev,openvino,ray" + ",genai" * (int(cuda) == 13)
+    extras = "dev,lora,openvino,ray" + ",genai" * (int(cuda) == 13)
     wanted = [f"--editable .[{extras}]", *[f"tensorrt-cu{cuda}"] * tensorrt]
     assert calls == [f"{install} {packages}" for packages in wanted]
     assert make(*variables, **machine)[1] == []
