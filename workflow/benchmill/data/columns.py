@@ -19,7 +19,7 @@ _LAYOUTS: dict[tuple[str, ...], str | None] = {
     ("sentence",): None,  # SST-2; the hub's CoLA
     ("prompt",): None,
 }
-_KNOWN = {"text", "text_pair", "label", *(name for texts in _LAYOUTS for name in texts)}
+KNOWN = {"text", "text_pair", "label", *(name for texts in _LAYOUTS for name in texts)}
 
 
 def plain(name: str) -> str:
@@ -31,7 +31,7 @@ def likeness_to_header(names: Sequence[str], given: Columns) -> int:
     """Count the names that mean something here. It is 0 unless one of them names the text."""
     has_text = plain(given.text) in names if given.text else "text" in names or _layouts(names)
     named = {plain(name) for name in (given.text, given.pair, given.label) if name}
-    return len((_KNOWN | named).intersection(names)) if has_text else 0
+    return len((KNOWN | named).intersection(names)) if has_text else 0
 
 
 def choose(where: str, names: Sequence[str], given: Columns) -> list[int | None]:

@@ -1,9 +1,10 @@
-"""Read the text, the second text and the label of each row of a CSV, JSON Lines or Parquet file."""
+"""Read the rows of a CSV, JSON Lines or Parquet file: whole, or as their texts and labels."""
 
 import csv
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,56 +36,98 @@ class TextTable(NamedTuple):
     """What the labels 0, 1 and so on stand for, where the file says."""
 
 
+class Records(NamedTuple):
+    names: Sequence[str]
+    """The plain names of all the file's columns."""
+    rows: Sequence[tuple[int, dict[str, Any]]]
+    """Each row's line, and its values by their plain names. In Parquet or a JSON array, the row."""
+
+
 def read_table(path: Path, columns: Columns) -> TextTable:
+    with _reading(path):
+        return READERS[path.suffix.lower()](path, columns)
+
+
+def read_records(path: Path, columns: Columns, wanted: Collection[str]) -> Records:
+    """Return the rows with at least their `wanted` columns. A `.json` file may hold one array."""
+    with _reading(path):
+        reader = READERS.get(path.suffix.lower())
+        if reader is _parquet:
+            return _parquet_records(path, lambda names: [x for x in names if x in wanted])[0]
+        if reader is not _delimited:
+            return _json_records(path)
+        _, header, rows = _delimited_rows(path, columns)
+        if twice := [name for name in header if name in wanted and header.count(name) > 1]:
+            raise TargetError(f"{path}: there are two columns named `{twice[0]}`")
+        named = [(n, dict(zip(header, x, strict=False))) for n, x in _limited(path, rows)]
+        _refuse_total(path, *((n, list(x.values())[:2]) for n, x in named[-1:]))
+        return Records(header, named)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     if path.stat().st_size > MAX_BYTES:
         raise _too_large(path)
     try:
-        return READERS[path.suffix.lower()](path, columns)
+        yield
     except OSError as error:
         raise TargetError(f"{path} cannot be read: {error.strerror or error}") from None
 
 
 def _delimited(path: Path, columns: Columns) -> TextTable:
-    return TextTable(_limited(path, _delimited_samples(path, columns)))
+    where, header, rows = _delimited_rows(path, columns)
+    places = choose(where, header, columns)
+    kept = _limited(path, rows)
+    samples = [_sample(line, cells, places) for line, cells in kept]
+    _refuse_total(path, *((n, [cells[0], samples[-1].text]) for n, cells in kept[-1:]))
+    return TextTable(samples)
 
 
-def _delimited_samples(path: Path, columns: Columns) -> Iterator[Sample]:
+def _delimited_rows(
+    path: Path, columns: Columns
+) -> tuple[str, list[str], Iterator[tuple[int, list[str]]]]:
+    """Return where the header is, its plain names, and each row's line and cells."""
     lines = _lines(path)
     skipped, delimiter, header = _find_header(path, lines, columns)
-    places = choose(f"{path}:{max(skipped, 1)}", header, columns)
-    tabs = delimiter == "\t" if len(header) > 1 else path.suffix.lower() == ".tsv"
-    quoted = not tabs or _has_quoting(path, "\n".join(lines[skipped:]), len(header))
-    csv.field_size_limit(MAX_BYTES)
-    reader = csv.reader(
-        (f"{line}\n" for line in lines[skipped:]),
-        # With one column nothing is a delimiter, so a comma in a text needs no quotes.
-        delimiter=delimiter if len(header) > 1 else "\0",
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        skipinitialspace=True,
-        strict=True,
-    )
-    line, width = skipped + 1, max(index for index, name in enumerate(header) if name) + 1
-    total = None
-    try:
-        for cells in reader:
-            if any(map(str.strip, cells[width:])):
-                raise TargetError(
-                    f"{path}:{line}: this row has more cells than the header; put a text that "
-                    f"holds {delimiter!r} in double quotes"
-                )
-            repeats_header = len(cells) == len(header) and all(map(_is_named, cells, header))
-            if any(map(str.strip, cells)) and not repeats_header:
-                yield (sample := _sample(line, cells, places))
-                total = line if any(map(_TOTAL.fullmatch, (cells[0], sample.text))) else None
-            line = skipped + 1 + reader.line_num
-    except csv.Error as error:
+
+    def rows() -> Iterator[tuple[int, list[str]]]:
+        tabs = delimiter == "\t" if len(header) > 1 else path.suffix.lower() == ".tsv"
+        quoted = not tabs or _has_quoting(path, "\n".join(lines[skipped:]), len(header))
+        csv.field_size_limit(MAX_BYTES)
+        reader = csv.reader(
+            (f"{line}\n" for line in lines[skipped:]),
+            # With one column nothing is a delimiter, so a comma in a text needs no quotes.
+            delimiter=delimiter if len(header) > 1 else "\0",
+            quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+            skipinitialspace=True,
+            strict=True,
+        )
+        line = skipped + 1
+        width = max((index for index, name in enumerate(header) if name), default=0) + 1
+        try:
+            for cells in reader:
+                if any(map(str.strip, cells[width:])):
+                    raise TargetError(
+                        f"{path}:{line}: this row has more cells than the header; put a text that "
+                        f"holds {delimiter!r} in double quotes"
+                    )
+                repeats_header = len(cells) == len(header) and all(map(_is_named, cells, header))
+                if any(map(str.strip, cells)) and not repeats_header:
+                    yield line, cells
+                line = skipped + 1 + reader.line_num
+        except csv.Error as error:
+            raise TargetError(
+                f"{path}:{line}: this is not valid CSV ({error}); put a text that holds a double "
+                'quote in double quotes, and write that quote as ""'
+            ) from None
+
+    return f"{path}:{max(skipped, 1)}", header, rows()
+
+
+def _refuse_total(path: Path, last: tuple[int, Sequence[str]] = (0, ())) -> None:
+    if any(map(_TOTAL.fullmatch, last[1])):
         raise TargetError(
-            f"{path}:{line}: this is not valid CSV ({error}); put a text that holds a double "
-            'quote in double quotes, and write that quote as ""'
-        ) from None
-    if total:
-        raise TargetError(
-            f"{path}:{total}: the last row looks like a total; remove it, or move it up if it is "
+            f"{path}:{last[0]}: the last row looks like a total; remove it, or move it up if it is "
             "a sample"
         )
 
@@ -135,22 +178,42 @@ def _has_quoting(path: Path, text: str, width: int) -> bool:
 
 
 def _json_lines(path: Path, columns: Columns) -> TextTable:
-    filled = ((number, line) for number, line in enumerate(_lines(path), 1) if line.strip())
-    records = [(n, _record(f"{path}:{n}", line)) for n, line in _limited(path, filled)]
-    names = list(dict.fromkeys(name for _, record in records for name in record))
-    places = choose(str(path), names, columns) if records else []
-    keys = [None if place is None else names[place] for place in places]
+    names, records = _json_records(path)
+    keys = _chosen(path, names, columns) if records else []
     return TextTable([_typed_sample(path, number, record, keys) for number, record in records])
 
 
-def _record(where: str, line: str) -> dict[str, Any]:
+def _chosen(path: Path, names: Sequence[str], columns: Columns) -> list[str | None]:
+    return [None if place is None else names[place] for place in choose(str(path), names, columns)]
+
+
+def _json_records(path: Path) -> Records:
+    lines = _lines(path)
+    filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    if path.suffix.lower() == ".json" and (text := "\n".join(lines)).lstrip().startswith("["):
+        try:
+            items = _limited(path, enumerate(json.loads(text), 1))
+        except (ValueError, RecursionError) as error:
+            raise TargetError(f"{path} is not valid JSON: {error}") from None
+        records = [(n, _named(f"{path}:{n}", item, "item")) for n, item in items]
+    else:
+        records = [(n, json_record(f"{path}:{n}", line)) for n, line in _limited(path, filled)]
+    return Records(list(dict.fromkeys(name for _, record in records for name in record)), records)
+
+
+def json_record(where: str, line: str) -> dict[str, Any]:
+    """Return the values of one line of JSON Lines, by their plain names."""
     try:
         record = json.loads(line)
     except (ValueError, RecursionError):
         record = None
+    return _named(where, record, "line")
+
+
+def _named(where: str, record: Any, what: str) -> dict[str, Any]:
     if not isinstance(record, dict):
         raise TargetError(
-            f'{where}: each line must be one JSON object, such as {{"text": "Fine."}}'
+            f'{where}: each {what} must be one JSON object, such as {{"text": "Fine."}}'
         )
     if len(named := {plain(key): value for key, value in record.items()}) < len(record):
         raise TargetError(f"{where}: two of its keys differ only in case, spaces or hyphens")
@@ -158,28 +221,41 @@ def _record(where: str, line: str) -> dict[str, Any]:
 
 
 def _parquet(path: Path, columns: Columns) -> TextTable:
+    (names, records), schema = _parquet_records(
+        path, lambda names: [*filter(None, _chosen(path, names, columns))]
+    )
+    keys = _chosen(path, names, columns)
+    label = schema.names[names.index(keys[2])] if keys[2] else None
+    samples = [_typed_sample(path, number, record, keys) for number, record in records]
+    return TextTable(samples, _class_label_names(schema.metadata or {}, label))
+
+
+def _parquet_records(
+    path: Path, select: Callable[[Sequence[str]], Sequence[str]]
+) -> tuple[Records, Any]:
+    """Read the columns that `select` picks of the plain names. Also return the file's schema."""
     import pyarrow  # It is slow to import.
     from pyarrow.parquet import ParquetFile
 
-    samples: list[Sample] = []
+    rows: list[dict[str, Any]] = []
     try:
         with ParquetFile(path, pre_buffer=False) as file:
             if file.metadata.num_rows > MAX_ROWS:
                 raise _too_long(path)
             schema, size = file.schema_arrow, 0
-            places = choose(str(path), list(map(plain, schema.names)), columns)
-            keys = [None if place is None else schema.names[place] for place in places]
+            names = list(map(plain, schema.names))
+            keys = {schema.names[names.index(name)]: name for name in select(names)}
             # Small batches, since a compressed file may hold many times its size.
-            for batch in file.iter_batches(16, columns=[*filter(None, keys)], use_threads=False):
+            for batch in file.iter_batches(16, columns=list(keys), use_threads=False):
                 for record in batch.to_pylist():
-                    samples.append(sample := _typed_sample(path, len(samples) + 1, record, keys))
-                    size += sum(map(len, sample[1:]))
+                    rows.append({keys[key]: value for key, value in record.items()})
+                    size += sum(len(str(value)) for value in record.values())
                 if size > MAX_BYTES:
                     raise _too_large(path)
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         cause = str(error).partition("\n")[0]
         raise TargetError(f"{path} is not a readable Parquet file: {cause}") from None
-    return TextTable(samples, _class_label_names(schema.metadata or {}, keys[2]))
+    return Records(names, list(enumerate(rows, 1))), schema
 
 
 def _class_label_names(metadata: dict[bytes, bytes], column: str | None) -> list[str]:
