@@ -69,7 +69,7 @@ training:
    lr: 1.0e-05, momentum: 0.9, nesterov: true, weight_decay: null, bn_weight_decay: false,
    rmsprop_alpha: 0.9, rmsprop_eps: 0.001, lr_schedule: constant, warmup_epochs: 0,
    end_lr: 0.0, label_smoothing: 0.0, mixup: 0.0, loss_scale: 65536.0, optimizer_batch_size: null,
-   fused_optimizer: false}
+   fused_optimizer: false, activation_checkpointing: false, sharding: ddp}
 unsupported:
   {}
 vector:

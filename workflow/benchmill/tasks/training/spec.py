@@ -4,10 +4,11 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from benchmill.data.listing import folder_of_classes
+from benchmill.data.texts import holds_text
 from benchmill.models.catalog import FAMILIES
 from benchmill.runtimes.registry import lacks_precision
 from benchmill.spec.calls import CallSize
-from benchmill.spec.metrics import standard
+from benchmill.spec.metrics import METRICS, Metric, standard
 from benchmill.spec.model import ModelInstance, ModelSpec
 from benchmill.spec.settings import Effort
 from benchmill.spec.task import Artifacts, Builder, Contradiction, Display, Launch
@@ -18,6 +19,7 @@ from benchmill.spec.values import (
     FunctionPath,
     Gpu,
     Index,
+    Name,
     NonNegative,
     Positive,
     Share,
@@ -27,12 +29,35 @@ from benchmill.tasks.model import MODEL_METRICS, ModelTask
 from benchmill.tasks.ranked import Ranked
 
 _FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+_OWN_METRICS = {
+    "token_throughput": Metric("tokens/s", "higher"),
+    **dict.fromkeys(
+        ("forward_time", "backward_time", "communication_time", "optimizer_time"),
+        METRICS["step_time"],
+    ),
+    "gradient_error": Metric(combine="max"),
+    "mfu": Metric(),
+}
+_COLUMN_KEYS = ("text_column", "pair_column", "label_column")
 
 
 class TrainingSettings(ModelTask, Ranked):
     task: Literal["training"] = "training"
-    precision: Literal["fp32", "tf32", "fp16", "bf16", "amp-fp16", "amp-bf16"] = "fp32"
-    """`fp32` has TF32 off. `fp16` and `bf16` cast the weights; `amp-*` is autocast."""
+    precision: Literal["fp32", "tf32", "fp16", "bf16", "amp-fp16", "amp-bf16", "fp8"] = "fp32"
+    """`fp32` has TF32 off. `fp16` and `bf16` cast the weights; `amp-*` is autocast. `fp8` is
+    `amp-bf16` with the blocks' linear layers in fp8, through torchao. It gains with `compile`."""
+    fp8_format: Literal["hybrid", "e4m3"] = "hybrid"
+    """`hybrid` has gradients in e5m2 and the rest in e4m3. Each tensor has one scale."""
+    lora_rank: Count | None = None
+    """Freeze the model, and train LoRA adapters of this rank on the blocks' linear layers, through
+    peft. A classifier's head is trained too."""
+    activation_checkpointing: bool = False
+    """Keep only each block's input, and run the block again in the backward pass."""
+    sharding: Literal["ddp", "fsdp"] = "ddp"
+    """With several ranks: each holds the whole model, or a share of its weights, gradients and
+    optimizer state, through FSDP2."""
+    max_gradient_error: Positive | None = None
+    """The `gradient_error` above which the target is `invalid`. By default, its precision's."""
 
     launcher: Literal["torchrun", "ray"] = "torchrun"
     """What starts the ranks. One rank under `torchrun` needs no launcher, and gets none."""
@@ -44,6 +69,19 @@ class TrainingSettings(ModelTask, Ranked):
     """Synthetic batches are already on the device, or their copy from the host is timed."""
     data_dir: Path | None = None
     """The folder of `imagefolder`, or of FashionMNIST's files if they are not Debian's."""
+    data_file: Path | None = None
+    """In place of `data`: texts or chats for a language model, labelled texts for a classifier,
+    or an `.npz` of arrays by input name, with `label`. Texts are cut at `seq_len`, and padded to
+    the longest of their batch."""
+    text_column: Name | None = None
+    """The column of `data_file` that holds the text, if it has no usual name."""
+    pair_column: Name | None = None
+    """The column of a classifier's second text."""
+    label_column: Name | None = None
+    """The column of a classifier's label."""
+    group_by_length: bool = False
+    """Sort each update's texts by length before it is split into batches and ranks, so that they
+    need less padding. The update keeps its samples, and so its gradient."""
     workers: Index | None = None
     """Loader processes for each rank. By default 4 for `imagefolder`, your DataLoader's own,
     or else none."""
@@ -103,13 +141,14 @@ class TrainingSettings(ModelTask, Ranked):
 
     metrics = standard(
         *MODEL_METRICS, "step_time", "data_time", "compute_time", "run_time", "top5", "loss",
-        "val_loss", "learning_rate",
-    )  # fmt: skip
+        "val_loss", "learning_rate", "fp8_share",
+    ) | _OWN_METRICS  # fmt: skip
     display = Display(section="training")
     deployment_keys = (
         "precision", "batch_size", "threads", "memory_format", "compile", "deterministic",
         "tf32_optional", "pin_memory", "ranks", "nodes", "gpu_affinity", "launcher", "workers",
-        "prefetch", "loss_scale", "pattern",
+        "prefetch", "loss_scale", "pattern", "activation_checkpointing", "sharding",
+        "group_by_length", "fp8_format", "max_gradient_error",
     )  # fmt: skip
     unused_errors: ClassVar[dict[str, str]] = {
         "data_dir": "set `data` to imagefolder or fashion-mnist"
@@ -146,6 +185,9 @@ class TrainingSettings(ModelTask, Ranked):
         own_data, own_optimizer = (isinstance(x, FunctionPath) for x in (data, optimizer))
         if own_data:
             values.setdefault("mode", "train")
+        texts = holds_text(Path(values.get("data_file") or ""))
+        trains = values.get("mode") != "evaluate"
+        several = values.get("ranks", 1) != 1 or values.get("nodes", 1) != 1
         applies_if = {
             ("data_dir", "workers", "prefetch"): data != "synthetic",
             ("data_dir",): not own_data,
@@ -164,6 +206,10 @@ class TrainingSettings(ModelTask, Ranked):
             ("rmsprop_alpha", "rmsprop_eps"): optimizer == "rmsprop",
             ("loss_scale",): values.get("precision") == "amp-fp16",
             ("gpu_affinity",): launched,
+            ("fp8_format",): values.get("precision") == "fp8",
+            ("sharding",): several and trains,
+            ("lora_rank", "activation_checkpointing", "max_gradient_error"): trains,
+            (*_COLUMN_KEYS, "group_by_length"): texts,
         }
         for keys, applies in applies_if.items():
             for key in () if applies else keys:
@@ -173,6 +219,12 @@ class TrainingSettings(ModelTask, Ranked):
     def check(self, model: ModelSpec | None) -> None:
         assert model
         super().check(model)
+        for key in ("lora_rank", "activation_checkpointing", "data_file", "max_gradient_error"):
+            if getattr(self, key):
+                raise Contradiction(key, f"training does not support `{key}` yet")
+        for key, value in (("sharding", "fsdp"), ("precision", "fp8")):
+            if getattr(self, key) == value:
+                raise Contradiction(key, f"training does not support {value} yet")
         if problem := self.problem():
             raise Contradiction("optimizer_batch_size", problem)
         if self.data == "imagefolder" and self.data_dir is None:
