@@ -12,7 +12,7 @@ from benchmill.models.reference import BATCHES
 from benchmill.results.status import TargetError
 from benchmill.tasks.inference.run import Inference
 
-_CHECKED = ("output_error", "top1", "agreement")
+_CHECKED = ("output_error", "top1", "agreement", "cosine", "neighbor_recall")
 # The seconds and the fewest calls, to warm up and then to time.
 _WARM_UP, _TIMED = (0.3, 2), (1.0, 5)
 

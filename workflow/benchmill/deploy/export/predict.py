@@ -123,6 +123,10 @@ def encode(
 
 def _tokenized(texts: Sequence[Any], length: int | None, how: dict[str, Any]) -> Arrays:
     most = min(length or how["max_length"], how["max_length"])
+    if how["pairs"] and any(isinstance(text, str) for text in texts):
+        raise ValueError("this model is a cross-encoder, and takes pairs of texts")
+    prompt = how["prompt"]
+    texts = [prompt + x if isinstance(x, str) else (prompt + x[0], *x[1:]) for x in texts]
     with _TOKENIZING:
         tokenizer = _tokenizer()
         tokenizer.enable_truncation(most, direction=how["truncation_side"])

@@ -85,8 +85,9 @@ class InferenceSettings(ModelTask):
     """The bound on p99 latency in ms, for `server`."""
 
     metrics = standard(
-        *_LATENCIES, *MODEL_METRICS, "output_error", "int8_share", "fp8_share", "agreement"
-    )
+        *_LATENCIES, *MODEL_METRICS, "output_error", "int8_share", "fp8_share", "agreement",
+        "cosine", "neighbor_recall",
+    )  # fmt: skip
     display = Display(section="inference")
     deployment_keys = (
         "runtime", "precision", "scenario", "batch_size", "threads", *_RUNTIME_KEYS, "cuda_graph",
