@@ -1,6 +1,7 @@
 """Built-in texts and photographs, as the inputs of a trained model that is given no data."""
 
 from collections.abc import Sequence
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import torch
@@ -75,11 +76,13 @@ class BuiltInData(RealData):
         fields, start = self._known.text, len(self._crops)
         sizes = [_CROPS[purpose] // parts] * parts
         if fields:
-            texts, sizes = english.texts(purpose, "token_type_ids" in fields.values()), []
+            pairs, typed = self._known.pairs, "token_type_ids" in fields.values()
+            texts, sizes = english.texts(purpose, typed if pairs is None else pairs), []
             shape = self._facts.input_shapes[self._facts.input_names.index(next(iter(fields)))]
             for part in (texts[number::parts] for number in range(parts)):
                 # A word has at least one token, so these fill the input.
-                self._texts += [*english.passages(part, FULL_LENGTH, shape[1]), *part]
+                some: list[Text] = [*english.passages(part, FULL_LENGTH, shape[1]), *part]
+                self._texts += _as_pairs(some) if pairs else some
                 sizes.append(FULL_LENGTH + len(part))
         self._crops += photographs.crops(purpose, sum(sizes))
         rows = iter(range(start, len(self._crops)))
@@ -95,6 +98,12 @@ class BuiltInData(RealData):
                 tokens.save(folder / _TOKENS_FILE)
             self._tokens = read_tokens(folder, _TOKENS_FILE)
         return self._tokens
+
+
+def _as_pairs(texts: Sequence[Text]) -> list[Text]:
+    """Give each single text the query of a pair. Most that a reranker scores are no match."""
+    queries = cycle([text[0] for text in texts if isinstance(text, tuple)])
+    return [text if isinstance(text, tuple) else (next(queries), text) for text in texts]
 
 
 def samples_of(job: MeasureJob) -> Samples | None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmill.models.hf_config import read_json
+from benchmill.models.hf_sentence import MODULES_FILE
 from benchmill.results.status import TargetError
 from benchmill.spec.model import ModelInstance, ModelSpec
 
@@ -96,7 +97,10 @@ def config_on_disk(spec: ModelSpec) -> dict[str, Any]:
     """Return a Hugging Face model's config from its folder or the hub's cache, or else nothing."""
     with suppress(OSError, ValueError, TargetError):  # Loading the model will say what is wrong.
         if folder := folder_on_disk(spec):
-            return read_json(folder / "config.json")
+            config = read_json(folder / "config.json")
+            # An embedder made from a decoder still names the head that it no longer has.
+            embeds = is_causal(config) and (folder / MODULES_FILE).is_file()
+            return config | {"architectures": []} if embeds else config
     return {}
 
 

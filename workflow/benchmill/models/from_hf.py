@@ -6,12 +6,15 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoModel, PreTrainedModel
+from transformers import AutoModel, AutoModelForTextEncoding, PreTrainedModel
 
 from benchmill.models.catalog import SEQ_LEN
 from benchmill.models.hf_config import USE_A_FACTORY, config_problem
 from benchmill.models.hf_images import Recipe, require_recipe
+from benchmill.models.hf_pooling import SentenceHead
+from benchmill.models.hf_sentence import later_modules, sentence_settings, unsupported
 from benchmill.models.hf_weights import load_config, load_pretrained, require_unused
+from benchmill.models.hub import folder_of
 from benchmill.models.inputs import Named
 from benchmill.models.repair import repair
 from benchmill.models.tensors import Tensors
@@ -21,6 +24,7 @@ from benchmill.models.tokens import (
     length_limit,
     load_tokenizer,
     padding_id,
+    prompt_length,
 )
 from benchmill.models.weights import load_weights
 from benchmill.results.status import TargetError
@@ -122,6 +126,21 @@ class TextModel(HubModel):
         return (tokens, torch.ones_like(tokens), torch.zeros_like(tokens))[: len(self.input_names)]
 
 
+class SentenceModel(TextModel):
+    """An encoder with the later modules of sentence-transformers."""
+
+    def __init__(self, body: PreTrainedModel, head: SentenceHead) -> None:
+        super().__init__(body)
+        self.head = head
+
+    def follow(self, tokenizer: Any, model: ModelInstance) -> None:
+        super().follow(tokenizer, model)
+        self.head.prompt_tokens = prompt_length(tokenizer)
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        return self.head(super().forward(*inputs).last_hidden_state, inputs[1])
+
+
 class ImageModel(HubModel):
     recipe: Recipe | None = None
     """What its image processor does, if that can be reproduced."""
@@ -189,12 +208,15 @@ _BY_MAIN_INPUT = {
 def build(model: ModelInstance) -> torch.nn.Module:
     spec = model.spec
     name = str(spec.path or spec.source)
-    config = _read_config(name, spec)
-    kind, missing = _architecture(name, config), list[str]()
+    later = later_modules(name, folder_of(spec))
+    config, missing = _read_config(name, spec), list[str]()
+    # sentence-transformers runs the bare encoder, whichever head its config names.
+    kind = None if later else _architecture(name, config)
+    auto = _encoder_class(name, config) if later else AutoModel
     if spec.weights == "pretrained":
-        body, missing = load_pretrained(kind or AutoModel, spec, config, torch.float32)
+        body, missing = load_pretrained(kind or auto, spec, config, torch.float32)
     else:
-        body = (kind(config) if kind else AutoModel.from_config(config)).float()
+        body = (kind(config) if kind else auto.from_config(config)).float()
         if spec.weights != "random":
             load_weights(body, spec)
     paired = hasattr(body, "text_model") and hasattr(body, "vision_model")
@@ -204,7 +226,12 @@ def build(model: ModelInstance) -> torch.nn.Module:
             f"{name} takes {body.main_input_name}, and `hf` knows text, images and speech; "
             f"{USE_A_FACTORY}"
         )
-    module = wrapper(body).eval()
+    if later:
+        if wrapper is not TextModel:
+            raise unsupported(name, f"an encoder that takes more than text, {_name(body)}")
+        head = SentenceHead(spec, later, sentence_settings(folder_of(spec)).width)
+        missing = [key for key in missing if not key.startswith("pooler.")]  # Its result is unused.
+    module = (SentenceModel(body, head) if later else wrapper(body)).eval()
     if isinstance(module, TextModel):
         with suppress(NoTokenizer):  # It can still be timed. A `data_file` raises this error.
             module.follow(load_tokenizer(model), model)
@@ -253,6 +280,14 @@ def _architecture(name: str, config: Any) -> Any:
             f"lacks, so its head would be left out; {USE_A_FACTORY}"
         )
     return kind
+
+
+def _encoder_class(name: str, config: Any) -> Any:
+    if type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:  # T5's has no decoder.
+        return AutoModelForTextEncoding
+    if config.is_encoder_decoder:
+        raise unsupported(name, f"the encoder of a {config.model_type}")
+    return AutoModel
 
 
 def _unknown_sound(body: PreTrainedModel) -> TargetError:

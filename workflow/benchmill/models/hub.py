@@ -71,6 +71,16 @@ def folder_of(spec: ModelSpec, weights: bool = False) -> Path:
     return folder
 
 
+def weights_file_of(spec: ModelSpec, part: str) -> Path:
+    """Return the weights in a subfolder of an `hf` model."""
+    for name, _ in _WEIGHTS:
+        file = f"{part}/{name}"
+        folder = spec.path or _snapshot(spec.source, spec.commit or spec.revision, (file,))
+        if (folder / file).is_file():
+            return folder / file
+    raise TargetError(f"{spec.path or spec.source} has no weights in {part}")
+
+
 def tokenizer_folder_of(spec: ModelSpec) -> Path:
     """Return the folder of the hub id under `tokenizer`, or else that of an `hf` model."""
     if spec.tokenizer:

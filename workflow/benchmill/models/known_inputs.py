@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from benchmill.models.tensors import Tensors
 from benchmill.models.tokenizer_source import tokenizer_source
-from benchmill.models.tokens import NoTokenizer, input_fields, load_tokenizer
+from benchmill.models.tokens import NoTokenizer, input_fields, load_tokenizer, settings_of
 from benchmill.spec.model import ModelInstance
 
 
@@ -15,6 +15,8 @@ class KnownInputs(BaseModel):
 
     text: dict[str, str] = {}
     """Which of the tokenizer's results each input takes."""
+    pairs: bool | None = None
+    """Whether every sample is a pair of texts, or none is. By default some are, if it has types."""
     image: str = ""
     obstacle: str = ""
     """Why a trained model has synthetic inputs."""
@@ -46,9 +48,10 @@ def find_known_inputs(
     ids = next((name for name, field in fields.items() if field == "input_ids"), "")
     has_ids = len(batched.get(ids, ())) == 2 and not inputs[ids].is_floating_point()
     text = fields if has_ids and tokenizer_source(spec) else {}
+    pairs = None
     if text:
         try:
-            load_tokenizer(model)
+            pairs = settings_of(load_tokenizer(model)).pairs
         except NoTokenizer as error:
             if spec.tokenizer or spec.tokenizer_folder:  # The user named it, and expects its use.
                 raise
@@ -62,4 +65,4 @@ def find_known_inputs(
             known = name == image or (constant and bool(text or image))
         if not known:
             return KnownInputs(obstacle=f"benchmill cannot know what its input {name!r} holds")
-    return KnownInputs(text=text, image=image)
+    return KnownInputs(text=text, pairs=pairs, image=image)

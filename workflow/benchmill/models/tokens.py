@@ -14,6 +14,7 @@ from benchmill.data.encoding import token_inputs
 from benchmill.data.texts import read_labels, read_texts
 from benchmill.models.classes import classes_of
 from benchmill.models.hf_config import read_json
+from benchmill.models.hf_sentence import SentenceSettings, sentence_settings
 from benchmill.models.hub import tokenizer_folder_of
 from benchmill.models.input_rules import mask_field, names_length, sets_values
 from benchmill.models.tokenizer_source import tokenizer_source
@@ -100,6 +101,11 @@ def tokenize(
     """Cut each text to the length of the model's inputs, or to the tokenizer's limit."""
     tokenizer = load_tokenizer(model)
     how = text_recipe(model.spec, tokenizer, names, shapes)
+    if how["pairs"] and not all(isinstance(text, tuple) for text in texts):
+        raise TargetError(
+            f"{model.spec.name} is a cross-encoder, which scores pairs of texts, but {model.texts} "
+            "has one text in each row; name the second one's column as `pair_column`"
+        )
     ids, types, counts, lengths = [], [], [0], []
     for some in _chunks(texts):
         rows = _encoded(tokenizer, some)
@@ -135,8 +141,11 @@ def text_recipe(
         # SigLIP was trained to see its padding, and so its tokenizer gives no mask.
         unmasked = "text_config" in _beside(tokenizer, "config.json")
         fields |= {"attention_mask": "ones"} if unmasked else {}
+    settings = settings_of(tokenizer)
     return {
         "fields": fields,
+        "prompt": settings.prompt,
+        "pairs": bool(settings.pairs),
         "length": shape[1],
         "max_length": min(shape[1], length_limit(tokenizer) or shape[1]),
         "truncation_side": tokenizer.truncation_side,
@@ -164,9 +173,20 @@ def fitted_length(model: ModelInstance, tokenizer: Any, most: int) -> int:
 
 def length_limit(tokenizer: Any) -> int | None:
     """Return the most tokens that the tokenizer, or sentence-transformers, gives its model."""
-    trained = _beside(tokenizer, "sentence_bert_config.json").get("max_seq_length")
-    limit = min(tokenizer.model_max_length, trained or _NO_LIMIT)
+    limit = settings_of(tokenizer).max_length or tokenizer.model_max_length
     return int(limit) if limit < _NO_LIMIT else None
+
+
+def settings_of(tokenizer: Any) -> SentenceSettings:
+    return sentence_settings(Path(tokenizer.name_or_path))
+
+
+def prompt_length(tokenizer: Any) -> int:
+    """Return how many tokens the default prompt puts before a text, the start token included."""
+    if not (prompt := settings_of(tokenizer).prompt):
+        return 0
+    ids = tokenizer(prompt)["input_ids"]
+    return len(ids) - (ids[-1] in tokenizer.all_special_ids)
 
 
 def padding_id(spec: ModelSpec, tokenizer: Any) -> int:
@@ -202,7 +222,19 @@ def load_tokenizer(model: ModelInstance) -> Any:
         raise NoTokenizer(f"{source} has no tokenizer; {advice}")
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise NoTokenizer(f"the tokenizer of {source} has no vocabulary; {advice}")
+    if settings_of(tokenizer).lower_case:
+        _lower_case(tokenizer)
     return tokenizer
+
+
+def _lower_case(tokenizer: Any) -> None:
+    """Make it the tokenizer's own first step, so that a package's copy has it too."""
+    from tokenizers import normalizers
+
+    if not (core := getattr(tokenizer, "backend_tokenizer", None)):
+        raise TargetError(f"a {type(tokenizer).__name__} cannot be made to follow `do_lower_case`")
+    later = [] if core.normalizer is None else [core.normalizer]
+    core.normalizer = normalizers.Sequence([normalizers.Lowercase(), *later])
 
 
 def input_fields(spec: ModelSpec, shapes: dict[str, Sequence[int]]) -> dict[str, str]:
@@ -233,11 +265,12 @@ def _encoded(
     """Return the ids and the token types of each text."""
     options = {"truncation": bool(most), "max_length": most, "return_token_type_ids": True}
     rows: dict[int, tuple[list[int], list[int]]] = {}
+    prompt = settings_of(tokenizer).prompt
     for paired in (False, True):
         if places := [n for n, text in enumerate(texts) if isinstance(text, tuple) == paired]:
             chosen = [texts[n] for n in places]
-            columns = map(list, zip(*chosen, strict=True)) if paired else [chosen]
-            encoded = tokenizer(*columns, **options, verbose=False)
+            first, *second = map(list, zip(*chosen, strict=True)) if paired else [chosen]
+            encoded = tokenizer([f"{prompt}{x}" for x in first], *second, **options, verbose=False)
             both = zip(encoded["input_ids"], encoded["token_type_ids"], strict=True)
             rows |= dict(zip(places, both, strict=True))
     return [rows[n] for n in range(len(texts))]
