@@ -1,4 +1,4 @@
-"""Score a target on real data: its agreement with fp32, and its accuracy where there are labels."""
+"""Score a target on real data: how near it is to fp32, and its accuracy where there are labels."""
 
 from collections.abc import Callable, Sequence
 
@@ -15,6 +15,9 @@ from benchmill.spec.model import Dataset
 # An output with such a name is a vector of features, whose largest value predicts nothing.
 _FEATURES = ("hidden", "embed", "pool", "feature")
 _SCORES = ("logit", "score", "prob")
+_NEIGHBORS = 10
+# Similarities this close are a tie, as those of a repeated text are.
+_TIE = 1e-6
 
 
 def predictions(scores: torch.Tensor) -> torch.Tensor:
@@ -22,6 +25,40 @@ def predictions(scores: torch.Tensor) -> torch.Tensor:
     if not scores.is_floating_point():
         return scores
     return scores.argmax(1 if scores.ndim > 3 else -1)
+
+
+def compare_embeddings(found: torch.Tensor, expected: torch.Tensor) -> Findings:
+    """Return `cosine`, and `neighbor_recall` if there are enough samples. Each has a row."""
+    found, expected = (torch.nn.functional.normalize(x.double()) for x in (found, expected))
+    cosines = (found * expected).sum(1)
+    findings = Findings(
+        metrics={"cosine": float(cosines.mean())}, evidence={"cosine_min": float(cosines.min())}
+    )
+    # With more than half of the others as neighbours, even noise would recall most of them.
+    if count := min(_NEIGHBORS, (len(found) - 1) // 2):
+        ours, theirs = ((x @ x.T).fill_diagonal_(-2) for x in (found, expected))
+        farthest = theirs.topk(count).values[:, -1:]
+        recalled = theirs.gather(1, ours.topk(count).indices) >= farthest - _TIE
+        findings.metrics["neighbor_recall"] = 100 * float(recalled.double().mean())
+        findings.evidence["neighbors"] = {"nearest": count, "among": len(found) - 1}
+    return findings
+
+
+def _embedding_output(names: Sequence[str], outputs: Tensors, batch: int) -> int | None:
+    """Find the output with a vector for each sample, by its name or else by its length of 1."""
+    vectors = {
+        number: (name.lower(), x)
+        for number, (name, x) in enumerate(zip(names, outputs, strict=False))
+        if x.is_floating_point() and x.ndim == 2 and len(x) == batch and x.shape[1] > 1
+        if not any(word in name.lower() for word in _SCORES)
+    }
+    named = [number for number, (name, _) in vectors.items() if "embed" in name]
+    if named or 0 not in vectors:
+        return next(iter(named), None)
+    name, first = vectors[0]
+    # Probabilities that are sure of one class have that length too.
+    unit = (first.norm(dim=1) - 1).abs().max() < 1e-3 and first.min() < 0
+    return 0 if unit or any(word in name for word in _FEATURES) else None
 
 
 class Scores:
@@ -39,6 +76,10 @@ class Scores:
         self._by_sample = self._shape[:1] == (self._batch,) and len({x.shape for x in first}) == 1
         name = "".join(facts.output_names[:1]).lower()
         self._features = any(x in name for x in _FEATURES) and not any(x in name for x in _SCORES)
+        self._embedding = _embedding_output(facts.output_names, reference.outputs(0), self._batch)
+        self._features |= self._embedding == 0
+        self._vectors: dict[int, torch.Tensor] = {}
+        """By sample, its embedding above that of fp32."""
         self._labels = [label for _, label in self._real.held_out]
         self._why_no_top1 = ""
         if real.random_weights:
@@ -50,6 +91,10 @@ class Scores:
 
     def add(self, number: int, outputs: Tensors) -> None:
         """Take the outputs for one batch of the reference."""
+        if self._embedding is not None:
+            sides = (x[self._embedding].cpu() for x in (outputs, self._reference.outputs(number)))
+            both = torch.stack([x.float() for x in sides], 1)
+            self._vectors |= dict(zip(self._reference.rows(number), both, strict=True))
         if not self._by_sample:
             return
         guesses = self._predict(outputs[0])
@@ -63,12 +108,14 @@ class Scores:
     def finish(self, call: Callable[[Tensors], Tensors]) -> Findings:
         """Score the samples beyond the reference too, by `call`, and return the metrics."""
         findings = _about_texts(self._real)
+        if self._vectors:
+            findings |= compare_embeddings(*torch.stack(list(self._vectors.values())).unbind(1))
         scored = not self._why_no_top1 and any(label is not None for label in self._labels)
         if self._equal and (scored or not (self._features or self._binary)):
             agreement = torch.cat(list(self._equal.values())).double().mean()
             findings.metrics["agreement"] = 100 * float(agreement)
             findings.evidence["agreement_samples"] = len(self._equal)
-        elif self._data:
+        elif self._data and not self._vectors:
             findings.notes.append("no `agreement`, since the first output holds no class scores")
         if self._why_no_top1:
             findings.notes.append(f"no `top1`, since {self._why_no_top1}")
