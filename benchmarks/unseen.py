@@ -8,16 +8,15 @@ the folder in PHOTOGRAPHS_ROOT.
 
 import os
 import random
-import re
 from collections.abc import Iterator
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
+from benchmarks.poisson import topics_by_sentence
 from benchmarks.targets import job_for, load
 from benchmill.runtimes.openvino.library import import_openvino
 
@@ -86,19 +85,17 @@ def _texts(name: str) -> Iterator[Sample]:
 
     kind = getattr(transformers, transformers.AutoConfig.from_pretrained(name).architectures[0])
     model, tokenizer = kind.from_pretrained(name), transformers.AutoTokenizer.from_pretrained(name)
-    found = {
-        sentence: topic
-        for topic, text in topics.items()
-        for sentence in re.split(r"(?<=[.?])\s+", " ".join(text.split()))
-        if re.fullmatch(r"[A-Z][^*=|>]{20,300}\.", sentence)
-    }
+    found = topics_by_sentence()
+    embeds = name.startswith("sentence-transformers")
     for sentence in random.Random(0).sample(sorted(found), _SENTENCES):
         # A reranker is asked about the topic that the sentence is from.
         texts = [f"python {found[sentence]}"] * name.startswith("cross-encoder") + [sentence]
         inputs = tokenizer(*texts, truncation=True, max_length=_SEQ_LEN, return_tensors="pt")
         if not getattr(model.config, "type_vocab_size", 0):
             inputs.pop("token_type_ids", None)
-        yield dict(inputs), list(model(**inputs).values())
+        outputs = list(model(**inputs).values())
+        pooled = [torch.nn.functional.normalize(outputs[0].mean(1))] if embeds else []
+        yield dict(inputs), pooled or outputs
 
 
 def _images(name: str) -> Iterator[Sample]:
