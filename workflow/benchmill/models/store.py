@@ -71,7 +71,7 @@ def load_module(
     leaves the weights in the file's pages, which is quicker, but no fit place for timed calls.
     """
     model = stored.instance
-    if FAMILIES[model.spec.family].one_file:
+    if FAMILIES[model.spec.family].one_file or stored.weightless:
         return _new_module(stored, batch)
     mapped |= model.spec.family == "factory"  # Its weights are copied below.
     saved = torch.load(stored.folder / _WEIGHTS, weights_only=False, mmap=mapped)  # Our own file.
@@ -139,7 +139,7 @@ def _build(stored: StoredModel) -> None:
             )
     # The weights are saved as they are before the first call, which may change buffers.
     with atomic(stored.folder / _WEIGHTS) as partial:
-        save(_to_save(model, module), partial)
+        save({} if stored.weightless else _to_save(model, module), partial)
         with recording(stored):
             facts = measure_facts(model, module, inputs, batch)
         if model.texts:

@@ -54,6 +54,8 @@ class StoredModel(Frozen):
     """The batch size that was asked for. A model that may not take every size is built at it."""
     env: Environment = Field(default_factory=dict)
     """The target's `env`, which every job that builds the model runs with."""
+    weightless: bool = False
+    """Only its shapes count, so no weights are saved, and each load builds it anew."""
 
 
 class GpuPool(Frozen):
@@ -174,6 +176,8 @@ class MeasureJob(_Job):
     """It names the jobs that this one takes turns with."""
     baseline: "MeasureJob | None" = None
     """The job that it is paired with, which runs beside it even if that has its result already."""
+    profiles: bool = False
+    """Its ranks profile the target, and time nothing."""
 
     products = ("result.csv",)
 

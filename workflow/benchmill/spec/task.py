@@ -111,14 +111,16 @@ class Task(Frozen):
     """The keys that are an error where they affect no target, each with its advice."""
     on_host: ClassVar[bool] = False
     """It measures the host, whatever `device` says."""
-    search_rules: ClassVar[str] = ""
-    """The `module:Class` of its `tasks.search.SearchRules`, if `tune` can search it."""
+    search_rules: ClassVar[str | tuple[str, ...]] = ()
+    """The `module:Class` of each of its `tasks.search.SearchRules`, if `tune` can search it."""
     deployable: ClassVar[bool] = False
     """Its targets are ways to serve a model's forward pass: `recommend`, `tune` and `export` choose
     among them, and their speed-ups are against plain fp32."""
     supported: ClassVar[bool] = True
     has_profile: ClassVar[bool] = False
     """Its run module has `profile(job, gpu, threads)`, which `benchmill profile` calls."""
+    memory_predictor: ClassVar[str] = ""
+    """The `module:function` that `plan --fit` calls in a worker, if it can predict its memory."""
 
     # Reading a config.
 
