@@ -9,6 +9,7 @@ import typer
 from benchmill.commands import Csv
 from benchmill.commands.results import Results
 from benchmill.results.csvfile import ResultsError
+from benchmill.results.profile import TRACE_FILE
 from benchmill.results.status import TargetError
 from benchmill.spec.text import printable
 from benchmill.table.sources import load_source
@@ -22,7 +23,10 @@ def profile(
     target: Annotated[str, typer.Argument(help="Any part of a name that only one target has.")],
     csv: Csv = False,
 ) -> None:
-    """Run an inference target again, and show its time and its error against fp32 by layer."""
+    """Run a target again, and show its time by layer.
+
+    For inference it adds each layer's error against fp32, and for training a trace for Perfetto.
+    """
     from benchmill.deploy.profile import job_of, profile_job
     from benchmill.report.layers import show_profile
 
@@ -33,4 +37,4 @@ def profile(
     except (ResultsError, TargetError, OSError) as error:
         print(f"error: {printable(error)}", file=sys.stderr)
         raise typer.Exit(1 if isinstance(error, TargetError) else 2) from None
-    show_profile(job.target.name, found, csv)
+    show_profile(job.target.name, found, csv, job.folder / TRACE_FILE)

@@ -8,7 +8,7 @@ from benchmill.config import ConfigError
 from benchmill.planning.restore import restored_job
 from benchmill.results.csvfile import ResultsError
 from benchmill.results.outcome import LOG_FILE
-from benchmill.results.profile import PROFILE_FILE, Profile
+from benchmill.results.profile import PROFILE_FILE, TRACE_FILE, Profile
 from benchmill.results.status import Status, TargetError
 from benchmill.runner import execute
 from benchmill.spec.jobs import MeasureJob
@@ -44,7 +44,10 @@ def profile_job(job: MeasureJob, seconds: float | None = None) -> Profile:
     _require_runnable(job)
     log = job.folder / _LOG_FILE
     with tempfile.TemporaryDirectory(prefix=".profile-", dir=job.folder) as folder:
-        own = job.model_copy(update={"folder": Path(folder), "timeout": seconds})
+        on_ranks = job.target.settings.launch.launched
+        own = job.model_copy(
+            update={"folder": Path(folder), "timeout": seconds, "profiles": on_ranks}
+        )
         purpose = f"profiles {job.target.name}"
         outcome = execute.call("benchmill.runner.profile:profile", own, purpose=purpose)
         with suppress(FileNotFoundError):
@@ -53,6 +56,8 @@ def profile_job(job: MeasureJob, seconds: float | None = None) -> Profile:
             raise TargetError(f"profiling took longer than {seconds:.0f} s")
         if outcome.status != Status.OK:
             raise TargetError(f"{outcome.reason} (log: {log})")
+        with suppress(FileNotFoundError):
+            (own.folder / TRACE_FILE).replace(job.folder / TRACE_FILE)
         saved = (own.folder / PROFILE_FILE).replace(job.folder / PROFILE_FILE)
     return Profile.model_validate_json(saved.read_bytes())
 
@@ -60,6 +65,8 @@ def profile_job(job: MeasureJob, seconds: float | None = None) -> Profile:
 def _require_runnable(job: MeasureJob) -> None:
     name = job.target.name
     if not job.target.settings.has_profile:
-        raise ResultsError(f"{name} cannot be profiled, since it is no inference target")
+        raise ResultsError(f"{name} cannot be profiled, as it is neither inference nor training")
+    if job.node_count > 1:
+        raise ResultsError(f"{name} needs {job.node_count} nodes; profile it with `nodes: 1`")
     if job.skip:
         raise ResultsError(f"{name} was skipped: {job.skip}")

@@ -1,6 +1,7 @@
 """What `profile` prints, for people or as CSV."""
 
 import sys
+from pathlib import Path
 from typing import Any
 
 from benchmill.report.terminal import console, print_table, say
@@ -10,27 +11,34 @@ from benchmill.spec.text import printable
 from benchmill.table.measurements import group_by, list_text, number_text
 
 _ERRORS = ("error", "own_error", "output_error")
-_COLUMNS = ("layer", "operator", "ms", "time_share", *_ERRORS, "blamed")
+_TIMES = ("layer", "operator", "ms", "time_share")
+_COLUMNS = (*_TIMES, *_ERRORS, "blamed")
+_STEP_COLUMNS = (*_TIMES, "forward_ms", "backward_ms")
 _MAX_LINES = 12
 
 
-def show_profile(target: str, profile: Profile, csv: bool) -> None:
+def show_profile(target: str, profile: Profile, csv: bool, trace: Path | None = None) -> None:
     records = _records(profile)
+    trains = any(time.backward for time in profile.times)
     entry = [f"The error enters at {', '.join(profile.blamed)}."] if profile.blamed else []
     if profile.errors and not entry:
         entry = ["No layer has a large share of the error."]
     sentences = [*profile.notes, *entry, *filter(None, [profile.advice])]
+    if trace and trace.exists():
+        sentences.append(f"Open its trace in Perfetto: {trace}")
     if csv:
-        print_csv(_COLUMNS, records)
+        print_csv(_STEP_COLUMNS if trains else _COLUMNS, records)
         print(*map(printable, sentences), sep="\n", file=sys.stderr)
         return
     out, total = console(), sum(time.ms for time in profile.times)
     say(out, target, "bold")
     if profile.times:
         kinds = (f"{name} {ms / total:.0%}" for name, ms in by_operator(profile.times).items())
-        out.print(f"Under the profiler, a call's operators take {number_text(total)} ms:")
+        whole = "an update" if trains else "a call"
+        out.print(f"Under the profiler, {whole}'s operators take {number_text(total)} ms:")
         say(out, list_text(kinds, most=6), indent=2)
-        print_table(out, _lines(records, "ms", ("ms", "time_share")), right=_COLUMNS[2:])
+        numbers = (_STEP_COLUMNS if trains else _TIMES)[2:]
+        print_table(out, _lines(records, "ms", numbers), right=numbers)
     if profile.errors:
         say(
             out,
@@ -51,6 +59,8 @@ def _records(profile: Profile) -> list[dict[str, Any]]:
         ms, operators = sum(time.ms for time in times), " ".join(by_operator(times))
         record = records.setdefault(layer, {"layer": layer})
         record |= {"operator": operators, "ms": ms, "time_share": ms / total}
+        if backward := sum(time.ms for time in times if time.backward):
+            record |= {"forward_ms": ms - backward, "backward_ms": backward}
     return [
         {name: float(f"{x:.4g}") if isinstance(x, float) else x for name, x in record.items()}
         | {"blamed": str(layer in profile.blamed).lower()}
@@ -64,6 +74,12 @@ def _lines(
     chosen = sorted((x for x in records if x.get(largest)), key=lambda x: -x[largest])
     return [
         {"layer": record["layer"], "operator": record["operator"]}
-        | {name: format(record[name], ".1%" if "share" in name else ".3g") for name in columns}
+        | {name: _cell(name, record[name]) for name in columns if name in record}
         for record in chosen[:_MAX_LINES]
     ]
+
+
+def _cell(column: str, value: float) -> str:
+    if column == "time_share":
+        return f"{value:.1%}"
+    return f"{value:.3g}" if column in _ERRORS else number_text(value)

@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict, Field
 
 PROFILE_FILE = "profile.json"
+TRACE_FILE = "trace.json"
 
 
 class LayerTime(BaseModel):
@@ -15,6 +16,8 @@ class LayerTime(BaseModel):
     """As the runtime's profiler names it."""
     ms: float
     """In one call."""
+    backward: bool = False
+    """It is in a training step's backward pass."""
 
 
 class LayerError(BaseModel):

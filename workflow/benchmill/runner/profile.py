@@ -1,8 +1,12 @@
-"""Profile one target, in a worker."""
+"""Profile one target, in a worker or on its ranks."""
 
-from benchmill.results.files import write_text
-from benchmill.results.profile import PROFILE_FILE
+from functools import partial
+
+from benchmill.results.outcome import Outcome
+from benchmill.results.status import TargetError
 from benchmill.runner import repeat
+from benchmill.runner.children import Children
+from benchmill.runner.launch import launch
 from benchmill.runner.measure import first_gpu
 from benchmill.spec.jobs import MeasureJob
 from benchmill.tasks.running import preload
@@ -10,5 +14,9 @@ from benchmill.tasks.running import preload
 
 def profile(job: MeasureJob) -> None:
     preload(job)
-    gpu = first_gpu(job)
-    write_text(job.folder / PROFILE_FILE, repeat.profile(job, gpu).model_dump_json(indent=1))
+    if not job.profiles:
+        repeat.profile(job, first_gpu(job))
+        return
+    (prepared,) = Children().run([partial(repeat.prepare, job)])  # Once, for all ranks.
+    if isinstance(ended := prepared or launch(job, 0), Outcome):
+        raise TargetError(ended.reason)

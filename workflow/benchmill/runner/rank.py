@@ -18,13 +18,13 @@ from benchmill.machine import affinity, host, nccl, ranks
 from benchmill.machine.cuda_probe import describe
 from benchmill.machine.gpus import Gpu
 from benchmill.results.files import write_text
-from benchmill.results.samples import Findings, Place, Repeat
+from benchmill.results.samples import CaseSamples, Findings, Place, Repeat
 from benchmill.results.status import TargetError
 from benchmill.runner import failures
 from benchmill.runner.barrier import Barrier
 from benchmill.runner.lease import LEASED_GPU
 from benchmill.runner.lifetime import die_with_starter
-from benchmill.runner.repeat import repeat
+from benchmill.runner.repeat import profile, repeat
 from benchmill.spec.jobs import MeasureJob, patience, read_job
 from benchmill.spec.task import Launch
 from benchmill.tasks.running import preload
@@ -73,6 +73,9 @@ def _measure(job: MeasureJob, own: Path, number: int, local_rank: int, index: in
     write_text(own / PLACE_FILE, place_of(gpu).model_dump_json())
     places, ready = ranks.gather(place_of(gpu)), time.time()
     require_layout(launch, places)
+    if job.profiles:
+        profile(job, gpu)
+        return Repeat(pid=os.getpid(), measuring_seconds=0, cases={"": CaseSamples()})
     if job.nodes:  # Rows name a group as the plan does, whichever node has rank 0.
         places.sort(key=lambda place: job.nodes.index(place.node))
     result = _combine(ranks.gather(repeat(job, gpu, number, Barrier.alone())), places, ready)

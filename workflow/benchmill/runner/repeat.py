@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from benchmill.machine import host
+from benchmill.machine import host, ranks
 from benchmill.machine.gpus import Gpu
 from benchmill.machine.neighbours import Neighbours
 from benchmill.machine.nvml import Sensor
 from benchmill.models.tracing import record_imports
-from benchmill.results.profile import Profile
+from benchmill.results.files import write_text
+from benchmill.results.profile import PROFILE_FILE
 from benchmill.results.samples import Findings, Repeat
 from benchmill.results.status import TargetError
 from benchmill.runner.barrier import Barrier
@@ -41,9 +42,12 @@ def inspect(job: MeasureJob, gpu: Gpu | None) -> Findings:
     return driver_of(job).inspect(_round(job, gpu, 0, Barrier.alone()))
 
 
-def profile(job: MeasureJob, gpu: Gpu | None) -> Profile:
+def profile(job: MeasureJob, gpu: Gpu | None) -> None:
+    """Profile the target, and save what the first rank has found in the job's folder."""
     threads = _pin_cpus(job, gpu)
-    return run_module(job).profile(job, gpu, threads)
+    found = run_module(job).profile(job, gpu, threads)
+    if ranks.rank() == 0:
+        write_text(job.folder / PROFILE_FILE, found.model_dump_json(indent=1))
 
 
 def repeat(
