@@ -100,7 +100,7 @@ def test_several_devices_give_their_median_unless_one_was_wrong(recommend):
 
 
 def test_bad_input(tmp_path):
-    path = saved(tmp_path, [figure("t", 1, task="training")])
+    path = saved(tmp_path, [figure("t", 1, task="matmul")])
     assert "no inference results" in command("recommend", path).stderr
     for flags in ([], ["--max-latency", "nan"], ["--max-memory", "-1"]):
         assert command("recommend", path, *flags).exit_code == 2

@@ -12,7 +12,7 @@ from benchmill.machine.fingerprint import this_machine
 from benchmill.machine.gpus import Gpus
 from benchmill.results.rows import plan_columns
 from benchmill.runner.pauses import active_time
-from benchmill.table.choices import Bounds
+from benchmill.table.bounds import Bounds
 from benchmill.table.measurements import group
 from benchmill.table.sources import Source
 from benchmill.tasks.inference.spec import LIMITS
@@ -93,7 +93,10 @@ def tune(tmp_path, monkeypatch):
         }
         suite = load_mapping(config, tmp_path, {})
         machine = MACHINE.model_copy(update={"gpus": Gpus(usable=(gpu,))}) if gpu else MACHINE
-        space, layers = Space(suite, goal_of(suite), machine, FACTS), iter(blame)
+        space, layers = (
+            Space(suite, goal_of(suite), machine, FACTS, bounds or Bounds()),
+            iter(blame),
+        )
         monkeypatch.setattr(tuner.Tuner, "_find_layers", lambda self, _: next(layers, []))
         searcher = tuner.Tuner(space, rounds, bounds or Bounds(), lambda line: None)
         return searcher.tune(active_time() + budget)
@@ -158,7 +161,7 @@ def test_speedups_are_against_an_fp32_that_ran_or_there_are_none(tune):
     result = tune(Rounds(oom=lambda settings: settings.precision == "fp32"))
     assert family(result.winner) == ("openvino", "int8") and result.speedup is None
     assert {record["speedup"] for record in answer.tried(result)} == {None}
-    assert not any("as fast" in line for line in answer.sentences(result, Bounds()))
+    assert not any("as fast" in line for line in answer.sentences(result))
 
 
 def family(candidate):
@@ -174,9 +177,9 @@ def test_int8_that_was_calibrated_on_noise_wins_only_with_random_weights(tune):
     assert result.winner.name == "onnxruntime int8, batch 1, quantization=dynamic, threads=4"
     timed = [record for record in answer.tried(result) if record["verdict"] == "needs --data"]
     assert [record["speedup"] for record in timed] == [6.4, 6.0]
-    assert "--data" in answer.sentences(result, Bounds())[-1]
+    assert "--data" in answer.sentences(result)[-1]
     result = tune(Rounds(made_up=calibrated), runtime="openvino", precision="int8")
-    assert result.winner is None and "--data" in answer.sentences(result, Bounds())[-1]
+    assert result.winner is None and "--data" in answer.sentences(result)[-1]
     assert family(tune(Rounds(made_up=calibrated), weights="random").winner) == ("openvino", "int8")
 
 
@@ -257,7 +260,7 @@ def test_when_nothing_fits_the_nearest_miss_is_named(tune):
     bounds = Bounds(latency=0.1)
     result = tune(Rounds(drift=1), bounds)
     assert result.winner is None
-    assert answer.sentences(result, bounds)[1].startswith("the nearest miss is openvino int8")
+    assert answer.sentences(result)[1].startswith("the nearest miss is openvino int8")
 
 
 def test_a_round_takes_only_what_fits_in_the_time(tune):
@@ -270,14 +273,14 @@ def test_without_a_final_round_the_best_so_far_wins_and_says_so(tune):
     result = tune(Rounds(stop_at="final"))
     assert family(result.winner) == ("openvino", "int8") and not result.finalists
     assert result.speedup[1].value == pytest.approx(3.2 * 2 * 1.08)
-    assert "were not confirmed" in answer.sentences(result, Bounds())[-1]
-    assert "&lt;b&gt;" in answer.chart("<b>", result, Bounds())
+    assert "were not confirmed" in answer.sentences(result)[-1]
+    assert "&lt;b&gt;" in answer.chart("<b>", result)
 
 
 def test_random_weights_get_an_answer_and_no_package(tune, tmp_path, monkeypatch):
     searcher = SimpleNamespace(tune=lambda deadline: tune(Rounds(), weights="random", threads=1))
     monkeypatch.setattr(
-        "benchmill.deploy.tune.start.start", lambda *arguments: (searcher, "latency")
+        "benchmill.deploy.tune.start.start", lambda *arguments: SimpleNamespace(tuner=searcher)
     )
     monkeypatch.setattr("signal.signal", lambda *arguments: None)
     result = command("tune", "resnet18", "--output", tmp_path / "shipped")
@@ -291,7 +294,7 @@ def test_200_candidates_with_long_names_fit_100_columns(tune, capsys):
     result = tune(Rounds(), precision="int8", float_layers=layers, scenario="offline")
     result.screened = list(islice(cycle(result.screened), 200))
     result.notes.append(f"{'a-long-organisation/a-long-model-name ' * 5}could not be profiled")
-    answer.show(result, Bounds())
+    answer.show(result)
     lines = capsys.readouterr().out.splitlines()
     assert max(map(len, lines)) <= 100 and len(lines) < 60
     assert sum(line.startswith("*") and "winner" in line for line in lines) == 1

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from benchmill.commands import Csv
+from benchmill.commands import Csv, bounds
 from benchmill.results.csvfile import RESULTS_FILE, ResultsError, collector_paused
 from benchmill.spec.text import printable
 
@@ -33,16 +33,6 @@ def _share(given: str | float) -> float:
     return value
 
 
-def _amount(value: float | None) -> float | None:
-    if value is not None and not value >= 0:
-        raise typer.BadParameter(f"{value:g} is not a number of 0 or more")
-    return value
-
-
-def _bound(metavar: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, help=text, callback=_amount)
-
-
 Results = Annotated[Path, typer.Argument(help="A run's folder, or its results.csv.")]
 Several = Annotated[
     list[Path], typer.Argument(help="One or more run folders or results.csv files.")
@@ -50,17 +40,6 @@ Several = Annotated[
 FailOnOption = Annotated[
     FailOn, typer.Option(help="The verdict that exits 1. `inconclusive` includes `slower`.")
 ]
-MaxLatency = Annotated[
-    float | None,
-    _bound("MS", "Highest p99 latency. With too few calls for a p99, the slowest call counts."),
-]
-MaxError = Annotated[
-    float | None, _bound("ERROR", "Highest relative error of the output against fp32.")
-]
-MaxTop1Loss = Annotated[
-    float | None, _bound("POINTS", "Largest loss of top-1 accuracy against fp32.")
-]
-MaxMemory = Annotated[float | None, _bound("MIB", "Highest peak memory.")]
 _MARGIN_HELP = "Ignore differences in speed up to this share, as 5% or 0.05."
 Margin = Annotated[float, typer.Option(parser=_share, metavar="SHARE", help=_MARGIN_HELP)]
 
@@ -107,33 +86,37 @@ def report(
 
 @commands.command()
 def recommend(
+    context: typer.Context,
     results: Results,
-    max_latency: MaxLatency = None,
-    max_error: MaxError = None,
-    max_top1_loss: MaxTop1Loss = None,
-    max_memory: MaxMemory = None,
-    max_ttft: Annotated[
-        float | None, _bound("MS", "Highest p99 time to first token, or else the slowest.")
-    ] = None,
-    max_tpot: Annotated[
-        float | None, _bound("MS", "Highest p99 time per output token, or else the slowest.")
-    ] = None,
+    rate: bounds.Rate = None,
+    price: bounds.Price = None,
+    max_latency: bounds.MaxLatency = None,
+    max_ttft: bounds.MaxTtft = None,
+    max_tpot: bounds.MaxTpot = None,
+    max_memory: bounds.MaxMemory = None,
+    max_error: bounds.MaxError = None,
+    max_top1_loss: bounds.MaxTop1Loss = None,
+    min_cosine: bounds.MinCosine = None,
+    min_neighbor_recall: bounds.MinNeighborRecall = None,
+    max_kl: bounds.MaxKl = None,
+    max_gradient_error: bounds.MaxGradientError = None,
     csv: Csv = False,
 ) -> None:
-    """Name each model's fastest runtime, precision and batch size within your bounds."""
-    from benchmill.deploy.recommend import advice_for, show_advice, write_advice
-    from benchmill.table.choices import Bounds
+    """Name each model's fastest settings within your bounds, with replicas and cost."""
+    from benchmill.deploy.recommend import advice_for, is_answered, show_advice, write_advice
+    from benchmill.table.bounds import Bounds
+    from benchmill.table.sizing import Demand
     from benchmill.table.sources import load_source
 
-    bounds = Bounds(max_latency, max_error, max_top1_loss, max_memory, max_ttft, max_tpot)
+    limits, demand = Bounds.of_options(context.params), Demand(rate, price)
     with exit_on_bad_results():
         source = load_source(results)
-        advice = advice_for(source, bounds)
+        advice = advice_for(source, limits, demand)
     if csv:
-        write_advice(advice)
+        write_advice(advice, demand)
     else:
-        show_advice(advice, source)
-    raise typer.Exit(int(any(one.best is None for one in advice)))
+        show_advice(advice, source, demand)
+    raise typer.Exit(int(not all(is_answered(one, demand) for one in advice)))
 
 
 @commands.command()

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from benchmill.config import ConfigError, load_suite
 from benchmill.config.document import Node, suggestion
@@ -29,8 +29,10 @@ from benchmill.runner import execute
 from benchmill.runtimes.registry import suited_precisions
 from benchmill.spec.jobs import FetchJob, StoredModel
 from benchmill.spec.model import ModelSpec
+from benchmill.spec.registry import TASKS
 from benchmill.spec.target import Suite
 
+QUICK_TASK = "inference"
 _SEQ_LEN = 128
 _SEQUENCE_AXES = ("seq", "seq_len", "seq_length", "sequence", "sequence_length", "tokens")
 # These are about one run, and would be a surprise in the saved config.
@@ -44,7 +46,9 @@ class Argument(NamedTuple):
     """The config that was made for `model`."""
 
 
-def load_argument(text: str, overrides: Mapping[str, Node], matrix: bool = True) -> Argument:
+def load_argument(
+    text: str, overrides: Mapping[str, Node], matrix: bool = True, task: str = QUICK_TASK
+) -> Argument:
     """Load a config, or make one for a model. Without `matrix`, it names no runtime."""
     shipped = shipped_configs()
     model = None if text.removesuffix(".yaml") in shipped else parse_model(text)
@@ -56,7 +60,9 @@ def load_argument(text: str, overrides: Mapping[str, Node], matrix: bool = True)
                 + (hint or f"A config is one of {', '.join(shipped)}; a model is {FORMS}.")
             )
         return Argument(load_suite(find_config(text), overrides))
-    keys = {"boundary": "host"} | _length(model, overrides)
+    if named := overrides.get(spelled("task", overrides) or ""):
+        task = spelled(str(named.value), TASKS) or task
+    keys = _usable({"task": task, "boundary": "host"} | _length(model, overrides), task)
     if not {"onnx", "pt2"}.isdisjoint(model.keys) and not spelled("dims", overrides):
         model, keys = _fitted_to_file(model, keys)
     if matrix:
@@ -67,6 +73,17 @@ def load_argument(text: str, overrides: Mapping[str, Node], matrix: bool = True)
         keys |= quick_matrix(suited, overrides)
     config = model_config(model, keys, overrides)
     return Argument(to_suite(config, Path.cwd() / "benchmill"), model, config)
+
+
+def _usable(keys: Mapping[str, Any], task: str) -> dict[str, Any]:
+    """Keep the keys that a task has, unless the value is none of the key's choices."""
+    fields = {key: field.annotation for key, field in TASKS[task].model_fields.items()}
+    return {
+        key: value
+        for key, value in keys.items()
+        if key in fields
+        and (get_origin(fields[key]) is not Literal or value in get_args(fields[key]))
+    }
 
 
 def _length(model: ModelArgument, overrides: Mapping[str, Node]) -> dict[str, Any]:

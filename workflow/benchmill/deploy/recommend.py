@@ -7,13 +7,15 @@ from pathlib import Path
 
 from benchmill.config import ConfigError
 from benchmill.deploy.export.package import require_exportable
-from benchmill.report.advice import answer_to, show_answer
+from benchmill.report.advice import answer_to, show_answer, sizing_lines
 from benchmill.report.targets import print_options
 from benchmill.report.terminal import WIDTH, Footnotes, console
 from benchmill.results.csvfile import ResultsError, print_csv
 from benchmill.spec.hashing import slug
-from benchmill.table.choices import Advice, Bounds, recommend, serves, tail_metric
+from benchmill.table.bounds import Bounds
+from benchmill.table.choices import Advice, recommend, serves, tail_metric
 from benchmill.table.measurements import Measurement
+from benchmill.table.sizing import Demand, Sizing
 from benchmill.table.sources import Source, load_source
 from benchmill.table.words import short_names
 
@@ -23,22 +25,36 @@ _COLUMNS = (
     "output_error", "top1_loss", "peak_memory", "tied_with", "note",
 )  # fmt: skip
 _TOKEN_COLUMNS = ("token_throughput", "ttft", "tpot")
+_QUALITY_COLUMNS = ("gradient_error", "cosine", "neighbor_recall", "kl_divergence", "perplexity")
 _MAX_FOLDER_LENGTH = 40
 
 
-def advice_for(source: Source, bounds: Bounds) -> list[Advice]:
-    if advice := recommend(list(filter(serves, source.measurements)), bounds):
+def advice_for(source: Source, bounds: Bounds, demand: Demand) -> list[Advice]:
+    if advice := recommend(_choosable(source), bounds, arrivals=demand.rate is not None):
         return advice
     raise ResultsError(
-        f"{source.file}: has no inference results, and none of generation, to choose from"
+        f"{source.file}: has no inference results, and none of generation or training, to choose "
+        "from"
     )
 
 
-def show_advice(advice: Sequence[Advice], source: Source, with_tables: bool = True) -> None:
+def _choosable(source: Source) -> list[Measurement]:
+    return [m for m in source.measurements if serves(m) or m.task.search_rules]
+
+
+def is_answered(advice: Advice, demand: Demand) -> bool:
+    if advice.best is None:
+        return False
+    return demand == Demand() or advice.best.sizing(advice.bounds, demand) is not None
+
+
+def show_advice(
+    advice: Sequence[Advice], source: Source, demand: Demand, with_tables: bool = True
+) -> None:
     out, names = console(), short_names({m.row.target for m in source.measurements})
     footnotes = Footnotes([option.measurement.flags for one in advice for option in one.options])
     for one in advice:
-        show_answer(one)
+        show_answer(one, demand)
         if one.best and (offer := export_offer(source, one.best.measurement)):
             out.print(f"  {offer}", soft_wrap=True)
         out.print()
@@ -51,9 +67,10 @@ def show_advice(advice: Sequence[Advice], source: Source, with_tables: bool = Tr
 def show_fastest(results: Path) -> None:
     """Print what `recommend` would say of a run without bounds, where anything is valid."""
     source = load_source(Path(os.path.relpath(results)))
-    advice = recommend(list(filter(serves, source.measurements)), Bounds())
+    advice = recommend(_choosable(source), Bounds())
     console().print()
-    show_advice([one for one in advice if one.best or one.unchecked], source, with_tables=False)
+    valid = [one for one in advice if one.best or one.unchecked]
+    show_advice(valid, source, Demand(), with_tables=False)
 
 
 def export_offer(source: Source, m: Measurement) -> str | None:
@@ -68,14 +85,15 @@ def export_offer(source: Source, m: Measurement) -> str | None:
     return f"{start} {end}" if len(f"  {start} {end}") <= WIDTH else f"{start} \\\n    {end}"
 
 
-def write_advice(advice: Sequence[Advice]) -> None:
+def write_advice(advice: Sequence[Advice], demand: Demand) -> None:
     """Print CSV with a row for each piece of advice."""
-    records = list(map(_record, advice))
-    tokens = any(record.get("token_throughput") for record in records)
-    print_csv((*_COLUMNS, *(_TOKEN_COLUMNS if tokens else ())), records)
+    records = [_record(one, demand) for one in advice]
+    columns = [*_COLUMNS, *(_TOKEN_COLUMNS * any(x.get("token_throughput") for x in records))]
+    columns += [name for name in _QUALITY_COLUMNS if any(x.get(name) is not None for x in records)]
+    print_csv([*columns, *(Sizing._fields * (demand != Demand()))], records)
 
 
-def _record(advice: Advice) -> dict[str, object]:
+def _record(advice: Advice, demand: Demand) -> dict[str, object]:
     record: dict[str, object] = {
         "model": advice.model,
         "workload": advice.workload,
@@ -90,4 +108,9 @@ def _record(advice: Advice) -> dict[str, object]:
         record |= {"latency_metric": tail_metric(m, "latency"), "tied_with": ";".join(ties)}
         if tokens := m.value("token_throughput"):
             record |= {"throughput": m.value("throughput"), "token_throughput": tokens}
+        record |= {name: m.value(name) for name in _QUALITY_COLUMNS}
+        if sizing := best.sizing(advice.bounds, demand):
+            record |= sizing._asdict()
+        else:
+            notes += sizing_lines(best, advice.bounds, demand)
     return record | {"note": ". ".join(notes)}

@@ -5,19 +5,28 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from benchmill.report.terminal import console, say
+from benchmill.table.bounds import BOUNDS, TIMES, Bounds
 from benchmill.table.choices import (
-    BOUND_WORDS,
-    TIMES,
     Advice,
     Option,
     has_random_weights,
     serves,
     tail_metric,
 )
-from benchmill.table.measurements import Measurement, amount_text, group_by, list_text, number_text
+from benchmill.table.measurements import (
+    Measurement,
+    amount_text,
+    group_by,
+    list_text,
+    number_text,
+    pluralize,
+)
 from benchmill.table.ratios import Ratio
+from benchmill.table.sizing import Demand, under_arrivals
 from benchmill.table.words import FLAG_MEANINGS, users_text
 from benchmill.table.workloads import workload_of
+
+_COSINE = "a cosine of {} with fp32"
 
 
 class Fact(NamedTuple):
@@ -58,13 +67,43 @@ def answer_to(advice: Advice, device: str, speedup: tuple[str, Ratio] | None = N
     return Answer(title_of(best.measurement, device), best.name, [*facts, *accuracy(best)], remarks)
 
 
-def show_answer(advice: Advice, speedup: tuple[str, Ratio] | None = None) -> None:
+def sizing_lines(best: Option, bounds: Bounds, demand: Demand) -> list[str]:
+    """Say how many replicas hold the rate, and what they cost."""
+    m = best.measurement
+    if demand == Demand():
+        return []
+    if (sizing := best.sizing(bounds, demand)) is None:
+        if best.sizing(Bounds(), demand) is None:
+            return ["it cannot be sized, since no rate above 0 is sure; measure more repeats"]
+        return [
+            "it cannot be sized for a bound on time, since its requests never waited in a queue; "
+            "`benchmill tune --rate` measures that"
+        ]
+    what = "requests" if serves(m) else "samples"
+    held = f"{number_text(sizing.replica_rate)} {what}/s"
+    held += "" if best.width is None else ", the low end of its interval"
+    load = "holds" if under_arrivals(m) or not serves(m) else "at full load does"
+    lines = [f"one replica {load} {held}"]
+    if sizing.replicas and demand.rate:
+        lines[0] += f", so {demand.rate:,g} {what}/s need {pluralize(sizing.replicas, 'replica')}"
+    if sizing.cost_per_million is not None:
+        cost = f"at {sizing.cost_per_hour:,g} an hour, a million {sizing.cost_unit} cost "
+        cost += number_text(sizing.cost_per_million)
+        if sizing.replicas and (full := best.sizing(Bounds(), demand._replace(rate=None))):
+            cost += f", or {number_text(full.cost_per_million or 0)} with no idle capacity"
+        generates = serves(m) and m.positive("token_throughput")
+        lines.append(cost + ("; prompt tokens are not counted" if generates else ""))
+    return lines
+
+
+def show_answer(advice: Advice, demand: Demand) -> None:
     """Print the choice, or that nothing fits, and then the advice's notes."""
     out, lines = console(), advice.notes
     if advice.best:
-        answer = answer_to(advice, advice.device_name, speedup)
+        answer = answer_to(advice, advice.device_name)
         say(out, f"{answer.title}: {answer.choice}", "bold")
-        lines = [*(fact.text for fact in answer.facts), *answer.remarks, *lines]
+        sizing = sizing_lines(advice.best, advice.bounds, demand)
+        lines = [*(fact.text for fact in answer.facts), *sizing, *answer.remarks, *lines]
     else:
         workload = f" ({advice.workload})" if advice.workload else ""
         device = f" on {advice.device_name}" if advice.device_name else ""
@@ -80,7 +119,7 @@ def speed_text(option: Option) -> str:
     for time in TIMES[1:] if option.ttft else TIMES:
         if value := getattr(option, time):
             statistic = "p99" if tail_metric(m, time).endswith("p99") else "slowest"
-            parts.append(f"{statistic} {BOUND_WORDS[time][0]} {number_text(value)} ms")
+            parts.append(f"{statistic} {BOUNDS[time].words} {number_text(value)} ms")
     return ", ".join(parts + [f"{number_text(option.memory or 0)} MiB"] * bool(option.memory))
 
 
@@ -90,12 +129,20 @@ def accuracy(option: Option) -> Iterator[Fact]:
         "{} points of top-1 accuracy lost": option.top1_loss,
         "{}% top-1 accuracy": m.value("top1"),
         "{}% of predictions agree with fp32": m.value("agreement"),
+        "{}% of fp32's nearest neighbors": option.neighbor_recall,
+        _COSINE: option.cosine,
+        "perplexity {} against fp32's " + number_text(m.positive("fp32_perplexity")): (
+            None if option.perplexity_rise is None else m.value("perplexity")
+        ),
+        "{} nats of KL divergence": option.kl,
         "{} output error against fp32": option.error,
+        "{} gradient error against fp32": option.gradient_error,
     }
-    if figures := {text: number_text(v) for text, v in values.items() if v is not None}:
+    known = ((text, value) for text, value in values.items() if value is not None)
+    if figures := {text: f"{v:.4f}" if text == _COSINE else number_text(v) for text, v in known}:
         parts = (text.format(figure) for text, figure in figures.items())
         yield Fact(", ".join(parts), next(iter(figures.values())))
-    elif m.row.precision != "fp32":
+    elif m.row.precision not in ("fp32", ""):
         yield Fact("its accuracy was not measured")
 
 

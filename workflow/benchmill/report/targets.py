@@ -24,7 +24,6 @@ from benchmill.results.rows import Row
 from benchmill.results.run import read_run
 from benchmill.results.status import Status
 from benchmill.table.choices import (
-    BOUND_WORDS,
     Advice,
     Bounds,
     Option,
@@ -185,7 +184,8 @@ def _metric_cells(option: Option, speedups: Speedups) -> dict[str, str]:
     own = [x for x in m.display.summary_metrics if x not in ("token_throughput", "users")]
     times = {_TITLES.get(x, x): m.value(x) for x in own} or {"ms": m.time.value if m.time else None}
     quality = "top1" if m.value("top1") is not None else "agreement"
-    costs = {"error": option.error, quality.replace("agreement", "agree") + " %": m.value(quality)}
+    error = option.gradient_error if option.error is None else option.error
+    costs = {"error": error, quality.replace("agreement", "agree") + " %": m.value(quality)}
     return {
         option.unit: number_text(option.throughput) + _plus_minus(option.width),
         **{name: "" if x is None else number_text(x) for name, x in times.items()},
@@ -206,7 +206,7 @@ def _speedup_cell(m: Measurement, speedups: Speedups) -> str:
 
 
 def _notes(option: Option, advice: Advice) -> list[str]:
-    broken = " and ".join(BOUND_WORDS[name][0] for name in option.breaks(advice.bounds))
+    broken = option.broken_words(advice.bounds)
     return option.measurement.flags + [f"ruled out by the bound on {broken}"] * bool(broken)
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from benchmill.results.status import Status
 from benchmill.table.baselines import can_replace, plain
+from benchmill.table.bounds import BOUNDS, MAX_PERPLEXITY_RISE, NO_BOUNDS, TIMES, Bounds
 from benchmill.table.measurements import (
     Measurement,
     group_by,
@@ -19,37 +20,19 @@ from benchmill.table.measurements import (
     relative_width,
 )
 from benchmill.table.ratios import Ratio, group_of, paired_ratio
+from benchmill.table.sizing import Demand, Sizing, found_capacity, size, under_arrivals
 from benchmill.table.speedups import missing_speedups
 from benchmill.table.words import name_of
 from benchmill.table.workloads import samples_of, workload_of
 
-
-@dataclass(frozen=True)
-class Bounds:
-    latency: float | None = None
-    error: float | None = None
-    top1_loss: float | None = None
-    memory: float | None = None
-    ttft: float | None = None
-    tpot: float | None = None
-
-
-TIMES = ("latency", "ttft", "tpot")
-BOUND_WORDS = {
-    "latency": ("latency", " ms"),
-    "error": ("output error", ""),
-    "top1_loss": ("top1 lost", " points"),
-    "memory": ("memory", " MiB"),
-    "ttft": ("TTFT", " ms"),
-    "tpot": ("TPOT", " ms"),
-}
+_AS_MEASURED = ("error", "memory", "gradient_error", "cosine", "neighbor_recall", "kl")
 
 
 @dataclass(frozen=True, eq=False)
 class Option:
     measurement: Measurement
     throughput: float
-    """Tokens a second where the task counts them, and otherwise samples."""
+    """The metric that `rate_metric` names."""
     width: float | None
     latency: float | None
     error: float | None
@@ -57,6 +40,11 @@ class Option:
     memory: float | None
     ttft: float | None = None
     tpot: float | None = None
+    gradient_error: float | None = None
+    cosine: float | None = None
+    neighbor_recall: float | None = None
+    kl: float | None = None
+    perplexity_rise: float | None = None
 
     @property
     def name(self) -> str:
@@ -68,7 +56,10 @@ class Option:
 
     @property
     def unit(self) -> str:
-        return "tokens/s" if self.measurement.positive("token_throughput") else "samples/s"
+        m = self.measurement
+        if rate_metric(m) == "token_throughput":
+            return "tokens/s"
+        return "requests/s" if m.positive("token_throughput") else "samples/s"
 
     def over(self, other: "Option") -> Ratio:
         """Return the ratio of the two throughputs, paired if the two took turns."""
@@ -76,13 +67,31 @@ class Option:
             self.throughput / other.throughput, self.width, other.width
         )
 
+    def excess(self, bounds: Bounds) -> dict[str, float]:
+        """Return the share of each bound that it takes, which is infinite if it is not known."""
+        return {
+            name: BOUNDS[name].excess(self._judged(name), limit)
+            for name, limit in bounds.in_force(self.perplexity_rise is not None)
+        }
+
     def breaks(self, bounds: Bounds) -> list[str]:
-        """A metric that was not measured is not known to be within its bound."""
-        return [
-            name
-            for name, most in vars(bounds).items()
-            if most is not None and (getattr(self, name) is None or getattr(self, name) > most)
-        ]
+        return [name for name, share in self.excess(bounds).items() if share > 1]
+
+    def broken_words(self, bounds: Bounds) -> str:
+        return " and ".join(BOUNDS[name].words for name in self.breaks(bounds))
+
+    def sizing(self, bounds: Bounds, demand: Demand) -> Sizing | None:
+        """A time that was measured with no queue says nothing of the rate that holds it."""
+        timed = demand.rate and not bounds.given.keys().isdisjoint(TIMES)
+        unknown = timed and not under_arrivals(self.measurement)
+        return None if unknown else size(self.measurement, demand)
+
+    def _judged(self, name: str) -> float | None:
+        """A search for capacity has tested its own p99, which the slowest request may pass."""
+        value, settings = getattr(self, name), self.measurement.settings
+        tested = found_capacity(self.measurement) and settings.get("percentile", 99) >= 99
+        held = settings.get(f"max_{name}") if tested and name in TIMES else None
+        return min(held, value or held) if held else value
 
 
 @dataclass
@@ -97,7 +106,7 @@ class Advice:
     tied: list[Option] = field(default_factory=list)
     """Those that the best is not shown to beat: ties, and those with too few repeats to tell."""
     notes: list[str] = field(default_factory=list)
-    bounds: Bounds = Bounds()
+    bounds: Bounds = NO_BOUNDS
     unchecked: list[Option] = field(default_factory=list)
     """Those that were timed, but cannot be chosen without real inputs."""
 
@@ -173,7 +182,7 @@ def data_note(unchecked: Sequence[Option]) -> str:
 
 
 def speedup_over_plain(
-    m: Measurement, measurements: Sequence[Measurement], bounds: Bounds = Bounds()
+    m: Measurement, measurements: Sequence[Measurement], bounds: Bounds = NO_BOUNDS
 ) -> Speedup | None:
     """Return the name of a target's baseline in its run, and its speed over that one's."""
     return Speedups(recommend(measurements, bounds)).of(m)
@@ -184,14 +193,23 @@ def serves(m: Measurement) -> bool:
     return "latency_p99" in m.task.metrics
 
 
-def recommend(measurements: Sequence[Measurement], bounds: Bounds) -> list[Advice]:
-    """Return one piece of advice for each task, model, workload and kind of device or server."""
+def recommend(
+    measurements: Sequence[Measurement], bounds: Bounds, arrivals: bool = False
+) -> list[Advice]:
+    """Return one piece of advice for each task, model, workload and kind of device or server.
+
+    With `arrivals`, the targets that were measured under arrivals are the only options, if any.
+    """
     whole = (m for m in measurements if m.row.model and not m.row.case)
     models = group_by(whole, lambda m: (m.source, m.row.task, m.row.model))
-    return [advice for own in models.values() for advice in _advice_for_model(own, bounds)]
+    return [
+        advice for own in models.values() for advice in _advice_for_model(own, bounds, arrivals)
+    ]
 
 
-def _advice_for_model(own: Sequence[Measurement], bounds: Bounds) -> Iterator[Advice]:
+def _advice_for_model(
+    own: Sequence[Measurement], bounds: Bounds, arrivals: bool
+) -> Iterator[Advice]:
     source, model = own[0].source, own[0].row.model
     wrong = {m.row.target for m in own if m.row.status == Status.INVALID}
     usable = median_devices(m for m in own if not m.smoke and m.row.target not in wrong and rate(m))
@@ -201,6 +219,8 @@ def _advice_for_model(own: Sequence[Measurement], bounds: Bounds) -> Iterator[Ad
         usable, lambda m: (workload_of(m), m.row.device_name)
     ).items():
         ranked = rank(alternatives)
+        if arrivals:
+            ranked = [option for option in ranked if under_arrivals(option.measurement)] or ranked
         options = [option for option in ranked if not needs_data(option.measurement)]
         advice = advise(Advice(model, workload, device, source, options), bounds)
         advice.unchecked = [option for option in ranked if needs_data(option.measurement)]
@@ -238,9 +258,17 @@ def rank(alternatives: Sequence[Measurement]) -> list[Option]:
     return sorted(options, key=lambda option: -rates[option])
 
 
+def rate_metric(m: Measurement) -> str:
+    """Tokens count where the task has them, unless it searched for a rate of requests."""
+    by_requests = m.task.judged_metrics(m.row.scenario)[:1] == ("throughput",)
+    return (
+        "token_throughput" if m.positive("token_throughput") and not by_requests else "throughput"
+    )
+
+
 def rate(m: Measurement) -> float:
     """Return its tokens or samples a second, or 0 if they are unknown."""
-    known = m.positive("token_throughput") or m.positive("throughput")
+    known = m.positive(rate_metric(m))
     if known or m.row.scenario == "server" or not m.positive("latency_mean"):
         return known
     return 1e3 * (m.row.batch_size or 1) / m.positive("latency_mean")
@@ -254,14 +282,15 @@ def tail_metric(m: Measurement, time: str) -> str:
 def _option(m: Measurement, references: dict[str, float | None]) -> Option:
     top1 = m.value("top1")
     reference = None if top1 is None else references.get(samples_of(m))
-    speed = next(x for x in ("token_throughput", "throughput", "latency_mean") if m.positive(x))
+    speed = rate_metric(m) if m.positive(rate_metric(m)) else "latency_mean"
+    perplexity, exact = m.positive("perplexity"), m.positive("fp32_perplexity")
     return Option(
         m,
         throughput=rate(m),
         width=relative_width(m.metrics[speed]),
-        error=m.value("output_error"),
         top1_loss=None if top1 is None or reference is None else round(reference - top1, 9),
-        memory=m.value("peak_memory"),
+        perplexity_rise=round(100 * (perplexity / exact - 1), 9) if perplexity and exact else None,
+        **{name: m.value(BOUNDS[name].metric) for name in _AS_MEASURED},
         **{time: m.positive(tail_metric(m, time)) or None for time in TIMES},
     )
 
@@ -279,9 +308,12 @@ def advise(advice: Advice, bounds: Bounds) -> Advice:
     slow = missing_speedups(option.measurement for option in advice.options)
     advice.notes += dict.fromkeys(found.sentence for found in slow)
     if (fastest := advice.options[0]) is not best:
-        broken = " and ".join(BOUND_WORDS[name][0] for name in fastest.breaks(bounds))
-        gain = fastest.over(best).words("as fast")
+        broken, gain = fastest.broken_words(bounds), fastest.over(best).words("as fast")
         advice.notes.append(f"the bound on {broken} rules out an option {gain}")
+    if any("perplexity_rise" in option.breaks(bounds) for option in advice.options):
+        advice.notes.append(
+            f"perplexity may rise by {MAX_PERPLEXITY_RISE:g}%, unless you give --max-kl"
+        )
     return advice
 
 
@@ -290,10 +322,10 @@ def _cautions(best: Option, bounds: Bounds) -> Iterator[str]:
     if untimed_copies(m):
         which = "copies to and" if m.settings.get("boundary", "device") == "device" else "copies"
         yield f"{which} from the device were not timed; `boundary: host` includes them"
-    for time in TIMES:
+    for time in () if found_capacity(m) else TIMES:
         tail, most = m.metrics.get(tail_metric(m, time)), getattr(bounds, time)
         if most is not None and tail and (high := tail.ci_high or 0) > most:
-            words = f"p99 {BOUND_WORDS[time][0]}"
+            words = f"p99 {BOUNDS[time].words}"
             yield f"the interval of its {words} reaches {number_text(high)} ms, past the bound"
     if best.width is None:
         yield "it was measured in one process, so it has no interval"
@@ -303,25 +335,29 @@ def _cautions(best: Option, bounds: Bounds) -> Iterator[str]:
 
 def _why_not(options: Sequence[Option], bounds: Bounds) -> Iterator[str]:
     broken = {option: option.breaks(bounds) for option in options}
-    for name, (words, unit) in BOUND_WORDS.items():
-        out = [option for option in options if name in broken[option]]
-        if not out:
+    for name, limit in bounds.in_force(has_perplexity=True):
+        if not (out := [option for option in options if name in broken[option]]):
             continue
         # Those that only this bound keeps out show how far it would have to give.
-        nearly = [option for option in out if len(broken[option]) == 1]
+        bound, nearly = BOUNDS[name], [option for option in out if len(broken[option]) == 1]
         values = [v for option in nearly or out if (v := getattr(option, name)) is not None]
         if not values:
             hint = "it was not measured" + (" beside fp32" if name == "top1_loss" else "")
-        elif nearly:
-            hint = f"{_rounded_up(min(values))}{unit} would let one in"
+        elif nearly and bound.option:
+            hint = f"{_letting_in(values, bound.least)}{bound.unit} would let one in"
         else:
-            hint = f"the lowest of them is {number_text(min(values))}{unit}"
+            which, nearest = ("highest", max(values)) if bound.least else ("lowest", min(values))
+            hint = f"the {which} of them is {number_text(nearest)}{bound.unit}"
+            hint += "" if bound.option else ", and --max-kl replaces this bound"
         yield (
-            f"the bound on {words}, {getattr(bounds, name):g}{unit}, rules out {len(out):,} of "
+            f"the bound on {bound.words}, {limit:g}{bound.unit}, rules out {len(out):,} of "
             f"{pluralize(len(options), 'option')}; {hint}"
         )
 
 
-def _rounded_up(value: float) -> str:
-    step = 10.0 ** (math.floor(math.log10(value)) - 2)
+def _letting_in(values: Sequence[float], least: bool) -> str:
+    """Return the tightest round bound that one of the values is within."""
+    if least:
+        return f"{math.floor(max(values) * 1e4) / 1e4:g}"
+    step = 10.0 ** (math.floor(math.log10(value := min(values))) - 2)
     return f"{math.ceil(value / step - 1e-9) * step:g}"

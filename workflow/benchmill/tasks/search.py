@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
 from benchmill.machine.fingerprint import Machine
@@ -9,6 +10,10 @@ from benchmill.spec.target import Target
 from benchmill.spec.values import DeviceKind
 
 Values = Mapping[str, Any]
+"""Settings by their keys. A key such as `serve_args.slots` is one entry of a mapping."""
+
+CAPACITY = "capacity"
+"""The goal of `--rate`: the highest rate of arrivals that holds the bounds on time."""
 
 
 class SearchKey(NamedTuple):
@@ -22,16 +27,24 @@ class SearchKey(NamedTuple):
     """How many steps up a count may take at once."""
     jumps: bool = False
     """From its first value, a count also tries its last."""
-    goal: str = ""
-    """The one goal that it has an effect on, if not all."""
+    goal: str | tuple[str, ...] = ()
+    """The goals that it has an effect on, if not all."""
+    free: bool = False
+    """A single value in the config is only where it starts. Several still limit it to those."""
+
+    def affects(self, goal: str) -> bool:
+        return goal in ((self.goal,) if isinstance(self.goal, str) else self.goal or (goal,))
 
 
 class SearchRules(ABC):
     goals: ClassVar[dict[str, Values]]
     """The keys that each goal sets. The first goal is the default."""
-    family_keys: ClassVar[tuple[str, ...]]
+    bound_keys: ClassVar[Mapping[str, str]] = {}
+    """For `CAPACITY`, the key that holds each bound on time, such as {"latency": "max_latency"}.
+    At least one is needed, from the command line or else from the config."""
+    family_keys: ClassVar[tuple[str, ...]] = ()
     """A hill climb starts from each combination of these in `families`."""
-    size_key: ClassVar[str]
+    size_key: ClassVar[str] = ""
     """The count to lower when a candidate is over a bound on latency or memory."""
     halves: ClassVar[tuple[Values, Values]] = ({}, {})
     """The keys that give the screening, and then the final round, samples of their own."""
@@ -41,29 +54,43 @@ class SearchRules(ABC):
     """A change with which a candidate needs no real samples."""
     layers_key: ClassVar[str] = ""
     """The list of the layers that are kept exact."""
+    error_metric: ClassVar[str] = "output_error"
+    """The metric of accuracy that is shown beside each candidate."""
+    tunes_own: ClassVar[bool] = False
+    """It tunes the user's own set-up, which is the config's first target. That is the baseline in
+    place of plain fp32, a candidate that fails is stepped past, and the answer is a config."""
 
     keys: dict[str, SearchKey]
+    fixed: Values = MappingProxyType({})
+    """Keys that every candidate has, and the answer too, such as the global batch."""
+    notes: Sequence[str] = ()
+    """What the user should know of the search, such as why a key is left alone."""
 
     @abstractmethod
     def __init__(self, like: Target, device: DeviceKind, machine: Machine, facts: Values) -> None:
-        """`like` is a target of the workload, and `facts` are those of its built model."""
+        """`like` is the config's first target. `facts` are those of its built model, if any."""
 
     @staticmethod
-    @abstractmethod
-    def bounds_problem(like: Target, bounds: Values) -> str | None:
-        """Return why a workload cannot be held to the bounds, which are by their options' names."""
+    def covers(like: Target) -> bool:
+        """For a task with several classes of rules, tell whether these are the target's."""
+        return True
 
-    @abstractmethod
+    @staticmethod
+    def bounds_problem(like: Target, bounds: Values) -> str | None:
+        """Return why a workload cannot be searched within the fields of `table.bounds.Bounds`."""
+        return None
+
     def families(self, named: Values) -> list[Values]:
         """Return where to start, given the values of the `family_keys` that the config names."""
+        return [named]
 
-    @abstractmethod
     def first_values(self, values: Mapping[str, Sequence[Any]], small: bool) -> list[Values]:
         """Return the other keys of a start, by preference. `small` asks for the least size."""
+        return []
 
-    @abstractmethod
     def baselines(self, like: Target, given: Sequence[Target]) -> list[tuple[Target, Values]]:
         """Return the targets, with their changes, that a speed-up may be against, by preference."""
+        return [(given[0], {})]
 
     def values_for(self, target: Target, key: str) -> Sequence[Any]:
         return self.keys[key].values
@@ -75,3 +102,19 @@ class SearchRules(ABC):
     def error_limit(self, target: Target) -> float | None:
         """For a candidate whose accuracy can be repaired, return the error that is `invalid`."""
         return None
+
+    def screening_effort(self, target: Target) -> Values:
+        """Return the keys of `Effort` for a brief measurement."""
+        return {"repeats": 2, "budget": 2.0, "steps": None, "warmup_steps": None}
+
+    def final_efforts(self) -> Sequence[Values]:
+        """Return those for the final round. The first that fits in the time is used."""
+        return [{"repeats": repeats} for repeats in (7, 5, 3)]
+
+    def answer_files(self, winner: Target) -> dict[str, str]:
+        """With `tunes_own`, return the texts to put beside config.yaml, by their files' names."""
+        return {}
+
+    def answer_model(self, winner: Target) -> Values:
+        """Return the keys of the model that must change for config.yaml to work in any folder."""
+        return {}

@@ -1,66 +1,118 @@
 """What a search ends with: sentences, a chart of all that was tried, and the manifest's record."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
+from benchmill.deploy.export import package
+from benchmill.deploy.export.terminal import show_package
+from benchmill.deploy.recommend import export_offer
 from benchmill.deploy.tune.candidates import Candidate, baseline_among
+from benchmill.deploy.tune.settings_folder import answer_files, write_folder
+from benchmill.deploy.tune.start import Started
 from benchmill.deploy.tune.tuner import TuneResult
-from benchmill.report.advice import answer_to, speed_text
+from benchmill.report.advice import accuracy, answer_to, sizing_lines, speed_text
 from benchmill.report.pages import html_of
 from benchmill.report.terminal import Line, console, print_table, say
-from benchmill.table.choices import Bounds
+from benchmill.table.bounds import BOUNDS
+from benchmill.table.choices import has_random_weights
 from benchmill.table.measurements import number_text
+from benchmill.table.sizing import Demand
+from benchmill.table.words import setting_text
 
 CHART_FILE = "search.html"
 _BAR_LENGTH, _MAX_LINES = 10, 40
+_NO_DEMAND = Demand()
 
 
-def sentences(result: TuneResult, bounds: Bounds) -> list[str]:
+def deliver(
+    result: TuneResult, search: Started, demand: Demand, output: Path | None, budget: float
+) -> None:
+    """Write the winner's folder, or say why there is none."""
+    winner, space = result.winner, result.space
+    assert winner and winner.option
+    source, m, own = winner.source, winner.measurement, space.rules.tunes_own
+    if has_random_weights(m) and not own:
+        print("No package was written, since the weights are random. Tune a trained model,")
+        print("such as hf:ID, timm:NAME or file.py:function, or set `weights` to a file.")
+        return
+    if output is None:
+        offer = None if own else export_offer(source, m)
+        print(offer or "Nothing was written; --output names a folder for the answer.")
+        return
+    record = {"goal": search.goal, "bounds": asdict(winner.bounds), "budget": budget}
+    if demand != _NO_DEMAND and (sizing := winner.option.sizing(winner.bounds, demand)):
+        record["sizing"] = demand._asdict() | sizing._asdict()
+    record |= {"confirmed": result.confirmed, "tried": tried(result)}
+    files = {CHART_FILE: chart(m.row.model, result, demand)}
+    if own:
+        written = answer_files(result, space, search.suite, search.base, record)
+        write_folder(output, files | written)
+        say(console(), f"Settings: {', '.join(str(output / name) for name in written)}", "bold")
+    else:
+        show_package(package.export(source, m, output, record, files, result.speedup), output)
+    say(console(), f"Chart: {output / CHART_FILE}")
+
+
+def sentences(result: TuneResult, demand: Demand = _NO_DEMAND) -> list[str]:
     """Return the answer in words. The first sentence is the verdict."""
     notes = [*result.advice.notes, *result.notes]
     if (winner := result.winner) is None or winner.option is None:
-        return ["Nothing fits.", *_nearest_miss(result, bounds), *notes]
-    answer = answer_to(result.advice, "", result.speedup)
-    lines = [f"Winner: {answer.choice}", *(fact.text for fact in answer.facts), *answer.remarks]
-    if result.confirmed and winner.measurement.value("agreement") is not None:
-        lines.append("its accuracy is from samples that the search did not use")
+        return ["Nothing fits.", *_nearest_miss(result), *notes]
+    answer, space = answer_to(result.advice, "", result.speedup), result.space
+    lines = [f"Winner: {answer.choice}", *(fact.text for fact in answer.facts)]
+    if space.own:
+        changes = ", ".join(setting_text(*x) for x in space.changes(winner.target).items())
+        lines.insert(1, f"to change: {changes}" if changes else "that is your own set-up")
+    lines += [*sizing_lines(winner.option, winner.bounds, demand), *answer.remarks]
+    if result.confirmed and any(space.rules.halves):
+        checked = ("agreement", "cosine", "kl_divergence")
+        if space.own:
+            lines.append("it was confirmed on requests that the search did not use")
+        elif any(winner.measurement.value(name) is not None for name in checked):
+            lines.append("its accuracy is from samples that the search did not use")
     return [*lines, *notes]
 
 
-def _nearest_miss(result: TuneResult, bounds: Bounds) -> Iterator[str]:
-    def excess(option: Any) -> list[float]:
-        values = ((getattr(option, name), getattr(bounds, name)) for name in option.breaks(bounds))
-        shares = [float("inf") if x is None else x / (most or 1e-9) for x, most in values]
-        return [len(shares), *sorted(shares, reverse=True)]
-
-    if nearest := min(result.advice.options, key=excess, default=None):
-        yield f"the nearest miss is {nearest.name}: {speed_text(nearest)}"
-    elif not result.screened:
-        yield "no measurement ended in time; raise --budget"
-    for candidate in () if nearest else (*result.finalists, *result.screened):
-        if candidate.option is None:
-            yield f"{candidate.name} is {candidate.verdict}: {candidate.measurement.row.reason}"
+def _nearest_miss(result: TuneResult) -> Iterator[str]:
+    everything = [*result.finalists, *result.screened]
+    missed = [c for c in everything if c.option in result.advice.options or c.missed_times]
+    if (nearest := min(missed, key=lambda candidate: candidate.excess, default=None)) is None:
+        if not result.screened:
+            yield "no measurement ended in time; raise --budget"
+        failed = (c for c in everything if c.option is None)
+        yield from (f"{c.name} is {c.verdict}: {c.measurement.row.reason}" for c in failed)
+    elif option := nearest.option:
+        facts = [speed_text(option), *(fact.text for fact in accuracy(option))]
+        yield f"the nearest miss is {nearest.name}: {', '.join(facts)}"
+    else:
+        times = (f"{BOUNDS[x].words} {number_text(v)} ms" for x, v in nearest.missed_times.items())
+        yield f"the nearest miss is {nearest.name}: {' and '.join(times)} at the lightest load"
 
 
 def tried(result: TuneResult) -> list[dict[str, Any]]:
     """Return a record of each measurement, the fastest of each stage first."""
     records = []
     for stage, candidates in (("final", result.finalists), ("screening", result.screened)):
-        baseline = baseline_among(candidates)
+        baseline = baseline_among(candidates, result.space.own)
         for candidate in sorted(candidates, key=lambda candidate: -candidate.speed):
-            records.append(_record(candidate, stage, baseline, candidate is result.winner))
+            records.append(_record(candidate, stage, baseline, result))
     return records
 
 
-def _record(each: Candidate, stage: str, baseline: Candidate | None, won: bool) -> dict[str, Any]:
-    m = each.measurement
+def _record(
+    each: Candidate, stage: str, baseline: Candidate | None, result: TuneResult
+) -> dict[str, Any]:
+    m, error = each.measurement, result.space.rules.error_metric
     return {
         "stage": stage,
         "candidate": each.name,
-        "verdict": "winner" if won else each.verdict,
+        "verdict": "winner" if each is result.winner else each.verdict,
         "speedup": round(each.speed / baseline.speed, 3) if baseline and each.option else None,
         "latency_mean": m.value("latency_mean"),
-        "output_error": m.value("output_error"),
+        "throughput": m.value("throughput") if each.option else None,
+        error: m.value(error),
         "top1": m.value("top1"),
         "reason": m.row.reason if each.option is None else "",
         "run": each.source.name,
@@ -68,24 +120,26 @@ def _record(each: Candidate, stage: str, baseline: Candidate | None, won: bool) 
     }
 
 
-def chart(model: str, result: TuneResult, bounds: Bounds) -> str:
+def chart(model: str, result: TuneResult, demand: Demand = _NO_DEMAND) -> str:
     records = tried(result)
     fastest = max((record["speedup"] or 0 for record in records), default=0)
     content = {"model": model, "records": records, "fastest": fastest or 1}
-    return html_of("search", content | {"sentences": sentences(result, bounds)})
+    content |= {"baseline": result.baseline_words, "error": result.space.rules.error_metric}
+    return html_of("search", content | {"sentences": sentences(result, demand)})
 
 
-def show(result: TuneResult, bounds: Bounds) -> None:
+def show(result: TuneResult, demand: Demand = _NO_DEMAND) -> None:
     out, records = console(), tried(result)
     fastest = max((record["speedup"] or 0 for record in records), default=0) or 1
+    times, error = f"times {result.baseline_words}", result.space.rules.error_metric
     lines = [
         Line(
             {
                 "stage": record["stage"],
                 "candidate": record["candidate"],
                 "speed": "#" * round(_BAR_LENGTH * (record["speedup"] or 0) / fastest),
-                "times fp32": f"{record['speedup']:.2f}" if record["speedup"] else "",
-                "error": number_text(record["output_error"]) if record["output_error"] else "",
+                times: f"{record['speedup']:.2f}" if record["speedup"] else "",
+                "error": number_text(record[error]) if record[error] else "",
                 "verdict": record["verdict"],
             },
             best=record["verdict"] == "winner",
@@ -93,10 +147,10 @@ def show(result: TuneResult, bounds: Bounds) -> None:
         for record in records
     ]
     shown = [line for place, line in enumerate(lines) if place < _MAX_LINES or line.best]
-    print_table(out, shown, right=("times fp32", "error"))
+    print_table(out, shown, right=(times, "error"))
     if hidden := len(lines) - len(shown):
-        say(out, f"{hidden} slower or failed ones are left out; a package's {CHART_FILE} has all.")
-    verdict, *details = sentences(result, bounds)
+        say(out, f"{hidden} slower or failed ones are left out; {CHART_FILE} has all.")
+    verdict, *details = sentences(result, demand)
     say(out, verdict, "bold" if result.winner else "red")
     for line in details:
         say(out, line, indent=2)

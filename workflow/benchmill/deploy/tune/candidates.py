@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from benchmill.results.status import Status
 from benchmill.spec.target import Target
-from benchmill.table.choices import BOUND_WORDS, Advice, Bounds, Option, needs_data, recommend
+from benchmill.table.bounds import ACCURACY, BOUNDS, TIMES, Bounds
+from benchmill.table.choices import Advice, Option, needs_data, recommend, tail_metric
 from benchmill.table.measurements import Measurement, group_by
 from benchmill.table.sources import Source
 from benchmill.table.words import name_of
-
-_ACCURACY = {"error", "top1_loss"}
 
 
 @dataclass(eq=False)
@@ -48,21 +48,39 @@ class Candidate:
     def inaccurate(self) -> bool:
         if self.measurement.row.status == Status.INVALID:
             return True
-        return not self.needs_data and not _ACCURACY.isdisjoint(self._clearly_broken)
+        return not self.needs_data and not ACCURACY.isdisjoint(self._clearly_broken)
 
     @property
     def too_large(self) -> bool:
         """Whether a smaller batch could bring it within the bounds."""
         over = bool(self._clearly_broken) and not (self.inaccurate or self.needs_data)
-        return over or self.measurement.row.status == Status.OOM
+        return over or bool(self.missed_times) or self.measurement.row.status == Status.OOM
+
+    @property
+    def missed_times(self) -> dict[str, float]:
+        """If it held no rate, the times of its lightest load that are over their bounds."""
+        m, limits = self.measurement, self.bounds.given
+        if self.option or m.row.status == Status.INVALID:
+            return {}
+        times = {time: m.positive(tail_metric(m, time)) for time in TIMES if time in limits}
+        return {time: value for time, value in times.items() if value > limits[time]}
+
+    @property
+    def excess(self) -> list[float]:
+        """Sorts the misses, the nearest first: by the bounds that are broken, and by how far."""
+        limits = self.bounds.given
+        shares = {x: BOUNDS[x].excess(v, limits[x]) for x, v in self.missed_times.items()}
+        shares |= self.option.excess(self.bounds) if self.option else {}
+        broken = sorted((share for share in shares.values() if share > 1), reverse=True)
+        return [len(broken), *broken]
 
     @property
     def verdict(self) -> str:
         if self.option is None:
-            return str(self.measurement.row.status)
+            return "holds no rate" if self.missed_times else str(self.measurement.row.status)
         if self.needs_data:
             return "needs --data"
-        words = " and ".join(BOUND_WORDS[name][0] for name in self.option.breaks(self.bounds))
+        words = self.option.broken_words(self.bounds)
         return f"over the bound on {words}" if words else "fits"
 
     @property
@@ -70,8 +88,8 @@ class Candidate:
         """One slow call of a short screening says little of a p99, but a slow mean does."""
         if self.option is None:
             return []
-        mean = self.measurement.value("latency_mean")
-        return replace(self.option, latency=mean).breaks(self.bounds)
+        means: dict[str, Any] = {time: self.measurement.value(f"{time}_mean") for time in TIMES}
+        return replace(self.option, **means).breaks(self.bounds)
 
 
 def read_candidates(
@@ -97,10 +115,11 @@ def fastest_first(candidates: Iterable[Candidate]) -> list[Candidate]:
     return sorted((c for c in candidates if c.option), key=lambda candidate: -candidate.speed)
 
 
-def baseline_among(candidates: Iterable[Candidate]) -> Candidate | None:
-    """Return the fastest plain fp32 of one stage."""
-    if not (ranked := fastest_first(candidates)):
-        return None
+def baseline_among(candidates: Iterable[Candidate], own: Target | None) -> Candidate | None:
+    """Of one stage, return the user's `own` set-up, or without one the fastest plain fp32."""
+    ranked = fastest_first(candidates)
+    if own or not ranked:
+        return next((each for each in ranked if own and each.target.name == own.name), None)
     by_option = {candidate.option: candidate for candidate in ranked if candidate.option}
     advice = Advice("", "", "", "", list(by_option), bounds=ranked[0].bounds)
     baseline = advice.baseline_for(advice.options[0])

@@ -7,13 +7,15 @@ from benchmill.deploy.tune.candidates import Candidate, fastest_first
 from benchmill.deploy.tune.space import Space, value_of
 from benchmill.runtimes.registry import RUNTIMES
 from benchmill.spec.target import Target
-from benchmill.table.choices import Bounds
+from benchmill.table.bounds import ACCURACY, Bounds
 from benchmill.table.measurements import Measurement, group_by
 
 # A screening may be wrong by this factor, and a step must gain this much to be followed further.
 _NOISE, _MIN_GAIN = 1.1, 1.02
 _MAX_REPAIRS = 3
 _FINALISTS = 3
+# Within this share of a bound on accuracy, a candidate should hold it on unseen samples too.
+_SAFE_SHARE = 0.8
 # Two of a task's `build_cost`.
 _ENGINE, _UNLIKELY_ENGINE = 2, 3
 
@@ -85,9 +87,16 @@ class Search:
         ranked = self._promising()
         near = [c for c in ranked if c.speed * _NOISE >= ranked[0].speed][:_FINALISTS]
         safe = [candidate for candidate in ranked if candidate.fits][:1]
-        if self._bounds.error is not None or self._bounds.top1_loss is not None:
-            safe += [c for c in ranked if not self._rules.error_limit(c.target)][:1]
+        safe += [candidate for candidate in ranked if self._surely_accurate(candidate)][:1]
         return list(dict.fromkeys([*near[:1], *safe, *near[1:]]))
+
+    def _surely_accurate(self, candidate: Candidate) -> bool:
+        assert candidate.option
+        if not self._rules.error_limit(candidate.target):
+            return True
+        shares = {x: s for x, s in candidate.option.excess(self._bounds).items() if x in ACCURACY}
+        # Calibration was fitted to some samples, and a recipe only to the model's weights.
+        return not shares or (not self._rules.layers_key and max(shares.values()) <= _SAFE_SHARE)
 
     def _family_of(self, candidate: Candidate) -> tuple[object, ...]:
         return tuple(value_of(candidate.target, key) for key in self._rules.family_keys)
@@ -118,7 +127,13 @@ class Search:
                 yield self._space.smaller(candidate.target)
             if candidate.needs_data:
                 yield self._space.changed(candidate.target, **self._rules.uncalibrated)
-        if slow := _fastest(candidate for candidate in family if candidate.too_large):
+        if self._rules.tunes_own:  # Any of the user's keys may be what keeps it from running.
+            yield from (step for c in family for _, step in self._space.neighbours(c.target))
+        large = [candidate for candidate in family if candidate.too_large]
+        missed = (candidate for candidate in large if candidate.missed_times)
+        if slow := _fastest(large) or (
+            None if self.best else min(missed, key=_excess, default=None)
+        ):
             # A lower latency may be one step away.
             steps = self._space.neighbours(slow.target)
             yield from (target for key, target in steps if key != self._rules.size_key)
@@ -127,7 +142,7 @@ class Search:
             yield from self._space.recipes(wrong[0].target)
             first = self._exact_layers(wrong[0])
             chain = [wrong[0], *(c for c in wrong[1:] if self._exact_layers(c) != first)]
-            if len(chain) <= _MAX_REPAIRS:
+            if self._rules.layers_key and len(chain) <= _MAX_REPAIRS:
                 yield self._with_more_exact_layers(chain[-1])
 
     def _with_more_exact_layers(self, candidate: Candidate) -> Target | None:
@@ -147,6 +162,10 @@ class Search:
 
 def _fastest(candidates: Iterable[Candidate]) -> Candidate | None:
     return next(iter(fastest_first(candidates)), None)
+
+
+def _excess(candidate: Candidate) -> list[float]:
+    return candidate.excess
 
 
 def _best_of(family: Sequence[Candidate]) -> Candidate:

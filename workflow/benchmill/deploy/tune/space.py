@@ -11,8 +11,9 @@ from benchmill.machine.fingerprint import Machine
 from benchmill.planning.devices import device_of
 from benchmill.spec.target import Suite, Target
 from benchmill.spec.task import Contradiction, Task
+from benchmill.table.bounds import NO_BOUNDS, Bounds
 from benchmill.table.measurements import list_text
-from benchmill.tasks.search import SearchRules
+from benchmill.tasks.search import CAPACITY, SearchRules, Values
 
 Goal = str
 
@@ -21,9 +22,9 @@ BENCHMARK = "tune"
 
 def searchable_targets(suite: Suite) -> list[Target]:
     """Return the targets to start from, and refuse a config that is not about one workload."""
-    targets = [target for target in suite.selected if target.settings.search_rules]
+    targets = [target for target in suite.selected if _covering(target)]
     if not targets:
-        raise ConfigError("the config has no inference benchmark, so there is nothing to tune")
+        raise ConfigError("the config has no benchmark of a model, so there is nothing to tune")
     if targets[0].smoke or suite.fleet:
         raise ConfigError("`tune` cannot search with `smoke` or `fleet`; unset it")
     workloads = {_workload(target): target.name for target in reversed(targets)}
@@ -41,8 +42,17 @@ def _workload(target: Target) -> tuple[object, ...]:
     return settings.workload_key, samples, target.placement.device
 
 
+def rules_of_task(task: type[Task]) -> list[type[SearchRules]]:
+    names = task.search_rules
+    return list(map(pkgutil.resolve_name, names.split() if isinstance(names, str) else names))
+
+
+def _covering(target: Target) -> list[type[SearchRules]]:
+    return [rules for rules in rules_of_task(type(target.settings)) if rules.covers(target)]
+
+
 def rules_of(target: Target) -> type[SearchRules]:
-    return pkgutil.resolve_name(target.settings.search_rules)
+    return _covering(target)[0]
 
 
 def goal_of(suite: Suite) -> Goal:
@@ -53,28 +63,41 @@ def goal_of(suite: Suite) -> Goal:
     return next(asked, usual)
 
 
+def goal_keys(rules: type[SearchRules], goal: Goal, bounds: Bounds) -> dict[str, Any]:
+    """A search for capacity needs the bounds on time as it measures."""
+    held = rules.bound_keys.items() if goal == CAPACITY else ()
+    timed = {key: bounds.given[name] for name, key in held if name in bounds.given}
+    return {**rules.goals.get(goal, {}), **timed}
+
+
 def value_of(target: Target, key: str) -> Any:
-    return dict(target.settings).get(key)
+    outer, dot, inner = key.partition(".")
+    value = dict(target.settings).get(outer)
+    return (value or {}).get(inner) if dot else value
 
 
 class Space:
     """A key that the config names keeps to the config's values. All others are searched."""
 
     def __init__(
-        self, suite: Suite, goal: Goal, machine: Machine, facts: Mapping[str, Any]
+        self, suite: Suite, goal: Goal, machine: Machine, facts: Values, bounds: Bounds = NO_BOUNDS
     ) -> None:
         """`facts` are those of the built model."""
         self._given = given = searchable_targets(suite)
         self._device = device_of(given[0], machine.gpus)
         self._gpu = next(iter(machine.gpus.usable), None)
         self.rules = rules = rules_of(given[0])(given[0], self._device, machine, facts)
-        self._goal = rules.goals[goal]
+        self._goal = {**goal_keys(type(rules), goal, bounds), **rules.fixed}
         self._repair_keys = {rules.layers_key, *(key for each in rules.recipes for key in each)}
-        idle = {
-            key for key, x in rules.keys.items() if x.goal and {goal, goal_of(suite)} != {x.goal}
+        open_keys = {
+            key
+            for key, how in rules.keys.items()
+            if not (how.affects(goal) and how.affects(goal_of(suite)))
+            or (how.free and all(value_of(t, key) == value_of(given[0], key) for t in given))
         }
-        searched = {*rules.keys, *rules.family_keys, *self._repair_keys}
-        self._named = (_named_keys(suite.config) & searched) - idle
+        self._searched = {*rules.keys, *rules.family_keys, *self._repair_keys} - {""}
+        named = _named_keys(suite.config)
+        self._named = {key for key in self._searched if key.partition(".")[0] in named} - open_keys
         self._values = {key: how.values for key, how in rules.keys.items()}
         for key in self._named:
             values = list(dict.fromkeys(value_of(target, key) for target in given))
@@ -98,7 +121,25 @@ class Space:
         for given, changes in self.rules.baselines(like, self._given):
             if found := self._make(given, changes):
                 return found
-        raise ConfigError("the model cannot run in fp32 on this device")
+        what = "the config's first target" if self.rules.tunes_own else "fp32"
+        raise ConfigError(f"{what} cannot run on this device, so there is no baseline")
+
+    @property
+    def own(self) -> Target | None:
+        """The user's own set-up, where that is what is tuned."""
+        return self.baseline(self._given[0]) if self.rules.tunes_own else None
+
+    def changes(self, target: Target) -> dict[str, Any]:
+        """Return the searched keys in which a candidate differs from the user's own set-up."""
+        own, applied = self.baseline(target), target.settings.applied(target.model)
+        keys = (key for key in sorted(self._searched) if key.partition(".")[0] in applied)
+        return {key: x for key in keys if (x := value_of(target, key)) != value_of(own, key)}
+
+    def answer(self, winner: Target) -> Target:
+        """Return the user's own target with the winner's keys, and none of the search's."""
+        own = self._given[0]
+        changes = {key: value_of(winner, key) for key in self._searched} | dict(self.rules.fixed)
+        return own.model_copy(update={"settings": _with_values(own, changes)})
 
     def neighbours(self, target: Target) -> Iterator[tuple[str, Target]]:
         """Yield the candidates that differ in one key, with that key. A count moves by steps."""
@@ -122,7 +163,8 @@ class Space:
 
     def smaller(self, target: Target) -> Target | None:
         """Return a candidate at the next size down."""
-        key = self.rules.size_key
+        if not (key := self.rules.size_key):
+            return None
         below = [size for size in self._values[key] if size < value_of(target, key)]
         return self.changed(target, **{key: below[-1]}) if below else None
 
@@ -138,9 +180,7 @@ class Space:
         return any(self._settings(target, values) == own for values in named)
 
     def _settings(self, target: Target, changes: Mapping[str, Any]) -> Task:
-        kind = type(target.settings)
-        values = dict(target.settings) | dict(self._goal) | dict(changes)
-        return kind(**kind.applicable(values, target.model))
+        return _with_values(target, self._goal | dict(changes))
 
     def _make(self, target: Target, changes: Mapping[str, Any]) -> Target | None:
         settings, model = self._settings(target, changes), target.model
@@ -152,6 +192,14 @@ class Space:
             return None
         update = {"benchmark": BENCHMARK, "settings": settings, "variant": {}}
         return target.model_copy(update=update).named()
+
+
+def _with_values(target: Target, changes: Values) -> Task:
+    kind, values = type(target.settings), dict(target.settings)
+    for key, value in changes.items():
+        outer, dot, inner = key.partition(".")
+        values[outer] = {**(values[outer] or {}), inner: value} if dot else value
+    return kind(**kind.applicable(values, target.model))
 
 
 def _named_keys(config: Mapping[str, Any]) -> set[str]:

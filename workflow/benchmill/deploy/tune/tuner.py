@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import Any
 
 from benchmill.config import ConfigError
 from benchmill.deploy.profile import job_of, profile_job
@@ -22,12 +21,12 @@ from benchmill.results.csvfile import ResultsError
 from benchmill.results.status import TargetError
 from benchmill.runner.pauses import active_time
 from benchmill.spec.target import Target
-from benchmill.table.choices import Advice, Bounds, advise, data_note
+from benchmill.table.bounds import Bounds
+from benchmill.table.choices import Advice, advise, data_note
 from benchmill.table.measurements import pluralize
 from benchmill.table.ratios import Ratio, paired_ratio
+from benchmill.tasks.search import Values
 
-_SCREENING = {"repeats": 2, "budget": 2.0, "steps": None, "warmup_steps": None}
-_FINAL_REPEATS = (7, 5, 3)
 _MAX_IN_ROUND = 8
 _EXPORT_SECONDS, _PROFILE_SECONDS = 15.0, 15.0
 # The most of the budget that is kept back for the final round and the package.
@@ -42,6 +41,11 @@ class TuneResult:
     winner: Candidate | None
     advice: Advice
     notes: list[str]
+    space: Space
+
+    @property
+    def baseline_words(self) -> str:
+        return "yours" if self.space.rules.tunes_own else "fp32"
 
     @property
     def confirmed(self) -> bool:
@@ -49,15 +53,16 @@ class TuneResult:
 
     @property
     def speedup(self) -> tuple[str, Ratio] | None:
-        """The name of the fastest plain fp32 of the winner's stage, and the winner's gain on it."""
-        winner = self.winner
-        baseline = baseline_among(self.finalists if self.confirmed else self.screened)
+        """The name of the baseline in the winner's stage, and the winner's gain on it."""
+        winner, own = self.winner, self.space.own
+        baseline = baseline_among(self.finalists if self.confirmed else self.screened, own)
         if not (winner and winner.option and baseline and baseline.option) or baseline is winner:
             return None
+        name = f"your set-up ({baseline.name})" if own else baseline.name
         if self.confirmed or paired_ratio(winner.measurement, baseline.measurement):
-            return baseline.name, winner.option.over(baseline.option)
+            return name, winner.option.over(baseline.option)
         # Their rounds are joined only by a chain of references.
-        return baseline.name, Ratio(winner.speed / baseline.speed, None)
+        return name, Ratio(winner.speed / baseline.speed, None)
 
 
 class Tuner:
@@ -66,7 +71,7 @@ class Tuner:
     ) -> None:
         self._space, self._rounds, self._bounds, self._say = space, rounds, bounds, say
         self._search = Search(space, bounds, self._find_layers)
-        self._notes: list[str] = []
+        self._notes = list(space.rules.notes)
         self._search_ends = 0.0
         """No screening is planned to last beyond this."""
         self._measuring_ends = 0.0
@@ -79,7 +84,7 @@ class Tuner:
         most = _MAX_RESERVE * (deadline - active_time())
         for number in count(1):
             self._search_ends = deadline - min(self._reserve(), most)
-            self._measuring_ends = deadline - min(_EXPORT_SECONDS * self._rounds.pace, most / 3)
+            self._measuring_ends = deadline - min(self._packing(), most / 3)
             if not self._screen(str(number)):
                 break
         return self._choose(self._final())
@@ -128,21 +133,22 @@ class Tuner:
         return [target for target in chosen if target.name not in search.screened]
 
     def _progress(self) -> str:
-        best, baseline = self._search.best, baseline_among(self._search.screened.values())
-        if best is None:
+        if (best := self._search.best) is None:
             return ""
-        gain = f", at {best.speed / baseline.speed:.2f} times fp32" if baseline else ""
+        baseline = baseline_among(self._search.screened.values(), own := self._space.own)
+        words = "your set-up" if own else "fp32"
+        gain = f", at {best.speed / baseline.speed:.2f} times {words}" if baseline else ""
         return f"; the best so far is {best.name}{gain}"
 
     def _final(self) -> list[Candidate]:
-        """Measure the finalists interleaved with fp32, as thoroughly as the time allows."""
+        """Measure the finalists interleaved with the baseline, as thoroughly as the time allows."""
         finalists = [candidate.target for candidate in self._search.finalists()]
         if not finalists or (left := self._measuring_ends - active_time()) <= 0:
             return []
         plans = [
-            self._final_targets(finalists[:size], repeats)
+            self._final_targets(finalists[:size], effort)
             for size in range(len(finalists), 0, -1)
-            for repeats in _FINAL_REPEATS
+            for effort in self._space.rules.final_efforts()
         ]
         targets = next((x for x in plans if self._rounds.seconds("final", x) < left), plans[-1])
         self._say(f"Final round: {pluralize(len(targets), 'target')}, measured afresh")
@@ -154,13 +160,12 @@ class Tuner:
             each.speed = each.option.over(first).value if each.option and first else 0.0
         return candidates
 
-    def _final_targets(self, finalists: Sequence[Target], repeats: int) -> list[Target]:
-        """Add plain fp32: the fastest that was screened, and one that runs like the favourite."""
+    def _final_targets(self, finalists: Sequence[Target], effort: Values) -> list[Target]:
+        """Add the fastest baseline that was screened, and one that runs like the favourite."""
         screened, alike = self._search.screened, self._space.baseline(finalists[0])
         baselines = [alike] if alike.name not in screened else []
-        if fastest := baseline_among(screened.values()):
+        if fastest := baseline_among(screened.values(), self._space.own):
             baselines.insert(0, fastest.target)
-        effort = {"repeats": repeats}
         prepared = (self._prepared(t, effort, final=True) for t in (*baselines, *finalists))
         return list({target.name: target for target in prepared}.values())
 
@@ -186,7 +191,7 @@ class Tuner:
                 "the budget ended before a final round could measure it, so these metrics are "
                 "from the screening that chose it, and were not confirmed"
             )
-        return TuneResult(screened, finalists, winner, advice, self._notes)
+        return TuneResult(screened, finalists, winner, advice, self._notes, self._space)
 
     def _eligible(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         """Leave out a baseline that the user's keys rule out, and what needs real inputs."""
@@ -197,21 +202,26 @@ class Tuner:
         """Return the seconds that the final round and the package should take."""
         likely = [candidate.target for candidate in self._search.finalists()]
         targets = likely or [self._space.baseline(self._search.starts[0])]
-        final = self._rounds.seconds("final", self._final_targets(targets, _FINAL_REPEATS[1]))
-        return final * (1.2 if likely else 3) + _EXPORT_SECONDS * self._rounds.pace
+        efforts = self._space.rules.final_efforts()
+        members = self._final_targets(targets, efforts[len(efforts) // 2])
+        return self._rounds.seconds("final", members) * (1.2 if likely else 3) + self._packing()
+
+    def _packing(self) -> float:
+        return 0.0 if self._space.rules.tunes_own else _EXPORT_SECONDS * self._rounds.pace
 
     def _with_reference(self, targets: Sequence[Target]) -> list[Target]:
         reference = self._search.reference
         return [reference.target, *targets] if reference else list(targets)
 
     def _for_screening(self, targets: Sequence[Target]) -> list[Target]:
-        return [self._prepared(target, _SCREENING, final=False) for target in targets]
+        effort = self._space.rules.screening_effort
+        return [self._prepared(target, effort(target), final=False) for target in targets]
 
-    def _prepared(self, target: Target, effort: dict[str, Any], final: bool) -> Target:
+    def _prepared(self, target: Target, effort: Values, final: bool) -> Target:
         """Give a target its effort, and its half of the user's or the built-in samples."""
         # An error that the user allows must not make it `invalid`; a smaller one is only a bound.
         if (self._bounds.error or 0) > (self._space.rules.error_limit(target) or math.inf):
-            effort = effort | {"max_error": self._bounds.error}
+            effort = {**effort, "max_error": self._bounds.error}
         settings = target.settings.model_copy(update=self._space.rules.halves[final])
         update = {"effort": target.effort.model_copy(update=effort), "settings": settings}
         return target.model_copy(update=update)
