@@ -23,6 +23,8 @@ class Cause(StrEnum):
 
     HANG = "hang"
     DISK_FULL = "disk-full"
+    INTERRUPTED = "interrupted"
+    """A person or the scheduler ended it."""
 
 
 class TargetError(Exception):
