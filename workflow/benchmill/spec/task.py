@@ -107,6 +107,8 @@ class Task(Frozen):
     """The keys that choose how a workload is run. All of its other keys define the workload."""
     list_keys: ClassVar[tuple[str, ...]] = ()
     """The keys whose list is one value, and not an axis of the matrix."""
+    table_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys whose value is a mapping, in which each list is an axis of the matrix."""
     unused_errors: ClassVar[dict[str, str]] = {}
     """The keys that are an error where they affect no target, each with its advice."""
     on_host: ClassVar[bool] = False
@@ -140,6 +142,10 @@ class Task(Frozen):
 
     def check(self, model: ModelSpec | None) -> None:
         """Raise `Contradiction` if its values do not fit together."""
+
+    def notes(self) -> list[str]:
+        """Return what a user may not expect of it, such as a column that is not obeyed."""
+        return []
 
     def name_parts(self) -> list[str]:
         """Return the readable parts of its target's name. Empty ones are left out."""
@@ -177,6 +183,11 @@ class Task(Frozen):
     @property
     def remote(self) -> bool:
         """Whether a server does the work. It then needs no device, and no result is reused."""
+        return False
+
+    @property
+    def starts_server(self) -> bool:
+        """Whether it runs a user's program on all of its GPUs together. No result is reused."""
         return False
 
     @property
