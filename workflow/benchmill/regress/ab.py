@@ -1,5 +1,6 @@
 """Measure the matching targets of two configs in turns, each side in its own interpreter."""
 
+import math
 import shutil
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 from benchmill.config import ConfigError
@@ -78,6 +80,12 @@ class AbSide:
             self.checkout.require_own_files(job)
         return Member(job, self.python)
 
+    def build_mib(self, key: str) -> float:
+        """Estimate the host memory of a target's largest build. An engine needs the whole GPU."""
+        builds = [self.plan.jobs[build.folder] for build in self.jobs[key].builds]
+        sizes = (math.inf if x.kind == "engine" else self.plan.host_mib([x]) for x in builds)
+        return max(sizes, default=0)
+
     def measurements(self, job: MeasureJob) -> list[Measurement]:
         if self.checkout:  # Training or a GPU's path may have imported more than the build did.
             self.checkout.require_own_files(job)
@@ -122,7 +130,7 @@ def run_ab(base: AbSide, new: AbSide, margin: float, say: Callable[[str], None])
     found: dict[str, list[Change]] = {}
     with closing(base), closing(new), forkserver.serving():
         for number, key in enumerate(shared, 1):
-            members = [side.member(key, say) for side in (base, new)]
+            members = _members((base, new), key, say)
             say(f"[{number}/{len(shared)}] {new.jobs[key].target.name}")
             take_turns(members, partial(_rule, members, margin, tests), quiet=True)
             old, fresh = (side.measurements(side.jobs[key]) for side in (base, new))
@@ -148,6 +156,14 @@ def run_alone(new: AbSide, why: str, say: Callable[[str], None]) -> Comparison:
             take_turns([member], lambda own: {m: "repeats" for m in own if m.rounds}, quiet=True)
             changes += ab.changes_of([], new.measurements(job), {})
     return Comparison(changes, [f"no speed was compared, since {why}"], [], _commits(new))
+
+
+def _members(sides: Sequence[AbSide], key: str, say: Callable[[str], None]) -> list[Member]:
+    """Build for both sides at once where memory allows. Much of a build is one thread's imports."""
+    needed = sum(side.build_mib(key) for side in sides)
+    at_once = len(sides) if needed <= sides[0].plan.usable_mib else 1
+    with ThreadPool(at_once) as pool:  # Its threads are daemons, so Ctrl-C waits for no build.
+        return list(pool.imap(lambda side: side.member(key, say), sides))
 
 
 def _explain(
