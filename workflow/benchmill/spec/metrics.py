@@ -1,5 +1,6 @@
 """What a metric is, and the standard ones that tasks share."""
 
+import math
 from typing import Literal, NamedTuple
 
 
@@ -16,6 +17,17 @@ class Metric(NamedTuple):
     """Like devices have the same value, and `fleet` names the one that differs."""
     max_rise: float | None = None
     """For an error counter, the most that it may rise during a run."""
+    max_rate: float = 0.0
+    """The rise each second that is allowed as well, where that comes to more."""
+    maxima: tuple[int, ...] = ()
+    """The values at which an error counter may stop, and then say nothing."""
+
+    def allowed_rise(self, seconds: float) -> float:
+        return math.inf if self.max_rise is None else max(self.max_rise, self.max_rate * seconds)
+
+    def is_saturated(self, count: float) -> bool:
+        # A row keeps 12 digits.
+        return any(math.isclose(count, most, rel_tol=1e-11) for most in self.maxima)
 
 
 _TIME, _BYTE_RATE = Metric("ms", "lower", 1e-3), Metric("GB/s", "higher", 1e9)
@@ -49,7 +61,7 @@ METRICS = {
     "remeasured": Metric(),
     # These are texts, which their rows have in `reason`.
     **dict.fromkeys(("output_hash", "software", "xids", "throttle_reasons"), Metric()),
-    **dict.fromkeys(("serial", "pci_address"), Metric()),
+    **dict.fromkeys(("serial", "pci_address", "nvls"), Metric()),
 }
 _OF_THE_RUNNER = (
     "startup_time", "temperature", "memory_temperature", "ecc_errors", "ecc_uncorrected",

@@ -22,6 +22,7 @@ FLAG_MEANINGS = {
     "split-group": "its group did not fit in memory together, so the members took turns in "
     "smaller groups that share the baseline",
     "retried": "an earlier attempt in this run failed; see its failed-attempt.log",
+    "interrupted": "it was cancelled, preempted or killed, or the results filled their disk",
     "emulated": "the device or provider only imitates this precision",
     "unverified-precision": "how much ran in int8 or fp8 could not be found out",
     "random-calibration": "it was calibrated on random inputs, so its error on real ones is "
