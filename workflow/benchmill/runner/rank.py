@@ -84,6 +84,7 @@ def _measure(job: MeasureJob, own: Path, number: int, local_rank: int, index: in
         used = ranks.gather(nccl.transports(nccl.read_log(own / NCCL_LOG)))
         network = nccl.findings_of(used, launch.nodes)
     result.findings = (result.findings or Findings()) | network
+    result.whole.findings.texts |= network.texts
     for case in result.cases.values():  # Only the first repeat's own findings are kept.
         case.findings.flags += network.flags
     return result
