@@ -26,10 +26,10 @@ def job(node, state, reason="None"):
     return slurm.QueuedJob(id=node[1:], state=state, nodes=ran, comment=node, reason=reason)
 
 
-def given_up_at(jobs, max_wait=None, fleet_size=0):
+def given_up_at(jobs, max_wait=None):
     """The first of some times at which any job is given up."""
     now = 0
-    waiting = Waiting(max_wait, fleet_size, lambda: now)
+    waiting = Waiting(max_wait, lambda: now)
     for now in (0, 59, 60, 599, 600, 10**6):
         if waiting.review(jobs, lambda each: [each.comment]):
             return now
@@ -56,15 +56,17 @@ def given_up_at(jobs, max_wait=None, fleet_size=0):
 def test_slurms_reason_decides_how_long_a_job_is_waited_for(monkeypatch, capsys, reason, seconds):
     monkeypatch.setattr(slurm, "user_has_running_jobs", lambda: False)
     assert given_up_at([job("n1", "PENDING", reason)]) == seconds
-    assert capsys.readouterr().err == f"note: waiting for job 1 on n1: {reason}\n"
+    first, *reminders = capsys.readouterr().err.splitlines()
+    assert first == f"note: waiting for job 1 on n1: {reason}"
+    assert [line.endswith("set `max_wait`") for line in reminders] == [True] * (seconds is None)
 
 
-def test_a_late_node_is_given_up_but_a_busy_cluster_is_waited_for():
+def test_a_job_that_waits_its_turn_is_given_up_only_at_max_wait():
     late = job("n2", "PENDING", "Resources")
-    assert given_up_at([job("n1", "COMPLETED"), late], fleet_size=2) == 600
-    assert given_up_at([job("n1", "PENDING", "Priority"), late], fleet_size=2) is None
+    assert given_up_at([job("n1", "COMPLETED"), late]) is None
+    assert given_up_at([job("n1", "PENDING", "Priority"), late]) is None
     assert given_up_at([late], max_wait=60) == 60
-    assert given_up_at([job("n1", "RUNNING"), late], max_wait=60, fleet_size=2) is None
+    assert given_up_at([job("n1", "RUNNING"), late], max_wait=60) is None
 
 
 def test_the_probes_survive_a_failed_squeue(tmp_path, monkeypatch):
@@ -87,7 +89,7 @@ def test_the_probes_survive_a_failed_squeue(tmp_path, monkeypatch):
 
 def test_a_job_that_vanishes_or_never_completes_is_ended(tmp_path, monkeypatch):
     work = {n: watch.Submission(SlurmRequest({}), [tmp_path / n]) for n in ("n1", "n2")}
-    watcher = watch.Watcher("run", work, tmp_path, Site(), Waiting(None, 0))
+    watcher = watch.Watcher("run", work, tmp_path, Site(), Waiting(None))
     monkeypatch.setattr(slurm, "jobs", lambda _: [job("n1", "RUNNING"), job("n2", "COMPLETING")])
     watcher.poll()
     assert watcher.ended == {}

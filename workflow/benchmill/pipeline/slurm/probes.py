@@ -126,7 +126,7 @@ class Prober:
     ) -> dict[str, Machine | str]:
         answers: dict[str, Machine | str] = {}
         named = {ids[label]: choices[label] for label in ids if len(choices[label]) == 1}
-        waiting = Waiting(self._max_wait, len(choices))
+        waiting = Waiting(self._max_wait)
         pause, heard = 0.5, time.monotonic()
         while left := [label for label in ids if label not in answers]:
             time.sleep(pause)

@@ -60,7 +60,7 @@ class Queue:
             request = request_for(plan, work)
             write_text(folder / REQUEST_FILE, json.dumps(request.resources))
             submissions[comment] = Submission(request, [job.folder for job in work])
-        waiting, site = Waiting(plan.suite.max_wait, len(plan.survey.chosen)), plan.survey.site
+        waiting, site = Waiting(plan.suite.max_wait), plan.survey.site
         self.watcher = Watcher(executor.job_name, submissions, executor.logs, site, waiting)
         executor.submit_by_priority()
         executor.end_missed_jobs(self.watcher.succeeded)

@@ -28,17 +28,19 @@ _ADVICE = {
 # Slurm has no reason for a job until its scheduler has looked at it.
 _UNEXPLAINED_SECONDS = 30
 _SECONDS_BETWEEN_NOTES = 60
+_SECONDS_TO_REMINDER = 1800
+_LONG_WAIT = ". To go on without jobs that wait this long, set `max_wait`"
 
 
 class Waiting:
-    """Time counts only while none of the run's jobs is running, since they wait for each other."""
+    """A job that only waits its turn is given up at `max_wait`, and by default never.
 
-    def __init__(
-        self, max_wait: float | None, fleet_size: int, clock: Callable[[], float] = time.monotonic
-    ) -> None:
-        self._max_wait, self._fleet_size, self._clock = max_wait, fleet_size, clock
+    Time counts only while none of the run's jobs is running, since they wait for each other.
+    """
+
+    def __init__(self, max_wait: float | None, clock: Callable[[], float] = time.monotonic) -> None:
+        self._max_wait, self._clock = max_wait, clock
         self._idle_since: dict[str, float] = {}
-        self._served: set[str] = set()
         self._said: dict[str, tuple[set[str], float]] = {}
 
     def review(
@@ -46,29 +48,26 @@ class Waiting:
     ) -> dict[str, str]:
         """Return the jobs to cancel, by id, each with why. `nodes_of` are those that it names."""
         now, pending = self._clock(), [job for job in jobs if job.pending]
-        self._served |= {n for job in jobs if job.nodes and not job.pending for n in nodes_of(job)}
         if any(job.state in ("RUNNING", "CONFIGURING") for job in jobs):
             self._idle_since = {}
         self._idle_since = {job.id: self._idle_since.get(job.id, now) for job in pending}
         self._report(pending, nodes_of, now)
-        unserved = {node for job in pending for node in nodes_of(job)} - self._served
-        late = self._fleet_size > 1 and len(unserved) <= self._fleet_size / 2
         given_up = {}
         for job in pending:
             advice = next((text for word, text in _ADVICE.items() if word in job.reason), "")
             if _HOPELESS.search(job.reason):
                 given_up[job.id] = f"can never start: Slurm's reason is {job.reason}{advice}"
-            elif self._is_overdue(job, now - self._idle_since[job.id], late):
+            elif self._is_overdue(job, now - self._idle_since[job.id]):
                 limit = format_duration(self._max_wait or DEFAULT_MAX_WAIT)
                 given_up[job.id] = (
                     f"did not start in {limit} (`max_wait`): Slurm's reason is {job.reason}{advice}"
                 )
         return given_up
 
-    def _is_overdue(self, job: slurm.QueuedJob, seconds: float, late: bool) -> bool:
+    def _is_overdue(self, job: slurm.QueuedJob, seconds: float) -> bool:
         if seconds < (self._max_wait or DEFAULT_MAX_WAIT):
             return False
-        if self._max_wait or late or _HELD.search(job.reason):
+        if self._max_wait or _HELD.search(job.reason):
             return True
         return bool(_PER_USER.search(job.reason)) and not slurm.user_has_running_jobs()
 
@@ -86,9 +85,11 @@ class Waiting:
         for reason, jobs in group_by(explained, lambda job: job.reason).items():
             ids = {job.id for job in jobs}
             said, when = self._said.get(reason, (set(), now - _SECONDS_BETWEEN_NOTES))
-            if ids != said and now - when >= _SECONDS_BETWEEN_NOTES:
+            if now - when >= (_SECONDS_BETWEEN_NOTES if ids != said else _SECONDS_TO_REMINDER):
                 self._said[reason] = ids, now
                 nodes = list_text((node for job in jobs for node in nodes_of(job)), most=8)
                 which = f"job{'s' * (len(jobs) > 1)} {list_text(job.id for job in jobs)}"
                 where = f" on {nodes}" if nodes else ""
-                print_note(f"waiting for {which}{where}: {reason}")
+                longest = max(now - self._idle_since[id] for id in ids)
+                advice = _LONG_WAIT if longest >= DEFAULT_MAX_WAIT else ""
+                print_note(f"waiting for {which}{where}: {reason}{advice}")

@@ -12,7 +12,7 @@ from benchmill.pipeline.slurm.requests import SlurmRequest
 from benchmill.pipeline.slurm.waiting import Waiting
 from benchmill.planning.site import Site
 from benchmill.results.outcome import RESULT_FILE, Outcome, read_outcome
-from benchmill.results.status import Status
+from benchmill.results.status import Cause, Status
 from benchmill.spec.text import print_note
 
 # Our name for the state of a job that Slurm dropped from its lists between two polls.
@@ -29,6 +29,8 @@ _ENDINGS = {
     "COMPLETING": (Status.FAILED, "has processes that Slurm cannot end"),
     FORGOTTEN: (Status.FAILED, "left Slurm's queue, which no longer says why"),
 }
+# These say nothing about the node.
+_INTERRUPTIONS = ("CANCELLED", "DEADLINE", "PREEMPTED", FORGOTTEN)
 
 
 @dataclass(frozen=True)
@@ -162,17 +164,21 @@ class Watcher:
             what = self._given_up[job.id]
             unstarted = f"its Slurm job {job.id} {what}"
         folders = self._submissions[job.comment].folders
-        _record(folders, status, f"its Slurm job {job.id} {what}", unstarted)
+        interrupted = job.state in _INTERRUPTIONS and job.id not in self._stranded
+        cause = Cause.INTERRUPTED if interrupted else None
+        _record(folders, status, f"its Slurm job {job.id} {what}", unstarted, cause)
 
 
-def _record(folders: Sequence[Path], status: Status, reason: str, unstarted: str) -> None:
+def _record(
+    folders: Sequence[Path], status: Status, reason: str, unstarted: str, cause: Cause | None = None
+) -> None:
     """End the work that has no outcome yet. `unstarted` is the reason for what never began."""
     for folder in folders:
         before = read_outcome(folder)
         if (before and before.ended) or (folder / RESULT_FILE).exists():
             continue
         if before:
-            after = before.model_copy(update={"status": status, "reason": reason})
+            after = before.model_copy(update={"status": status, "reason": reason, "cause": cause})
         else:
             after = Outcome(status=Status.NOT_RUN, reason=unstarted)
         after.ended = time.time()
