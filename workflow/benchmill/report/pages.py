@@ -16,7 +16,7 @@ from benchmill.accept.expected import Expected
 from benchmill.accept.findings import Kind
 from benchmill.accept.fleet import inspect
 from benchmill.regress.trend import Trend
-from benchmill.report import history, listings, summary
+from benchmill.report import history, listings, phases, summary
 from benchmill.report.charts import (
     devices,
     generation,
@@ -90,6 +90,7 @@ def _content(sources: Sequence[Source], folder: Path) -> dict[str, Any]:
         *summary.about_devices(findings, inspections),
         *summary.about_machines(shared),
         *summary.about_hardware(middle, machines),
+        *phases.about_bottlenecks(middle, machines),
         *history.about_steps(past),
         *summary.cautions(everything, advice),
     ]

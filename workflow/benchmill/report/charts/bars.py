@@ -68,6 +68,38 @@ def bars(
     return Chart(title, note, [*data, *marks], layout, wide)
 
 
+def stacked(
+    title: str,
+    note: str,
+    labels: Sequence[str],
+    parts: Mapping[str, Sequence[tuple[float, str]]],
+    whole: str,
+) -> Chart:
+    """A bar for each label, split into parts. A part has a share and a hover text in each bar."""
+    data = [
+        {
+            "type": "bar",
+            "orientation": "h",
+            "name": name,
+            "hovertext": [drawing.text(f"{name}, {share:.1%}: {text}") for share, text in own],
+            "x": [short(100 * share) for share, _ in own],
+            "y": list(range(len(own))),
+            "marker": {"color": drawing.colour_of(index)},
+        }
+        for index, (name, own) in enumerate(parts.items())
+        if any(share for share, _ in own)
+    ]
+    layout = {
+        "height": drawing.list_height(len(labels) + 3),
+        "barmode": "stack",
+        "showlegend": True,
+        "legend": {"traceorder": "normal"},
+        "xaxis": drawing.axis(f"% of {whole}", range=[0, 100]),
+        "yaxis": drawing.label_axis(dict(enumerate(labels)), len(labels)),
+    }
+    return Chart(title, note, data, layout)
+
+
 def _marks(placed: Mapping[Measurement, float], metric: str, speedups: Speedups) -> list[Trace]:
     """Each value in words, past its whisker and its peak; and then the peaks."""
     ends, words, peaks = [], [], {}

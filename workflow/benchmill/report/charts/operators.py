@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from benchmill.report.charts import drawing
-from benchmill.report.charts.drawing import Chart, Machines, Section, short
+from benchmill.report.charts.bars import stacked
+from benchmill.report.charts.drawing import Chart, Machines, Section
 from benchmill.report.evidence import Evidence
 from benchmill.table.measurements import Measurement, group_by
 from benchmill.table.workloads import model_text, workload_keys
@@ -44,23 +45,12 @@ def sections(
 
 
 def _chart(times: Mapping[Measurement, Mapping[str, float]], machines: Machines) -> Chart:
-    data, ms = [], list(times)
-    for index, kind in enumerate([*_KINDS, _OTHER]):
-        shares, hovers = [], []
+    ms = list(times)
+    parts: dict[str, list[tuple[float, str]]] = {kind: [] for kind in (*_KINDS, _OTHER)}
+    for kind, shares in parts.items():
         for own in times.values():
             names = [name for name in own if kind_of(name) == kind]
-            shares.append(100 * sum(own[name] for name in names) / sum(own.values()))
-            hovers.append(drawing.text(f"{kind}, {shares[-1]:.1f}%: {', '.join(names[:4])}"))
-        bar = {"type": "bar", "orientation": "h", "name": kind, "hovertext": hovers}
-        values = {"x": list(map(short, shares)), "y": list(range(len(shares)))}
-        data += [bar | values | {"marker": {"color": drawing.colour_of(index)}}] * any(shares)
-    labels = drawing.names(ms, without=workload_keys(ms[0])).values()
-    layout = {
-        "height": drawing.list_height(len(labels) + 3),
-        "barmode": "stack",
-        "showlegend": True,
-        "legend": {"traceorder": "normal"},
-        "xaxis": drawing.axis("% of a call", range=[0, 100]),
-        "yaxis": drawing.label_axis(dict(enumerate(labels)), len(labels)),
-    }
-    return Chart(model_text(ms[0]), machines.note(ms[0]), data, layout)
+            share = sum(own[name] for name in names) / sum(own.values())
+            shares.append((share, ", ".join(names[:4])))
+    labels = list(drawing.names(ms, without=workload_keys(ms[0])).values())
+    return stacked(model_text(ms[0]), machines.note(ms[0]), labels, parts, "a call")

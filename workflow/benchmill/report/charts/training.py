@@ -1,12 +1,13 @@
-"""Charts of training: throughput, scaling over ranks, and curves over epochs."""
+"""Charts of training: throughput, phases, scaling over ranks, and curves over epochs."""
 
 from collections.abc import Iterator, Sequence
 
 from benchmill.report.charts import drawing
-from benchmill.report.charts.bars import bars
+from benchmill.report.charts.bars import bars, stacked
 from benchmill.report.charts.drawing import Chart, Machines, Section
+from benchmill.report.phases import PHASES, phase_shares
 from benchmill.spec.cases import CaseKind
-from benchmill.table.measurements import Measurement, group_by
+from benchmill.table.measurements import Measurement, group_by, number_text
 from benchmill.table.ratios import speed_ratio
 
 _SPREAD_KEYS = ("ranks", "nodes", "gpu_affinity")
@@ -23,10 +24,31 @@ def sections(measurements: Sequence[Measurement], machines: Machines) -> Iterato
     blurb = "Throughput is over all ranks. Dashes are perfect scaling; percentages are of that."
     yield Section("training", "Training", blurb, charts)
 
+    split = sorted(filter(phase_shares, whole), key=lambda m: -m.speed)
+    by_model = group_by(split, lambda m: (m.row.model, machines.name(m))).values()
+    blurb = (
+        "Communication counts only where no compute hides it. “benchmill profile” gives the time "
+        "of each layer."
+    )
+    phases = [_phases(ms[: drawing.MAX_BARS], machines) for ms in by_model]
+    yield Section("phases", "Where a training step's time goes", blurb, phases)
+
     epochs = [m for m in measurements if m.row.kind == CaseKind.EPOCH]
     runs = group_by(epochs, lambda m: (machines.name(m), m.row.target)).values()
     curves = [chart for run in runs if len(run) > 1 for chart in _curves(run, machines)]
     yield Section("curves", "Training curves", "Each point is the end of an epoch.", curves)
+
+
+def _phases(measurements: Sequence[Measurement], machines: Machines) -> Chart:
+    first, named = measurements[0], drawing.names(measurements)
+    labels = [f"{name}: {number_text(m.positive('step_time'))} ms" for m, name in named.items()]
+    parts = {
+        phase.label: [
+            (phase_shares(m)[metric], f"{number_text(m.positive(metric))} ms") for m in measurements
+        ]
+        for metric, phase in PHASES.items()
+    }
+    return stacked(first.row.model, machines.note(first), labels, parts, "a step")
 
 
 def _scaling(model: str, measurements: Sequence[Measurement], machines: Machines) -> list[Chart]:
