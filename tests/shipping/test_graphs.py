@@ -52,9 +52,9 @@ def test_pytorchs_loader_keeps_the_weights(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.export, "load", lambda _: SimpleNamespace(module=module))
     settings = {"precision": "fp32", "threads": torch.get_num_threads(), "cuda_graph": True}
     settings |= {"deterministic": False, "compile": False, "memory_format": "contiguous"}
-    inputs = [{"name": "x", "shape": [3, 4], "runtime_dtype": "float32"}]
+    inputs = [{"name": "x", "measured_shape": [3, 4], "runtime_dtype": "float32"}]
     manifest = {"settings": settings, "device": {"kind": "cpu"}, "inputs": inputs}
-    run = pytorch._open(tmp_path, manifest, False)
+    run = pytorch._open(tmp_path, {**manifest}, True)
     gc.collect()
     assert weights[0]() is not None
     del run
