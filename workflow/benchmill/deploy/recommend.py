@@ -3,6 +3,7 @@
 import os
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from benchmill.config import ConfigError
@@ -14,10 +15,11 @@ from benchmill.results.csvfile import ResultsError, print_csv
 from benchmill.spec.hashing import slug
 from benchmill.table.bounds import Bounds
 from benchmill.table.choices import Advice, recommend, serves, tail_metric
-from benchmill.table.measurements import Measurement
+from benchmill.table.measurements import Measurement, group_by
 from benchmill.table.sizing import Demand, Sizing
 from benchmill.table.sources import Source, load_source
 from benchmill.table.words import short_names
+from benchmill.tasks.search import rules_of_task
 
 _SETTINGS = ("target", "runtime", "precision", "scenario", "batch_size", "params")
 _COLUMNS = (
@@ -30,7 +32,12 @@ _MAX_FOLDER_LENGTH = 40
 
 
 def advice_for(source: Source, bounds: Bounds, demand: Demand) -> list[Advice]:
-    if advice := recommend(_choosable(source), bounds, arrivals=demand.rate is not None):
+    rivals, arrivals = group_by(_choosable(source), _shared_work), demand.rate is not None
+    if advice := [
+        replace(one, workload=", ".join(filter(None, [one.workload, shared])))
+        for shared, own in rivals.items()
+        for one in recommend(own, bounds, arrivals)
+    ]:
         return advice
     raise ResultsError(
         f"{source.file}: has no inference results, and none of generation or training, to choose "
@@ -40,6 +47,13 @@ def advice_for(source: Source, bounds: Bounds, demand: Demand) -> list[Advice]:
 
 def _choosable(source: Source) -> list[Measurement]:
     return [m for m in source.measurements if serves(m) or m.task.search_rules]
+
+
+def _shared_work(m: Measurement) -> str:
+    """Describe what a choice must not change beyond the workload, such as the global batch."""
+    values = {"batch_size": m.row.batch_size or 1, **m.settings}
+    shared = (rules.same_work(values, m.row.ranks or 1) for rules in rules_of_task(m.task))
+    return ", ".join(f"{k}={x}" for each in shared for k, x in each.items() if values.get(k) != x)
 
 
 def is_answered(advice: Advice, demand: Demand) -> bool:

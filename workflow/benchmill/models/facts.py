@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from pydantic import BaseModel
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from benchmill.models.catalog import FAMILIES, built_in
 from benchmill.models.flops import Count, count_flops, linear_flops
@@ -43,6 +44,7 @@ class Facts(BaseModel):
     """The operator that keeps its FLOPs from being known."""
     channels_last: bool = False
     """It is a convnet of images or volumes, and runs in that layout."""
+    batch_norm: bool = False
     known_inputs: KnownInputs = KnownInputs()
 
 
@@ -78,6 +80,7 @@ def measure_facts(
         output_names=header.outputs if header else output_names(result, names),
         guessed_inputs=guessed,
         uncounted=count.uncounted,
+        batch_norm=any(isinstance(layer, _BatchNorm) for layer in module.modules()),
         known_inputs=find_known_inputs(model, names, inputs, batch, bool(preprocess)),
         channels_last=convolves_images(counted, count.convolution_flops, count.flops)
         and (spec.family == "onnx" or runs_channels_last(module, counted)),

@@ -44,10 +44,10 @@ class Answer:
     remarks: list[str]
 
 
-def title_of(m: Measurement, device: str) -> str:
+def title_of(m: Measurement, device: str, work: str = "") -> str:
     """Name the model, the work and the device, such as "bert (seq_len=128) on NVIDIA L4"."""
     task = "" if serves(m) else f" {m.row.task}"
-    workload = f" ({work})" if (work := workload_of(m)) else ""
+    workload = f" ({work})" if (work := work or workload_of(m)) else ""
     return f"{m.row.model}{task}{workload}{f' on {device}' if device else ''}"
 
 
@@ -101,7 +101,8 @@ def show_answer(advice: Advice, demand: Demand) -> None:
     out, lines = console(), advice.notes
     if advice.best:
         answer = answer_to(advice, advice.device_name)
-        say(out, f"{answer.title}: {answer.choice}", "bold")
+        title = title_of(advice.best.measurement, advice.device_name, advice.workload)
+        say(out, f"{title}: {answer.choice}", "bold")
         sizing = sizing_lines(advice.best, advice.bounds, demand)
         lines = [*(fact.text for fact in answer.facts), *sizing, *answer.remarks, *lines]
     else:

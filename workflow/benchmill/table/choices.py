@@ -20,7 +20,14 @@ from benchmill.table.measurements import (
     relative_width,
 )
 from benchmill.table.ratios import Ratio, group_of, paired_ratio
-from benchmill.table.sizing import Demand, Sizing, found_capacity, size, under_arrivals
+from benchmill.table.sizing import (
+    Demand,
+    Sizing,
+    found_capacity,
+    request_metric,
+    size,
+    under_arrivals,
+)
 from benchmill.table.speedups import missing_speedups
 from benchmill.table.words import name_of
 from benchmill.table.workloads import samples_of, workload_of
@@ -260,10 +267,8 @@ def rank(alternatives: Sequence[Measurement]) -> list[Option]:
 
 def rate_metric(m: Measurement) -> str:
     """Tokens count where the task has them, unless it searched for a rate of requests."""
-    by_requests = m.task.judged_metrics(m.row.scenario)[:1] == ("throughput",)
-    return (
-        "token_throughput" if m.positive("token_throughput") and not by_requests else "throughput"
-    )
+    by_requests = m.task.judged_metrics(m.row.scenario)[:1] == (requests := request_metric(m),)
+    return "token_throughput" if m.positive("token_throughput") and not by_requests else requests
 
 
 def rate(m: Measurement) -> float:

@@ -33,16 +33,24 @@ def found_capacity(m: Measurement) -> bool:
     return under_arrivals(m) and not isinstance(m.settings.get("request_rate"), int | float)
 
 
+def request_metric(m: Measurement) -> str:
+    """Name its requests a second: those that were offered, where a search found them."""
+    return "request_rate" if m.positive("request_rate") else "throughput"
+
+
 def size(m: Measurement, demand: Demand) -> Sizing | None:
     """Return None if its throughput is unknown, or its interval reaches 0."""
-    if not (row := m.metrics.get("throughput")) or not row.value:
+    if not (row := m.metrics.get(request_metric(m))) or not row.value:
         return None
     if (safe := row.value if row.ci_low is None else row.ci_low) <= 0:
         return None
     replicas = math.ceil(demand.rate / safe) if demand.rate else None
     serves, tokens = "latency_p99" in m.task.metrics, m.positive("token_throughput")
     if tokens:
-        unit, each = "output tokens" if serves else "tokens", tokens / row.value
+        unit, each = (
+            "output tokens" if serves else "tokens",
+            m.positive("output_tokens") or tokens / row.value,
+        )
     else:
         unit, each = "requests" if serves else "samples", 1.0
     if demand.price is None:

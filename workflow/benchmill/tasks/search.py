@@ -1,5 +1,6 @@
 """What a task tells `benchmill tune`: its keys, its goals and its bounds. Needs no torch."""
 
+import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
@@ -7,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from benchmill.machine.fingerprint import Machine
 from benchmill.spec.target import Target
+from benchmill.spec.task import Task
 from benchmill.spec.values import DeviceKind
 
 Values = Mapping[str, Any]
@@ -50,6 +52,8 @@ class SearchRules(ABC):
     """The keys that give the screening, and then the final round, samples of their own."""
     recipes: ClassVar[Sequence[Values]] = ()
     """Changes that may bring a candidate within a bound on accuracy."""
+    memory_savers: ClassVar[Sequence[Values]] = ()
+    """Changes that may fit a candidate in memory at the same size."""
     uncalibrated: ClassVar[Values] = {}
     """A change with which a candidate needs no real samples."""
     layers_key: ClassVar[str] = ""
@@ -76,6 +80,16 @@ class SearchRules(ABC):
         return True
 
     @staticmethod
+    def same_work(values: Values, ranks: int) -> Values:
+        """Return what rivals must share beyond their workload's keys, such as a global batch."""
+        return {}
+
+    @staticmethod
+    def config_problem(given: Sequence[Target]) -> str | None:
+        """Return why the config's targets are no start for one search."""
+        return None
+
+    @staticmethod
     def bounds_problem(like: Target, bounds: Values) -> str | None:
         """Return why a workload cannot be searched within the fields of `table.bounds.Bounds`."""
         return None
@@ -94,6 +108,10 @@ class SearchRules(ABC):
 
     def values_for(self, target: Target, key: str) -> Sequence[Any]:
         return self.keys[key].values
+
+    def max_gain(self, key: str, metrics: Mapping[str, float]) -> float:
+        """Return the most that a key can gain a candidate with these metrics."""
+        return self.keys[key].max_gain
 
     def build_cost(self, target: Target) -> int:
         """Rank what must be built first: 0 nothing, 1 a graph, 2 an engine, 3 an unlikely one."""
@@ -118,3 +136,8 @@ class SearchRules(ABC):
     def answer_model(self, winner: Target) -> Values:
         """Return the keys of the model that must change for config.yaml to work in any folder."""
         return {}
+
+
+def rules_of_task(task: type[Task]) -> list[type[SearchRules]]:
+    names = task.search_rules
+    return list(map(pkgutil.resolve_name, names.split() if isinstance(names, str) else names))

@@ -17,8 +17,8 @@ from benchmill.report.pages import html_of
 from benchmill.report.terminal import Line, console, print_table, say
 from benchmill.table.bounds import BOUNDS
 from benchmill.table.choices import has_random_weights
-from benchmill.table.measurements import number_text
-from benchmill.table.sizing import Demand
+from benchmill.table.measurements import group_by, number_text
+from benchmill.table.sizing import Demand, request_metric
 from benchmill.table.words import setting_text
 
 CHART_FILE = "search.html"
@@ -82,7 +82,9 @@ def _nearest_miss(result: TuneResult) -> Iterator[str]:
         if not result.screened:
             yield "no measurement ended in time; raise --budget"
         failed = (c for c in everything if c.option is None)
-        yield from (f"{c.name} is {c.verdict}: {c.measurement.row.reason}" for c in failed)
+        for reason, own in group_by(failed, lambda c: c.measurement.row.reason).items():
+            others = f" (and {len(own) - 1} more)" * (len(own) > 1)
+            yield f"{own[0].name}{others} is {own[0].verdict}: {reason}"
     elif option := nearest.option:
         facts = [speed_text(option), *(fact.text for fact in accuracy(option))]
         yield f"the nearest miss is {nearest.name}: {', '.join(facts)}"
@@ -111,7 +113,7 @@ def _record(
         "verdict": "winner" if each is result.winner else each.verdict,
         "speedup": round(each.speed / baseline.speed, 3) if baseline and each.option else None,
         "latency_mean": m.value("latency_mean"),
-        "throughput": m.value("throughput") if each.option else None,
+        "throughput": m.value(request_metric(m)) if each.option else None,
         error: m.value(error),
         "top1": m.value("top1"),
         "reason": m.row.reason if each.option is None else "",

@@ -57,6 +57,11 @@ class Candidate:
         return over or bool(self.missed_times) or self.measurement.row.status == Status.OOM
 
     @property
+    def short_of_memory(self) -> bool:
+        over = self.too_large and "memory" in self._clearly_broken
+        return over or self.measurement.row.status == Status.OOM
+
+    @property
     def missed_times(self) -> dict[str, float]:
         """If it held no rate, the times of its lightest load that are over their bounds."""
         m, limits = self.measurement, self.bounds.given

@@ -77,9 +77,9 @@ class Search:
         inside = (c for c in self.screened.values() if self._space.holds(c.target))
         families = list(group_by(inside, self._family_of).values())
         stuck = [family for family in families if not any(c.promising for c in family)]
-        bests = fastest_first(_best_of(family) for family in families if family not in stuck)
+        moving = sorted((x for x in families if x not in stuck), key=lambda x: -_best_of(x).speed)
         repairs = [target for family in stuck for target in self._repairs(family)]
-        yield self._new([*repairs, *(step for best in bests for step in self._steps(best))])
+        yield self._new([*repairs, *(step for family in moving for step in self._steps(family))])
         yield last
 
     def finalists(self) -> list[Candidate]:
@@ -109,12 +109,22 @@ class Search:
         return list({t.name: t for t in targets if t and t.name not in self.screened}.values())
 
     def _could_win(self, candidate: Candidate, keys: Iterable[str]) -> bool:
-        room = _NOISE * math.prod(self._rules.keys[key].max_gain for key in set(keys))
+        room = _NOISE * math.prod(self._max_gain(candidate, key) for key in set(keys))
         return (best := self.best) is None or candidate.speed * room >= best.speed
 
-    def _steps(self, start: Candidate) -> list[Target]:
-        steps = [(key, t) for key, t in self._space.neighbours(start.target) if self._new([t])]
-        return [t for _, t in steps] if self._could_win(start, (key for key, _ in steps)) else []
+    def _max_gain(self, candidate: Candidate, key: str) -> float:
+        m = candidate.measurement
+        return self._rules.max_gain(key, {name: m.positive(name) for name in m.metrics})
+
+    def _steps(self, family: Sequence[Candidate]) -> list[Target]:
+        start = _best_of(family)
+        near = self._space.neighbours(start.target)
+        steps = [(k, t) for k, t in near if self._new([t]) and self._max_gain(start, k) > _MIN_GAIN]
+        # What did not fit may win once it is leaner, though no single step leads there.
+        large = (c for c in family if c.short_of_memory and (not c.option or c.speed > start.speed))
+        leaner = self._new(t for c in large for t in self._space.leaner(c.target))
+        keys = [*(key for key, _ in steps), *[self._rules.size_key] * bool(leaner)]
+        return [*(t for _, t in steps), *leaner] if self._could_win(start, keys) else []
 
     def _repairs(self, family: Sequence[Candidate]) -> Iterator[Target | None]:
         """Yield what could bring a family within the bounds."""
@@ -125,12 +135,17 @@ class Search:
         for candidate in family:
             if candidate.too_large:
                 yield self._space.smaller(candidate.target)
+            if candidate.short_of_memory:
+                yield from self._space.leaner(candidate.target)
             if candidate.needs_data:
                 yield self._space.changed(candidate.target, **self._rules.uncalibrated)
-        if self._rules.tunes_own:  # Any of the user's keys may be what keeps it from running.
-            yield from (step for c in family for _, step in self._space.neighbours(c.target))
+        if self._rules.tunes_own and self.best is None:  # Any key may keep it from running.
+            failed = (c for c in family[:1] if c.option is None and not c.short_of_memory)
+            yield from (step for c in failed for _, step in self._space.neighbours(c.target))
         large = [candidate for candidate in family if candidate.too_large]
         missed = (candidate for candidate in large if candidate.missed_times)
+        if self._rules.memory_savers:
+            large = [candidate for candidate in large if not candidate.short_of_memory]
         if slow := _fastest(large) or (
             None if self.best else min(missed, key=_excess, default=None)
         ):

@@ -1,6 +1,5 @@
 """The deployments that may be tried: where a search starts, and each one's neighbours."""
 
-import pkgutil
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,7 +12,7 @@ from benchmill.spec.target import Suite, Target
 from benchmill.spec.task import Contradiction, Task
 from benchmill.table.bounds import NO_BOUNDS, Bounds
 from benchmill.table.measurements import list_text
-from benchmill.tasks.search import CAPACITY, SearchRules, Values
+from benchmill.tasks.search import CAPACITY, SearchRules, Values, rules_of_task
 
 Goal = str
 
@@ -33,6 +32,8 @@ def searchable_targets(suite: Suite) -> list[Target]:
             f"`tune` searches one model at one size, and the config has {len(workloads)}; choose "
             f"one with --set only=PATTERN. They include {list_text(workloads.values())}"
         )
+    if problem := rules_of(targets[0]).config_problem(targets):
+        raise ConfigError(problem)
     return targets
 
 
@@ -40,11 +41,6 @@ def _workload(target: Target) -> tuple[object, ...]:
     settings = target.settings
     samples = dict(settings).get("data_dir"), settings.seed
     return settings.workload_key, samples, target.placement.device
-
-
-def rules_of_task(task: type[Task]) -> list[type[SearchRules]]:
-    names = task.search_rules
-    return list(map(pkgutil.resolve_name, names.split() if isinstance(names, str) else names))
 
 
 def _covering(target: Target) -> list[type[SearchRules]]:
@@ -133,7 +129,9 @@ class Space:
         """Return the searched keys in which a candidate differs from the user's own set-up."""
         own, applied = self.baseline(target), target.settings.applied(target.model)
         keys = (key for key in sorted(self._searched) if key.partition(".")[0] in applied)
-        return {key: x for key in keys if (x := value_of(target, key)) != value_of(own, key)}
+        found = {key: x for key in keys if (x := value_of(target, key)) != value_of(own, key)}
+        fixed = {k: x for k, x in self.rules.fixed.items() if x != value_of(self._given[0], k)}
+        return found | fixed if found else {}
 
     def answer(self, winner: Target) -> Target:
         """Return the user's own target with the winner's keys, and none of the search's."""
@@ -159,6 +157,11 @@ class Space:
         keys = sorted(self._named & self._repair_keys)
         named = [{key: value} for key in keys for value in self._values[key]]
         others = (self.changed(target, **recipe) for recipe in (*self.rules.recipes, *named))
+        return [other for other in others if other and other.name != target.name]
+
+    def leaner(self, target: Target) -> list[Target]:
+        """Return the ways to make a candidate in less memory, at the same size."""
+        others = (self.changed(target, **saver) for saver in self.rules.memory_savers)
         return [other for other in others if other and other.name != target.name]
 
     def smaller(self, target: Target) -> Target | None:

@@ -19,7 +19,6 @@ from benchmill.deploy.tune.space import (
     goal_keys,
     goal_of,
     rules_of,
-    rules_of_task,
     searchable_targets,
     value_of,
 )
@@ -33,7 +32,7 @@ from benchmill.spec.registry import TASKS
 from benchmill.spec.target import Suite, Target
 from benchmill.table.bounds import BOUNDS, Bounds
 from benchmill.table.sizing import Demand
-from benchmill.tasks.search import CAPACITY
+from benchmill.tasks.search import CAPACITY, rules_of_task
 
 
 class Started(NamedTuple):

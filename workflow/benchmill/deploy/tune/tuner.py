@@ -24,7 +24,7 @@ from benchmill.spec.target import Target
 from benchmill.table.bounds import Bounds
 from benchmill.table.choices import Advice, advise, data_note
 from benchmill.table.measurements import pluralize
-from benchmill.table.ratios import Ratio, paired_ratio
+from benchmill.table.ratios import MARGIN, Ratio, paired_ratio
 from benchmill.tasks.search import Values
 
 _MAX_IN_ROUND = 8
@@ -183,6 +183,12 @@ class Tuner:
             judged = unconfirmed if any(c.fits for c in unconfirmed) else finalists
         by_option = {c.option: c for c in self._eligible(judged) if c.option}
         advice = advise(Advice("", "", "", "", list(by_option)), self._bounds)
+        own = baseline_among(by_option.values(), self._space.own) if self._space.own else None
+        if advice.best and own and own.option in advice.tied:
+            assert own.option
+            if advice.best.over(own.option).value < 1 + MARGIN:  # No change is worth a tie.
+                advice.tied = [advice.best, *(x for x in advice.tied if x is not own.option)]
+                advice.best = own.option
         winner = by_option[advice.best] if advice.best else None
         if unchecked := [c.option for c in fastest_first(screened) if c.option and c.needs_data]:
             self._notes.append(f"{data_note(unchecked)}. Give real ones with --data")
