@@ -10,6 +10,7 @@ from rich.console import Console
 from benchmill.report.advice import title_of
 from benchmill.report.evidence import Evidence
 from benchmill.report.noise import noise_advice
+from benchmill.report.phases import bottlenecks
 from benchmill.report.terminal import (
     WIDTH,
     Footnotes,
@@ -105,6 +106,10 @@ def _print_tables(
         own = next(found, Advice("", "", "", "", []))
         most = _MAX_LINES // min(len(tables), _MAX_TABLES)
         print_options(out, rank(ms), own, names, footnotes, title, most)
+        if sentences := list(bottlenecks({m: names[m.row.target] for m in ms})):
+            for sentence in sentences:
+                say(out, sentence, indent=2)
+            out.print()
     tabled = {m.row.target for m in models}
     others = _timed_targets([m for m in measurements if m.row.target not in tabled])
     lines = [_sweep_line(cases, varied(cases[0].row)) for cases in others[:_MAX_LINES]]
