@@ -15,7 +15,7 @@ def figure(target, value, spread=0.01, metric="throughput", repeats=7, **columns
     """`spread` is between processes."""
     width = t.ppf(0.975, repeats - 1) * value * spread / repeats**0.5 if repeats > 1 else None
     ends = {} if width is None else {"ci_low": value - width, "ci_high": value + width}
-    numbers = {"metric": metric, "unit": UNITS[metric], "value": value, "repeats": repeats}
+    numbers = {"metric": metric, "unit": UNITS.get(metric, ""), "value": value, "repeats": repeats}
     return ended(target, "ok", **numbers | ends | columns)
 
 
