@@ -24,7 +24,6 @@ from benchmill.table.sizing import (
     Demand,
     Sizing,
     found_capacity,
-    request_metric,
     size,
     under_arrivals,
 )
@@ -267,8 +266,10 @@ def rank(alternatives: Sequence[Measurement]) -> list[Option]:
 
 def rate_metric(m: Measurement) -> str:
     """Tokens count where the task has them, unless it searched for a rate of requests."""
-    by_requests = m.task.judged_metrics(m.row.scenario)[:1] == (requests := request_metric(m),)
-    return "token_throughput" if m.positive("token_throughput") and not by_requests else requests
+    by_requests = m.task.judged_metrics(m.row.scenario)[:1] == ("throughput",)
+    return (
+        "token_throughput" if m.positive("token_throughput") and not by_requests else "throughput"
+    )
 
 
 def rate(m: Measurement) -> float:

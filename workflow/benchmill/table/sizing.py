@@ -25,22 +25,18 @@ class Sizing(NamedTuple):
 
 def under_arrivals(m: Measurement) -> bool:
     """Tell whether its times include the wait behind other requests."""
-    return m.row.scenario in ("server", "search")
+    return m.row.scenario in ("server", "search", "capacity", "replay")
 
 
 def found_capacity(m: Measurement) -> bool:
     """Tell whether its load is the highest that held the bounds in its own settings."""
-    return under_arrivals(m) and not isinstance(m.settings.get("request_rate"), int | float)
-
-
-def request_metric(m: Measurement) -> str:
-    """Name its requests a second: those that were offered, where a search found them."""
-    return "request_rate" if m.positive("request_rate") else "throughput"
+    given = m.row.scenario == "replay" or isinstance(m.settings.get("request_rate"), int | float)
+    return under_arrivals(m) and not given
 
 
 def size(m: Measurement, demand: Demand) -> Sizing | None:
     """Return None if its throughput is unknown, or its interval reaches 0."""
-    if not (row := m.metrics.get(request_metric(m))) or not row.value:
+    if not (row := m.metrics.get("throughput")) or not row.value:
         return None
     if (safe := row.value if row.ci_low is None else row.ci_low) <= 0:
         return None

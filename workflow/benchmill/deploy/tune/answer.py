@@ -18,7 +18,7 @@ from benchmill.report.terminal import Line, console, print_table, say
 from benchmill.table.bounds import BOUNDS
 from benchmill.table.choices import has_random_weights
 from benchmill.table.measurements import group_by, number_text
-from benchmill.table.sizing import Demand, request_metric
+from benchmill.table.sizing import Demand
 from benchmill.table.words import setting_text
 
 CHART_FILE = "search.html"
@@ -113,7 +113,7 @@ def _record(
         "verdict": "winner" if each is result.winner else each.verdict,
         "speedup": round(each.speed / baseline.speed, 3) if baseline and each.option else None,
         "latency_mean": m.value("latency_mean"),
-        "throughput": m.value(request_metric(m)) if each.option else None,
+        "throughput": m.value("throughput") if each.option else None,
         error: m.value(error),
         "top1": m.value("top1"),
         "reason": m.row.reason if each.option is None else "",

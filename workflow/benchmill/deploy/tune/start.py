@@ -75,7 +75,7 @@ def start(
 
     suite = with_commits(suite)
     facts = None
-    if not like.settings.remote:
+    if not (like.settings.remote or like.settings.starts_server):
         facts = read_any_facts(require_loadable(suite, model, seconds=deadline - active_time()))
     if not rules.tunes_own and (spec := like.instance.spec).random_weights:
         say(f"{spec.name} has random weights, so the search will end with no package.")
