@@ -24,7 +24,7 @@ from benchmill.spec.model import ModelInstance, ModelSpec
 
 TOKENS_FILE = "tokens.npz"
 # Tensor cores and fused attention need lengths that are multiples of this.
-_ALIGNMENT = 8
+ALIGNMENT = 8
 # A tokenizer's results take a hundred times the memory of its ids.
 _TEXTS_AT_ONCE = 512
 # A tokenizer that knows no limit gives a huge number.
@@ -168,7 +168,7 @@ def fitted_length(model: ModelInstance, tokenizer: Any, most: int) -> int:
         longest = max(longest, *(len(row) for row, _ in _encoded(tokenizer, some)))
         if longest >= most:
             break
-    return min(math.ceil(longest / _ALIGNMENT) * _ALIGNMENT, most)
+    return min(math.ceil(longest / ALIGNMENT) * ALIGNMENT, most)
 
 
 def length_limit(tokenizer: Any) -> int | None:

@@ -47,12 +47,31 @@ class Packed:
     artifact: str
     loader: Callable[[Path, dict[str, Any], bool], Callable[[dict[str, Any]], Sequence[Any]]]
     """It takes the artifact, the manifest, and whether to specialise for the measured shapes. Its
-    result takes NumPy arrays by name, and returns the outputs in order."""
+    result takes NumPy arrays by name, and returns the outputs in order. It is called on each
+    stream's thread, and for each bucket with that bucket's `measured_shape`s. A pipeline's calls
+    all get one dict as the manifest's `shared`."""
     inputs: list[Tensor]
     outputs: list[Tensor]
     packages: list[str]
     settings: dict[str, Any] = field(default_factory=dict)
     """What the loader reads, beside the target's own keys."""
+    has_buckets: bool = False
+    """Though its shapes are fixed, it can be loaded at each of the target's buckets."""
+
+
+class PipelinePlan(BaseModel):
+    """How `load_pipeline` makes its batches."""
+
+    batch_size: int
+    streams: int
+    max_delay: float
+    """The ms for which a submitted request may wait for others to fill its batch."""
+    full_batches: bool
+    """The model takes one batch size, so a smaller batch is filled up."""
+    buckets: list[int]
+    """A batch is padded to the first of these that holds it, or else to its longest text."""
+    per_token: dict[str, list[str]]
+    """The `inputs` and `outputs` whose second axis counts tokens."""
 
 
 def copy_graph(graph: Path, folder: Path) -> str:

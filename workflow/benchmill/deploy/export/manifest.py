@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from benchmill.runtimes.package import Tensor
+from benchmill.runtimes.package import PipelinePlan, Tensor
 
 MANIFEST_FILE = "manifest.json"
 
@@ -29,6 +29,9 @@ class Manifest(BaseModel):
     """How `encode` prepares images and tokenises texts, and the names of the classes."""
     no_encode: str | None = None
     """Why the package has no `encode`."""
+    pipeline: PipelinePlan | None = None
+    no_pipeline: str | None = None
+    """Why the package has no `load_pipeline`."""
     versions: dict[str, str]
     device: dict[str, str]
     measured_at: str

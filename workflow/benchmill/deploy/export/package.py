@@ -123,10 +123,10 @@ def _describe(
     evidence, settings = record.findings.evidence, job.target.settings
     chosen = settings.model_dump(mode="json", include={*settings.deployment_keys, "boundary"})
     chosen |= {key: evidence[key] for key in evidence.keys() & {"inference_mode"}}
-    streams = chosen["streams"]
+    streams, raw = chosen["streams"], chosen["boundary"] == "raw"
     threads = streams * evidence["threads"] if evidence.get("threads") else settings.threads or 1
     # Those streams shared their weights and were fed in place. The package times its own.
-    left_out = {"speedup", *(("throughput", "flops") if streams > 1 else ())}
+    left_out = {"speedup", *(("throughput", "flops") if streams > 1 and not raw else ())}
     figures = {
         name: Figure.model_validate(row.model_dump())
         for name, row in m.metrics.items()

@@ -1,10 +1,14 @@
 """Run the model in this folder with the settings that were measured. See manifest.json.
 
-from predict import encode, load
+from predict import encode, load, load_pipeline
+pipeline = load_pipeline()
+outputs = pipeline(texts_images_or_arrays)      # a dict of NumPy arrays, a row for each sample
+outputs = pipeline.submit(one).result()         # from any thread
+
 predict = load()
-outputs = predict(*arrays, **arrays_by_name)    # a dict of NumPy arrays
+outputs = predict(*arrays, **arrays_by_name)
 outputs = predict(**encode(texts_or_images))
-for outputs in load_streams()(batches): ...     # several calls in flight, as measured
+for outputs in load_streams()(batches): ...     # several calls in flight
 
 python predict.py inputs.npz outputs.npz
 """
@@ -12,22 +16,32 @@ python predict.py inputs.npz outputs.npz
 import json
 import os
 import sys
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmill.data.encoding import image_input, token_inputs
+from benchmill.data.encoder import Arrays, Encoder
+from benchmill.runtimes.loading import enter_stream, open_model
+from benchmill.runtimes.pipeline import MAX_QUEUE, Pipeline
 
 FOLDER = Path(__file__).resolve().parent
-Arrays = dict[str, np.ndarray]
-_TOKENIZING = threading.Lock()
+
+
+def load_pipeline(max_queue: int = MAX_QUEUE) -> Pipeline:
+    """Load the model behind its preprocessing, batching and streams.
+
+    `submit` raises `queue.Full` while `max_queue` requests have no answer.
+    """
+    manifest = _manifest()
+    if not manifest["pipeline"]:
+        raise ValueError(f"this package has no pipeline, so use `load`: {manifest['no_pipeline']}")
+    return Pipeline(manifest, _loader(), _encoder(None), max_queue)
 
 
 def load() -> Callable[..., Arrays]:
@@ -58,12 +72,7 @@ def load_streams() -> Callable[[Iterable[Arrays]], Iterator[Arrays]]:
 def _load_stream() -> Callable[..., Arrays]:
     manifest = _manifest()
     settings = manifest["settings"]
-    if manifest["device"]["kind"] == "cuda":
-        import torch
-
-        torch.cuda.set_stream(torch.cuda.Stream())
-    share = max(settings["threads"] // settings["streams"], 1)
-    predict = _load(manifest | {"settings": settings | {"threads": share}})
+    predict = _load(enter_stream(manifest, settings["streams"]))
     # The first calls compile and capture, which other threads' calls would break.
     for _ in range(4 if settings["cuda_graph"] or settings["compile"] else 0):
         predict(*(np.zeros(item["measured_shape"], item["dtype"]) for item in manifest["inputs"]))
@@ -71,20 +80,17 @@ def _load_stream() -> Callable[..., Arrays]:
 
 
 def _load(manifest: dict[str, Any]) -> Callable[..., Arrays]:
-    inputs, outputs = manifest["inputs"], manifest["outputs"]
-    opened = cache(partial(open_runtime, FOLDER / manifest["artifact"], manifest))
-    # Such a runtime is fastest on the measured shapes, and gets a second session for any other.
-    specialised = manifest["settings"]["specialised"]
-    measured = [tuple(item["measured_shape"]) for item in inputs]
-    opened(specialised)
+    manifest = manifest | {"shared": {}}
+    run = open_model(manifest, _loader(), [manifest] if manifest["settings"]["specialised"] else [])
 
     def predict(*by_position: Any, **by_name: Any) -> Arrays:
-        feed = _checked(inputs, by_position, by_name)
-        run = opened(specialised and [array.shape for array in feed.values()] == measured)
-        results = zip(outputs, run(feed), strict=True)
-        return {item["name"]: np.asarray(array, item["dtype"]) for item, array in results}
+        return run(_checked(manifest["inputs"], by_position, by_name))
 
     return predict
+
+
+def _loader() -> Callable[..., Any]:
+    return partial(open_runtime, FOLDER / _manifest()["artifact"])
 
 
 def encode(
@@ -95,56 +101,30 @@ def encode(
 ) -> Arrays:
     """Make the model's inputs from a list of texts, or of images, as the measured target did.
 
-    An image is a file, a Pillow image or an array of bytes. Texts are cut and padded to `length`,
-    or padded as little as the model allows. A model of both kinds takes texts and `images`.
+    An image is a file, its bytes, a Pillow image or a `uint8` array. Texts are cut and padded to
+    `length`, or padded as little as the model allows. A model of both kinds takes texts and
+    `images`.
     """
     manifest = _manifest()
-    how, inputs = manifest["preprocess"] or {}, {x["name"]: x for x in manifest["inputs"]}
-    if "constants" not in how:
+    if manifest["no_encode"]:
         raise ValueError(f"this package takes arrays only: {manifest['no_encode']}")
     if isinstance(texts, str | os.PathLike) or not (len(texts) or len(images)):
         raise ValueError("encode takes a list with at least one sample")
-    made: Arrays = {}
-    if "tokenizer" in how:
-        made = _tokenized(list(zip(texts, pairs, strict=True)) if pairs else texts, length, how)
-    elif len(texts):
-        images = texts
-    if name := how.get("image_input"):
-        pixels = np.stack([image_input(x, inputs[name]["measured_shape"][1:], how) for x in images])
-        # A model of bytes scales and normalises them by itself.
-        made[name] = (pixels * 255).round() if inputs[name]["dtype"] == "uint8" else pixels
-    sizes = {a: n for x in made for a, n in zip(inputs[x]["shape"], made[x].shape, strict=True)}
-    for name, value in how["constants"].items():
-        axes = zip(inputs[name]["shape"], inputs[name]["measured_shape"], strict=True)
-        shape = [sizes.get(axis, n) if isinstance(axis, str) else n for axis, n in axes]
-        made[name] = np.full(shape, value)
-    return {name: np.asarray(made[name], x["dtype"]) for name, x in inputs.items() if name in made}
+    samples = list(zip(texts, pairs, strict=True)) if pairs else list(texts)
+    if len(images):
+        samples = list(zip(samples, images, strict=True)) if samples else list(images)
+    how = manifest["preprocess"]
+    encoder = _encoder(length if length and length < how.get("max_length", 0) else None)
+    prepared = encoder.prepare(samples)
+    longest = max(len(sample.ids) for sample in prepared)
+    return encoder.collate(prepared, max(length or how.get("min_length", 0), longest))
 
 
-def _tokenized(texts: Sequence[Any], length: int | None, how: dict[str, Any]) -> Arrays:
-    most = min(length or how["max_length"], how["max_length"])
-    if how["pairs"] and any(isinstance(text, str) for text in texts):
-        raise ValueError("this model is a cross-encoder, and takes pairs of texts")
-    prompt = how["prompt"]
-    texts = [prompt + x if isinstance(x, str) else (prompt + x[0], *x[1:]) for x in texts]
-    with _TOKENIZING:
-        tokenizer = _tokenizer()
-        tokenizer.enable_truncation(most, direction=how["truncation_side"])
-        rows = tokenizer.encode_batch(list(texts))
-    ids = [row.ids for row in rows]
-    types = [row.type_ids if how["token_types"] else [0] * len(row) for row in rows]
-    return token_inputs(ids, types, max(length or how["min_length"], *map(len, ids)), how)
-
-
-@cache
-def _tokenizer() -> Any:
-    from tokenizers import Tokenizer
-
+@lru_cache(4)
+def _encoder(max_length: int | None) -> Encoder:
     how = _manifest()["preprocess"]
-    tokenizer = Tokenizer.from_file(str(FOLDER / how["tokenizer"]))
-    tokenizer.encode_special_tokens = how["split_special_tokens"]
-    tokenizer.no_padding()
-    return tokenizer
+    how = how | {"max_length": max_length} if max_length else how
+    return Encoder(_manifest()["inputs"], how, FOLDER)
 
 
 @cache

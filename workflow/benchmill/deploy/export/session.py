@@ -24,7 +24,7 @@ from itertools import cycle, islice
 from multiprocessing.connection import Connection
 sys.modules["benchmill"] = None
 sys.path.insert(0, sys.argv[1])
-from predict import encode, load, load_streams
+from predict import Prepared, encode, load, load_pipeline, load_streams
 link, calls = Connection(int(sys.argv[2])), {"encode": encode, "predict": load()}
 
 def timed(name, batches, seconds, least):
@@ -43,10 +43,26 @@ def streamed(batches, count, keep):
     outputs = [x for x in predict_all(islice(cycle(batches), count)) if keep]
     return time.perf_counter_ns() - start, outputs
 
+pipeline = cache(load_pipeline)
+
+def replies(samples, how):
+    if how == "prepared":
+        return list(pipeline().replies(Prepared(*x) for x in samples))
+    if how == "alone":
+        return [pipeline().submit(x).result() for x in samples]
+    return [future.result() for future in [pipeline().submit(x) for x in samples]]
+
+def listed(samples, seconds):
+    answer, start, count = pipeline(), time.perf_counter(), 0
+    while not count or time.perf_counter() < start + seconds:
+        count += len(next(iter(answer(samples).values())))
+    return count / (time.perf_counter() - start)
+
+calls |= {"timed": timed, "streamed": streamed, "replies": replies, "listed": listed}
 while True:
     name, arguments = link.recv()
     try:
-        link.send((calls | {"timed": timed, "streamed": streamed})[name](**arguments))
+        link.send(calls[name](**arguments))
     except Exception as error:
         link.send(f"{type(error).__name__}: {error}")
 """
@@ -73,7 +89,7 @@ class PackageSession:
         return tuple(map(torch.tensor, self.call("predict", **arrays).values()))
 
     def call(self, function: str, /, **arguments: Any) -> Any:
-        """Call `encode`, `predict`, `timed` or `streamed` in the process."""
+        """Call one of the process's `calls`."""
         process, link = self._started = self._started or self._start()
         try:
             link.send((function, arguments))

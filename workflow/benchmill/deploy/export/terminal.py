@@ -21,8 +21,12 @@ def show_package(manifest: Manifest, folder: Path) -> None:
         f"predict.py ran in a fresh process without benchmill, at an output error of {error}",
         speed,
     ]
-    if (streams := manifest.settings["streams"]) > 1:
-        rate = number_text(figures["package_throughput"].value)
+    rate = number_text(figures["package_throughput"].value)
+    if manifest.no_pipeline:
+        lines.append(f"it has no `load_pipeline`: {manifest.no_pipeline}")
+    if manifest.settings["boundary"] == "raw":
+        lines[-1] = f"`load_pipeline` answers a list at {rate} samples/s, from the raw input"
+    elif (streams := manifest.settings["streams"]) > 1:
         lines.append(f"`load_streams` keeps {streams} calls in flight, at {rate} samples/s")
     out = console()
     say(out, f"Package: {folder}, of {manifest.target}", "bold")

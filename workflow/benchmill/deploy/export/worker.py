@@ -1,31 +1,32 @@
 """Write and check a package, in a worker."""
 
+import ast
 import hashlib
 import inspect
-import re
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from benchmill.data import encoding
+from benchmill.data import encoder, encoding
 from benchmill.deploy.export import predict
-from benchmill.deploy.export.check import Batches, check_package
+from benchmill.deploy.export.check import check_package
 from benchmill.deploy.export.manifest import MANIFEST_FILE, Manifest
-from benchmill.deploy.export.preprocess import arguments_of, pack_preprocessing
 from benchmill.deploy.export.requirements import requirements
 from benchmill.deploy.export.session import PackageSession
 from benchmill.machine.cuda_probe import list_gpus
 from benchmill.machine.device import Cpu, Device, open_device
 from benchmill.models.built_in import real_data
-from benchmill.models.labelled import open_dataset
+from benchmill.models.labelled import RealData, open_dataset
 from benchmill.results.files import write_text
 from benchmill.results.status import TargetError
+from benchmill.runtimes import loading, pipeline
 from benchmill.runtimes.package import Packed
 from benchmill.runtimes.registry import RUNTIMES
 from benchmill.runtimes.session import Request, Session
 from benchmill.spec.jobs import MeasureJob
 from benchmill.tasks.inference import run as inference
+from benchmill.tasks.inference.packing import plan_feeding
+from benchmill.tasks.inference.traffic import first_raw
 
 
 def write_package(job: MeasureJob, package: Path | str, *steps: str) -> Manifest:
@@ -44,12 +45,12 @@ def write_package(job: MeasureJob, package: Path | str, *steps: str) -> Manifest
             return sessions[-1]
 
         workload = inference.Inference(job, Cpu(), manifest.settings["threads"], open_package)
-        raw = _raw_batches(job, workload)
+        real = real_data(job)
         if "pack" in steps:
-            _pack(manifest, replace(workload.request, device=device), workload, raw, folder)
+            _pack(manifest, replace(workload.request, device=device), workload, real, folder)
         if "check" not in steps:
             return manifest
-        check_package(manifest, workload, sessions[-1], [] if manifest.no_encode else raw)
+        check_package(manifest, workload, sessions[-1], real)
     if data := job.data_file:
         rows = sorted(row for row, _ in open_dataset(job.model, data).held_out)
         manifest.scored = {"file": data.path.name, "samples": rows}
@@ -61,22 +62,18 @@ def write_package(job: MeasureJob, package: Path | str, *steps: str) -> Manifest
     return manifest
 
 
-def _raw_batches(job: MeasureJob, workload: inference.Inference) -> list[dict[str, Any]]:
-    reference = workload.reference
-    if not (real := real_data(job)):
-        return []
-    batches = ([real.held_out[row] for row in reference.rows(n)] for n in range(reference.batches))
-    return [arguments_of(raw) for raw in map(real.raw, batches) if raw]
-
-
 def _pack(
-    manifest: Manifest, request: Request, workload: inference.Inference, raw: Batches, folder: Path
+    manifest: Manifest,
+    request: Request,
+    workload: inference.Inference,
+    real: RealData | None,
+    folder: Path,
 ) -> None:
     packed: Packed = RUNTIMES[manifest.runtime].part("ship").pack(request, folder)
     manifest.artifact, manifest.inputs = packed.artifact, packed.inputs
     manifest.outputs, manifest.settings = packed.outputs, manifest.settings | packed.settings
-    of_texts = any("texts" in arguments for arguments in raw)
-    pack_preprocessing(manifest, request, of_texts, workload.reference.inputs(1), folder)
+    feeding = plan_feeding(request, packed, first_raw(real), workload.reference.inputs(1), folder)
+    manifest.preprocess, manifest.no_encode, manifest.pipeline, manifest.no_pipeline = feeding
     needed = {"tokenizer": "tokenizers", "image_input": "pillow"}
     libraries = [name for key, name in needed.items() if key in (manifest.preprocess or {})]
     lines = requirements(["numpy", *packed.packages, *libraries], manifest)
@@ -86,13 +83,17 @@ def _pack(
 
 
 def predict_source(packed: Packed) -> str:
-    """Return predict.py with a runtime's loader and our preprocessing, and no user's text."""
+    """Return predict.py with a runtime's loader and our pipeline, and no user's text."""
+    imports, bodies = dict[str, None](), []
+    for module in (encoding, encoder, loading, pipeline, predict):
+        source = inspect.getsource(module)
+        nodes = [x for x in ast.parse(source).body if isinstance(x, ast.Import | ast.ImportFrom)]
+        imports |= dict.fromkeys(x for x in map(ast.unparse, nodes) if "benchmill" not in x)
+        bodies.append("\n".join(source.splitlines()[nodes[-1].end_lineno :]).strip())
+    head = "\n".join([f'"""{predict.__doc__}"""\n', *sorted(imports)])
     loader = inspect.getsource(packed.loader).replace(packed.loader.__name__, "open_runtime", 1)
-    functions = (x for x in vars(encoding).values() if inspect.isfunction(x))
-    own = [inspect.getsource(x) for x in functions if x.__module__ == encoding.__name__]
-    source = re.sub(r"from benchmill.*\n\n", "", inspect.getsource(predict))
-    source = source.replace("Iterator, Sequence", "Iterator, Mapping, Sequence", 1)
-    return source.replace(inspect.getsource(predict.open_runtime), "\n\n".join([*own, loader]))
+    whole = "\n\n\n".join([head, *bodies]) + "\n"
+    return whole.replace(inspect.getsource(predict.open_runtime), loader)
 
 
 def _device_for(job: MeasureJob, manifest: Manifest) -> Device:

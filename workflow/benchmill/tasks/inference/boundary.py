@@ -53,7 +53,7 @@ class Feeder:
         self.number = -1
         """Which batch the latest call was given."""
         calls = {"device": self._run, "input": self._copy_and_run, "host": self._round_trip}
-        self.call: Callable[[], object] = calls[boundary]
+        self.call: Callable[[], object] = calls["host" if boundary == "raw" else boundary]
 
     def convert(self, batch: Tensors) -> Tensors:
         """Give a batch the session's types and layout, on the side of the boundary it starts on."""

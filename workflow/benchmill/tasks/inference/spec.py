@@ -17,7 +17,7 @@ from benchmill.spec.metrics import standard
 from benchmill.spec.model import Columns, ModelInstance, ModelSpec
 from benchmill.spec.quantization import EIGHT_BIT, Calibrator, Method, Quantization
 from benchmill.spec.task import Artifacts, Builder, Contradiction, Display
-from benchmill.spec.values import Count, DeviceKind, Gpu, Name, Positive
+from benchmill.spec.values import Count, DeviceKind, Gpu, Name, NonNegative, Positive
 from benchmill.tasks.data_dir import check_class_folders
 from benchmill.tasks.inference.data_file import check_data_file
 from benchmill.tasks.model import MODEL_METRICS, ModelTask, fixed_batch
@@ -29,6 +29,7 @@ _COLUMN_KEYS = ("text_column", "pair_column", "label_column")
 _SMOKE_CALIBRATION_SAMPLES = 2
 # Torch hands out this many, and then the same ones again.
 _CUDA_STREAMS = 32
+_BUCKETS = 4
 _LATENCIES = (f"latency_{name}" for name in ("mean", "p50", "p90", "p95", "p99", "max"))
 
 if TYPE_CHECKING:
@@ -48,10 +49,19 @@ class InferenceSettings(ModelTask):
     scenario: Literal["online", "offline", "server"] = "online"
     """One sample at a time, whole batches, or Poisson arrivals under `max_latency`."""
     streams: Count = 1
-    """Calls in flight at once, for `offline`, each with its own buffers. On a CPU they divide the
-    threads."""
-    boundary: Literal["device", "input", "host"] = "device"
-    """Which copies are timed: none, the input's, or the input's and the output's."""
+    """Calls in flight at once, each with its own buffers, for `offline`, and for `server` with
+    `boundary: raw`. On a CPU they divide the threads."""
+    boundary: Literal["device", "input", "host", "raw"] = "device"
+    """What is timed beside the model: no copy, the input's, the input's and the output's, or all of
+    a package's pipeline, from the raw sample to the answer. With your texts or images the default
+    is `raw`."""
+    max_delay: NonNegative = 0.0
+    """The ms for which a request waits for others to fill its batch, for `server` with
+    `boundary: raw`. Requests that arrive while all streams are busy are batched even at 0."""
+    buckets: Count | None = None
+    """Pad your texts to at most this many lengths, chosen for the least padding, and run only whole
+    batches, with `boundary: raw`. By default 4 on TensorRT and under a CUDA graph, and elsewhere
+    each batch has the length of its longest text."""
     device_clock: Literal["call", "model"] = "call"
     """What `device_time` covers on a GPU: all that is timed, or the model without the copies."""
     optimization: Literal["none", "basic", "extended", "all"] = "all"
@@ -93,7 +103,7 @@ class InferenceSettings(ModelTask):
         "runtime", "precision", "scenario", "batch_size", "threads", *_RUNTIME_KEYS, "cuda_graph",
         "tf32_optional", "pin_memory", "device_clock", "max_latency", "calibration_samples",
         "data_dir", "calibrator", "float_layers", "seed",
-        "scored_half", "streams",
+        "scored_half", "streams", "max_delay", "buckets",
     )  # fmt: skip
     list_keys = ("float_layers",)
     has_profile = deployable = True
@@ -104,7 +114,9 @@ class InferenceSettings(ModelTask):
             for key in ("compile", "deterministic", "memory_format")
         },
         "max_latency": "it is for scenario: server",
-        "streams": "it is for scenario: offline",
+        "streams": "it is for scenario: offline, and for scenario: server with boundary: raw",
+        "max_delay": "it is for scenario: server with boundary: raw, and a batch_size over 1",
+        "buckets": "it is for boundary: raw with a `data_file` of text, and no seq_len",
         "quantization": f"it is for precision: int8 with runtime: {runtimes_with('quantization')}",
         "calibrator": "it is for static int8, on any runtime but pytorch",
         "float_layers": "it is for precision: int8 or fp8",
@@ -118,13 +130,17 @@ class InferenceSettings(ModelTask):
             values.setdefault("runtime", ONNX_BASELINE)
         runtime, scenario = RUNTIMES[values.get("runtime", BASELINE)], values.get("scenario")
         unused = _RUNTIME_KEYS - set(runtime.keys)
-        if values.get("boundary", "device") == "device":
+        texts = holds_text(Path(values.get("data_file") or ""))
+        raw = values.get("boundary") == "raw"
+        if values.get("boundary", "device") in ("device", "raw"):
             unused |= {"pin_memory", "device_clock"}
+        if not (raw and texts) or values.get("seq_len"):
+            unused.add("buckets")
         if scenario != "server":
             unused.add("max_latency")
         if values.get("data_dir") is None and values.get("data_file") is None:
             unused.add("calibration_samples")
-        if not holds_text(Path(values.get("data_file") or "")):
+        if not texts:
             unused |= set(_COLUMN_KEYS)
         if values.get("precision") != "int8":
             unused |= {"quantization", "calibrator"}  # Clipping would gain fp8 no precision.
@@ -133,9 +149,13 @@ class InferenceSettings(ModelTask):
         dynamic = "quantization" not in unused and values.get("quantization") == "dynamic"
         if dynamic or runtime.takes == "module":
             unused.add("calibrator")
-        if scenario != "offline":
+        if scenario == "server" and raw:
+            values.setdefault("batch_size", 1)
+        elif scenario != "offline":
             values["batch_size"] = 1
             unused.add("streams")
+        if scenario != "server" or values["batch_size"] == 1:
+            unused.add("max_delay")
         if values.get("precision") in EIGHT_BIT:  # torchao's kernels are fast only when compiled.
             values["compile"] = True
         return {key: value for key, value in values.items() if key not in unused}
@@ -231,6 +251,17 @@ class InferenceSettings(ModelTask):
         texts = self.data_file if self.data_file and holds_text(self.data_file) else None
         update = {"texts": texts, "columns": self.data_columns}
         return super().instance(model, smoke).model_copy(update=update)
+
+    @property
+    def real_lengths(self) -> bool:
+        """Whether it is timed on the user's texts, at their own lengths."""
+        texts = self.data_file is not None and holds_text(self.data_file)
+        return self.boundary == "raw" and texts and self.seq_len is None
+
+    @property
+    def bucket_count(self) -> int:
+        """The most lengths that stand in for free shapes, where a runtime needs fixed ones."""
+        return (self.buckets or _BUCKETS) if self.real_lengths else 1
 
     @property
     def data_columns(self) -> Columns:
