@@ -79,13 +79,13 @@ def sizing_lines(best: Option, bounds: Bounds, demand: Demand) -> list[str]:
             "it cannot be sized for a bound on time, since its requests never waited in a queue; "
             "`benchmill tune --rate` measures that"
         ]
-    what = "requests" if serves(m) else "samples"
-    held = f"{number_text(sizing.replica_rate)} {what}/s"
+    held = f"{number_text(sizing.replica_rate)} requests/s"
     held += "" if best.width is None else ", the low end of its interval"
-    load = "holds" if under_arrivals(m) or not serves(m) else "at full load does"
-    lines = [f"one replica {load} {held}"]
+    load = "holds" if under_arrivals(m) else "at full load does"
+    lines = [f"one replica {load} {held}"] if serves(m) else []
     if sizing.replicas and demand.rate:
-        lines[0] += f", so {demand.rate:,g} {what}/s need {pluralize(sizing.replicas, 'replica')}"
+        replicas = pluralize(sizing.replicas, "replica")
+        lines[0] += f", so {demand.rate:,g} requests/s need {replicas}"
     if sizing.cost_per_million is not None:
         cost = f"at {sizing.cost_per_hour:,g} an hour, a million {sizing.cost_unit} cost "
         cost += number_text(sizing.cost_per_million)

@@ -88,6 +88,7 @@ class Option:
 
     def sizing(self, bounds: Bounds, demand: Demand) -> Sizing | None:
         """A time that was measured with no queue says nothing of the rate that holds it."""
+        demand = demand if serves(self.measurement) else demand._replace(rate=None)
         timed = demand.rate and not bounds.given.keys().isdisjoint(TIMES)
         unknown = timed and not under_arrivals(self.measurement)
         return None if unknown else size(self.measurement, demand)

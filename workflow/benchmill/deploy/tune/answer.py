@@ -65,6 +65,10 @@ def sentences(result: TuneResult, demand: Demand = _NO_DEMAND) -> list[str]:
     if space.own:
         changes = ", ".join(setting_text(*x) for x in space.changes(winner.target).items())
         lines.insert(1, f"to change: {changes}" if changes else "that is your own set-up")
+        own = (c for c in (*result.finalists, *result.screened) if c.target.name == space.own.name)
+        if (first := next(own, None)) and not first.fits:
+            reason = "" if first.option else f": {first.measurement.row.reason}"
+            lines.append(f"your own set-up: {first.verdict}{reason}")
     lines += [*sizing_lines(winner.option, winner.bounds, demand), *answer.remarks]
     if result.confirmed and any(space.rules.halves):
         checked = ("agreement", "cosine", "kl_divergence")

@@ -71,6 +71,8 @@ def start(
     goal = goal or (CAPACITY if demand.rate and CAPACITY in rules.goals else goal_of(suite))
     if goal not in rules.goals:
         raise ConfigError(f"--goal is {goal}, but this config has only {', '.join(rules.goals)}")
+    if demand.rate and BOUNDS["latency"].metric not in like.settings.metrics:
+        raise ConfigError(f"--rate counts requests, and {like.settings.task} answers none")
     bounds = _checked(bounds, goal, targets)
 
     suite = with_commits(suite)
