@@ -94,7 +94,7 @@ create_efficiency_report()
 def test_the_pins_allow_only_the_tested_minor_versions():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     pins = [Requirement(line) for line in project["dependencies"] if line.startswith("snakemake")]
-    assert len(pins) == 2
+    assert len(pins) == 3
     for pin in pins:
         tested = Version(metadata.version(pin.name))
         near = [f"{tested.major}.{tested.minor + step}.{tested.micro}" for step in (-1, 0, 1)]

@@ -145,3 +145,5 @@ def test_the_image_gets_every_file_that_the_wheel_is_built_from():
     ]
     allowed = (ROOT / "envs/Dockerfile.dockerignore").read_text().split()
     assert [path for path in needed if f"!{path.partition('/')[0]}" not in allowed] == []
+    copied = (ROOT / "envs/benchmill.def").read_text().split()
+    assert [name for name in allowed if name[0] == "!" and name[1:] not in copied] == []

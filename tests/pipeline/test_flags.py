@@ -7,7 +7,7 @@ from tests.support import benchmill, job_for
 
 @pytest.mark.parametrize(
     ("flags", "named"),
-    [(["--sdm", "conda", "apptainer"], "apptainer"), (["--use-envmodules"], "env-modules")],
+    [(["--sdm", "conda", "apptainer"], "conda"), (["--use-envmodules"], "env-modules")],
 )
 def test_an_environment_that_jobs_would_not_run_in_is_refused(tmp_path, flags, named):
     done = benchmill("run", "demo", *flags, cwd=tmp_path)

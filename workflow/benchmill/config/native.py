@@ -53,7 +53,10 @@ class TopLevel(Frozen):
     """Under Slurm, the seconds to wait for a job to start while none of the run's jobs is running.
     By default 600 for a held job or a late node of a fleet, and otherwise no limit."""
     max_job_time: Annotated[Positive, Field(ge=600)] | None = None
-    """Under Slurm, the most seconds that one job asks for. By default, the most that it allows."""
+    """On a cluster, the most seconds that one job asks for. By default, all that Slurm allows."""
+    container: Name | None = None
+    """With `--sdm apptainer`, the image that jobs run in: a file or a sandbox folder, relative to
+    the working folder. By default, `benchmill.sif`."""
     monitor: bool | Monitor = True
     """Read the host and the GPUs while measuring: `false`, or `{interval: SECONDS}` (default 1)."""
     pass_marks: PassMarks | None = None

@@ -35,7 +35,12 @@ class Machine(Frozen):
         known = known | self.gpus.libraries
         if pythonpath:
             known |= software.versions(names, tuple(pythonpath.split(os.pathsep)))
-        return {name: known[name] for name in ("python", *names) if name in known}
+        wanted = ("python", software.CONTAINER, *names)
+        return {name: known[name] for name in wanted if name in known}
+
+    @property
+    def in_container(self) -> bool:
+        return software.CONTAINER in (self.packages or ())
 
     def identity(self, device: DeviceKind) -> list[object]:
         """What must be the same for a result on this kind of device to be reused."""

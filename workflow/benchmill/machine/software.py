@@ -35,6 +35,7 @@ WHEELS = {
     "cublas": ("nvidia-cublas", "nvidia-cublas-cu12"),
     "nccl": ("nvidia-nccl-cu13", "nvidia-nccl-cu12"),
 }
+CONTAINER = "container"
 _UNKNOWN = "unknown"
 
 
@@ -91,8 +92,10 @@ def version(package: str, path: tuple[str, ...] = ()) -> str | None:
 
 
 def versions(packages: Iterable[str] = SOFTWARE, path: tuple[str, ...] = ()) -> dict[str, str]:
-    """Return Python's version, and that of each package that is installed."""
+    """Return the versions of Python and of the installed packages, and an image's digest."""
     numbers = {name: number for name in packages if (number := version(name, path))}
+    if image := os.environ.get("BENCHMILL_CONTAINER"):
+        numbers[CONTAINER] = image
     return numbers if path else {"python": platform.python_version(), **numbers}
 
 

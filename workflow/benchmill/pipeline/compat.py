@@ -34,14 +34,15 @@ sys.modules.setdefault(_EFFICIENCY, _deferred)
 
 import snakemake.cli  # noqa: E402
 from snakemake.io import ancient, touch  # noqa: E402
+from snakemake.utils import format as fill  # noqa: E402
 
-__all__ = ["CommandLine", "DagJob", "SlurmExecutor", "Snakemake", "ancient", "touch"]
+__all__ = ["CommandLine", "DagJob", "SlurmExecutor", "Snakemake", "ancient", "fill", "touch"]
 
 # What this module needs of each owner: a class's attributes, or a function's variables and strings.
 INTERNALS = {
     "snakemake.cli": "args_to_api parse_args",
     "snakemake.cli:args_to_api": "args",
-    "snakemake.dag:DAG": "finished_jobs needrun_jobs",
+    "snakemake.dag:DAG": "finished_jobs incomplete_external_jobid needrun_jobs",
     "snakemake.jobs:Job": "is_local name output priority wildcards",
     "snakemake.modules:WorkflowModifier": "is_main_snakefile modify_rulename path_modifier",
     "snakemake.path_modifier:PathModifier": "replace_prefix",
@@ -51,7 +52,9 @@ INTERNALS = {
     ),
     "snakemake.settings.types:ConfigSettings": "config config_args",
     "snakemake.settings.types:DAGSettings": "forceall forcerun",
-    "snakemake.settings.types:DeploymentSettings": "conda_prefix deployment_method",
+    "snakemake.settings.types:DeploymentSettings": (
+        "apptainer_args apptainer_prefix conda_prefix deployment_method"
+    ),
     "snakemake.settings.types:ResourceSettings": (
         "_parsed_default_resources _parsed_overwrite_resources"
     ),
@@ -60,7 +63,10 @@ INTERNALS = {
         "dryrun executor_plugin executor_settings global_resources is_main_process modifier "
         "non_local_exec overwrite_configfiles register_resource resource_settings scheduler touch"
     ),
-    "snakemake_interface_executor_plugins.executors.base:SubmittedJobInfo": "external_jobid",
+    "snakemake_interface_executor_plugins.executors.base:SubmittedJobInfo": "external_jobid job",
+    "snakemake_executor_plugin_cluster_generic:Executor": (
+        "get_envvar_declarations report_job_error report_job_submission report_job_success"
+    ),
     f"{_PLUGIN}:Executor": (
         "check_active_jobs next_seconds_between_status_checks report_job_error report_job_success "
         "run_jobs run_uuid slurm_logdir"
@@ -90,7 +96,7 @@ def require_internals() -> None:
         missing += [f"{owner}.{name}" for name in names.split() if name not in defined]
     if missing:
         raise ConfigError(
-            f"the installed Snakemake, or its Slurm plugin, lacks {', '.join(missing)}. Install "
+            f"the installed Snakemake, or one of its plugins, lacks {', '.join(missing)}. Install "
             "the versions that benchmill requires; `pip check` names them"
         )
 
@@ -234,7 +240,7 @@ class Snakemake:
         return dict(self._workflow.config_settings.config or {})
 
     def keep_config_from_nodes(self) -> None:
-        """Slurm jobs have no use for the pairs of `--config`, and would get them badly quoted."""
+        """Queued jobs have no use for the pairs of `--config`, and would get them badly quoted."""
         if not self.is_module:
             self._workflow.config_settings.config_args = None
 
@@ -250,23 +256,26 @@ class Snakemake:
         methods = self._workflow.deployment_settings.deployment_method
         return {method.name.lower().replace("_", "-") for method in methods}
 
-    def conda_folder(self) -> Path | None:
-        """Return the folder for environments, or None without `--sdm conda`."""
-        if "conda" in self.deployment_methods():
-            return Path(self._workflow.deployment_settings.conda_prefix or ".snakemake/conda")
-        return None
+    def conda_folder(self) -> Path:
+        return Path(self._workflow.deployment_settings.conda_prefix or ".snakemake/conda")
+
+    def apptainer_settings(self) -> tuple[Path, str]:
+        """Return the folder for Apptainer's files, and `--apptainer-args`."""
+        settings = self._workflow.deployment_settings
+        return Path(settings.apptainer_prefix or ".snakemake/singularity"), settings.apptainer_args
 
     def overridden_resources(self, rule: str) -> dict[str, Any]:
         """Return what `--set-resources` gives a rule."""
         by_rule = self._workflow.resource_settings._parsed_overwrite_resources
         return dict(by_rule.get(self.rule_name(rule), {}))
 
-    def resource_values(self, rule: str, names: Iterable[str]) -> dict[str, Any]:
-        """Evaluate these of a rule's overridden and default resources."""
+    def resource_values(self, rule: str, names: Iterable[str] = ()) -> dict[str, Any]:
+        """Evaluate these, or all, of a rule's overridden and default resources, with no input."""
         defaults = self._workflow.resource_settings._parsed_default_resources or {}
         given = {**defaults, **self.overridden_resources(rule)}
-        context = {"input": [], "attempt": 1, "threads": 1, "rulename": rule, "async_run": None}
-        return {n: given[n].evaluate(None, **context).value for n in names if n in given}
+        context = {"attempt": 1, "threads": 1, "rulename": rule, "async_run": None}
+        context["input"] = SimpleNamespace(size_mb=0)
+        return {n: given[n].evaluate(None, **context).value for n in names or given if n in given}
 
     def limit_resource(self, name: str, amount: int) -> None:
         """Set a global limit, unless the user has. `--resources` would replace a profile's."""
@@ -330,6 +339,35 @@ class Snakemake:
 
     def slurm_executor(self) -> SlurmExecutor:
         return SlurmExecutor(self._workflow)
+
+    def follow_generic_jobs(
+        self,
+        exports: str,
+        on_submission: Callable[[str | None], None],
+        on_end: Callable[[DagJob | None, str | None, bool], bool],
+    ) -> None:
+        """Start each script of the cluster-generic plugin with `exports`, and follow its jobs.
+
+        `on_end` gets the job, its id and whether it was submitted, and says if it may have passed.
+        """
+        plugin = self._workflow.scheduler._executor
+        declare, submitted = plugin.get_envvar_declarations, plugin.report_job_submission
+        succeeded, failed = plugin.report_job_success, plugin.report_job_error
+
+        def submit(info: Any) -> None:
+            on_submission(info.external_jobid)
+            submitted(info)
+
+        def end(report: Callable[..., None], info: Any, msg: str | None = None) -> None:
+            passed = on_end(self._jobs.get(info.job), info.external_jobid, msg is None)
+            report(info) if passed and msg is None else failed(info, msg)
+
+        plugin.get_envvar_declarations = lambda: f"{exports} && {declare()}"
+        plugin.report_job_submission = submit
+        plugin.report_job_success = partial(end, succeeded)
+        plugin.report_job_error = partial(end, failed)
+        # A killed run's jobs have been cancelled, and the plugin would wait for them again.
+        self._workflow.dag.incomplete_external_jobid = lambda job: None
 
     def _known(self, jobs: Iterable[Any]) -> set[DagJob]:
         return {self._jobs[job] for job in jobs if job in self._jobs}

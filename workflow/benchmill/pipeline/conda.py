@@ -1,8 +1,6 @@
 """`--sdm conda`: the environment that jobs run in.
 
 It is made before the plan, not by Snakemake after it, because its versions decide the plan's paths.
-It holds benchmill's dependencies only. The code is this installation's own, so that a checkout and
-a wheel both work, and jobs run the very code that they are keyed on.
 """
 
 import math
@@ -12,7 +10,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -25,13 +22,13 @@ from benchmill.config import ConfigError
 from benchmill.machine import nvml
 from benchmill.machine.cuda_install import constraints_file, cuda_builds, driver_is_old
 from benchmill.machine.fingerprint import Machine
+from benchmill.pipeline.environments import code_folder, machine_seen_by
 from benchmill.pipeline.resources import workflow_folder
 from benchmill.results.files import write_text
 from benchmill.runtimes.registry import RUNTIMES
 from benchmill.spec.hashing import digest
 from benchmill.spec.target import Suite
 
-_LIBRARY = Path(__file__).parents[1].resolve()
 _EXTRA = re.compile(r"""\s*;\s*extra == ['"](.+)['"]$""")
 _READY = ".benchmill-ready"
 
@@ -70,12 +67,9 @@ class Environment:
 
     @property
     def python(self) -> list[str]:
-        return ["env", f"PYTHONPATH={self._code}", str(self.prefix / "bin" / "python")]
-
-    @property
-    def _code(self) -> Path:
-        """Holds one link. The library's parent may be a site-packages full of other versions."""
-        return self.prefix / "benchmill-code" / digest(str(_LIBRARY))
+        code = code_folder(self.prefix)
+        variables = [f"PYTHONPATH={code}", f"BENCHMILL_CODE={code}"]
+        return ["env", *variables, str(self.prefix / "bin" / "python")]
 
     def create(self) -> None:
         if not shutil.which("conda"):
@@ -87,9 +81,6 @@ class Environment:
         with FileLock(f"{self.prefix}.lock"):
             if not self.ready:
                 self._install()
-            self._code.mkdir(parents=True, exist_ok=True)
-            if not (self._code / "benchmill").is_symlink():
-                (self._code / "benchmill").symlink_to(_LIBRARY)
 
     def _install(self) -> None:
         print(f"Creating {self.prefix}; this takes several minutes and 7 GB.", file=sys.stderr)
@@ -105,14 +96,8 @@ class Environment:
         (self.prefix / _READY).touch()
 
     def machine(self, look_for_gpus: bool) -> Machine:
-        """This machine, as the environment's own torch sees it."""
-        with tempfile.NamedTemporaryFile() as file:
-            gpus = "look" if look_for_gpus else "none"
-            command = [*self.python, "-P", "-m", "benchmill.machine.probe", file.name, gpus]
-            if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
-                cause = done.stderr.strip().rpartition("\n")[2]
-                raise ConfigError(f"{self.prefix} does not work, so delete it: {cause}")
-            return Machine.model_validate_json(Path(file.name).read_bytes())
+        fault = f"{self.prefix} does not work, so delete it"
+        return machine_seen_by(self.python, look_for_gpus, fault)
 
 
 def _standalone(file: Path, pins: Path, extras: set[str]) -> dict[str, Any]:

@@ -7,6 +7,8 @@ from typing import Any
 
 from benchmill.config import ConfigError, load_mapping, load_suite, parse_overrides
 from benchmill.pipeline.compat import Snakemake
+from benchmill.pipeline.generic.commands import SchedulerCommands
+from benchmill.pipeline.generic.scheduler import Scheduler
 from benchmill.pipeline.resources import default_profile, find_config, workflow_folder
 from benchmill.planning.site import Site
 from benchmill.results.files import is_full
@@ -21,7 +23,7 @@ _UNSUPPORTED_FLAGS = {
     "their own",
     "no_hooks": "benchmill's `onstart` writes the files that its jobs read",
 }
-_EXECUTORS = (None, "local", "slurm", "dryrun", "touch")
+_EXECUTORS = (None, "local", "slurm", "cluster-generic", "dryrun", "touch")
 _PROFILE_FLAGS = ("keep_going", "nolock", "ignore_incomplete")
 
 
@@ -29,13 +31,7 @@ def check(snakemake: Snakemake) -> None:
     """Refuse the flags, and the working folder, with which a run would go wrong."""
     snakemake.keep_secrets_from_log()
     if (executor := snakemake.flags.get("executor")) not in _EXECUTORS:
-        raise ConfigError(f"benchmill runs on this machine or under Slurm, not with {executor}")
-    # A larger workflow may want them for its own rules.
-    if not snakemake.is_module and (others := snakemake.deployment_methods() - {"conda"}):
-        raise ConfigError(
-            f"--sdm {min(others)} cannot be used: benchmill's jobs would run outside it. Start "
-            "benchmill in that environment, or use --sdm conda"
-        )
+        raise ConfigError(f"--executor must be local, slurm or cluster-generic, not {executor}")
     # Snakemake keeps its records in the working folder, and ends in a traceback if it cannot.
     records = Path(".snakemake")
     writable = os.access(records if records.exists() else ".", os.W_OK)
@@ -58,19 +54,34 @@ def check(snakemake: Snakemake) -> None:
         )
 
 
+def deployment_of(snakemake: Snakemake, suite: Suite) -> str | None:
+    """Return the one value of `--sdm` that benchmill's jobs follow, and refuse any other."""
+    methods, named = snakemake.deployment_methods(), suite.config.get("container")
+    if named and "apptainer" not in methods and snakemake.runs_jobs is not False:
+        raise ConfigError(
+            f"jobs would run outside the container {named}; add --sdm apptainer, or set "
+            "container=null"
+        )
+    if snakemake.is_module:  # A larger workflow may want the others for its own rules.
+        ours = methods & {"apptainer" if named else "conda"}
+        for other in sorted(methods - ours):
+            print_note(f"--sdm {other} does not apply to benchmill's jobs")
+        return min(ours, default=None)
+    if others := methods - {"conda", "apptainer"}:
+        raise ConfigError(
+            f"--sdm {min(others)} cannot be used: benchmill's jobs would run outside it. Start "
+            "benchmill in that environment, or use --sdm conda or --sdm apptainer"
+        )
+    if len(methods) > 1:
+        raise ConfigError("--sdm conda cannot be used with apptainer: jobs run in one or the other")
+    return min(methods, default=None)
+
+
 def site_of(snakemake: Snakemake, suite: Suite) -> Site | None:
     """Under Slurm, read where to submit from the rule `measure` and the plugin's flags."""
     if snakemake.flags.get("executor") != "slurm":
         return None
-    for path in (Path.cwd(), suite.folder, workflow_folder()):
-        if match := re.search(r"""['"\\\n]""", str(path)):
-            raise ConfigError(f"Snakemake cannot pass {path} to Slurm, as it holds {match[0]!r}")
-    if served := [target.name for target in suite.selected if target.settings.remote]:
-        raise ConfigError(
-            f"{served[0]} measures a server, which Slurm's jobs would all load at once; "
-            "run it without Slurm, or leave it out with `only`"
-        )
-    snakemake.keep_config_from_nodes()
+    _prepare_for_queue(snakemake, suite)
     for rule in _PLACED_RULES:
         if "slurm_extra" in snakemake.overridden_resources(rule):
             raise ConfigError(
@@ -82,6 +93,34 @@ def site_of(snakemake: Snakemake, suite: Suite) -> Site | None:
         if isinstance(flag := snakemake.flags[f"slurm_{name}"], str):
             values[name] = flag
     return Site.of(values)
+
+
+def scheduler_of(snakemake: Snakemake, suite: Suite) -> Scheduler | None:
+    """With the cluster-generic executor, read its commands and the resources of `measure`."""
+    if (flags := snakemake.flags).get("executor") != "cluster-generic":
+        return None
+    _prepare_for_queue(snakemake, suite)
+    given = (flags[f"cluster_generic_{name}_cmd"] for name in ("submit", "status", "cancel"))
+    submit, status, cancel = (each if isinstance(each, str) else "" for each in given)
+    if not submit:
+        raise ConfigError(
+            "--executor cluster-generic needs --cluster-generic-submit-cmd; the profiles pbs, lsf "
+            "and grid-engine have one"
+        )
+    commands = SchedulerCommands(submit, status, cancel, flags["latency_wait"])
+    return Scheduler(commands, suite, snakemake.resource_values("measure"))
+
+
+def _prepare_for_queue(snakemake: Snakemake, suite: Suite) -> None:
+    for path in (Path.cwd(), suite.folder, workflow_folder()):
+        if match := re.search(r"""['"\\\n]""", str(path)):
+            raise ConfigError(f"Snakemake cannot pass {path} to a job, as it holds {match[0]!r}")
+    if served := [target.name for target in suite.selected if target.settings.remote]:
+        raise ConfigError(
+            f"{served[0]} measures a server, which a cluster's jobs would all load at once; "
+            "run it without a scheduler, or leave it out with `only`"
+        )
+    snakemake.keep_config_from_nodes()
 
 
 def suite_of(snakemake: Snakemake) -> Suite:

@@ -138,14 +138,15 @@ def _may_use_slurm(flags: Sequence[str]) -> bool:
 
 
 def _with_shipped_profile(flags: Sequence[str]) -> list[str]:
-    """Make `--profile profiles/slurm` mean ours from any folder, unless the user has such a one."""
-    shipped = workflow_folder() / "profiles" / "slurm"
+    """Make `--profile profiles/NAME` mean ours from any folder, unless the user has such a one."""
+    shipped = {path.name: path for path in (workflow_folder() / "profiles").iterdir()}
     users = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "snakemake"
     resolved = []
     for before, flag in zip(["", *flags], flags, strict=False):
         option, equals, name = flag.rpartition("=")
-        ours = "--profile" in (before, option) and name.rstrip("/") in ("slurm", "profiles/slurm")
-        if ours and not (Path(name).exists() or (users / name).exists()):
-            flag = f"{option}{equals}{shipped}"
+        ours = shipped.get(name.rstrip("/").removeprefix("profiles/"))
+        has_own = ours and (Path(name).exists() or (users / name).exists())
+        if "--profile" in (before, option) and ours and not has_own:
+            flag = f"{option}{equals}{ours}"
         resolved.append(flag)
     return resolved

@@ -15,8 +15,10 @@ from benchmill.config import ConfigError, exit_on_bad_input
 from benchmill.machine import slurm
 from benchmill.machine.fingerprint import this_machine
 from benchmill.pipeline import invocation
+from benchmill.pipeline.apptainer.image import Image
 from benchmill.pipeline.compat import DagJob, Snakemake
 from benchmill.pipeline.conda import Environment
+from benchmill.pipeline.generic.commands import JobIds
 from benchmill.pipeline.signals import stop_jobs_on_signal
 from benchmill.pipeline.slurm.environment import prepare_login_process
 from benchmill.pipeline.slurm.queue import Queue, cancel_leftovers
@@ -71,7 +73,7 @@ class Run:
 
     def __init__(self, suite: Suite, display: LiveDisplay | None = None) -> None:
         self._suite, self.display = suite, display
-        self.environment: Environment | None = None
+        self.environment: Environment | Image | None = None
         self._started = self.stopped = self.gathered = False
         self._lock: FileLock | None = None
         self._queue: Queue | None = None
@@ -82,7 +84,9 @@ class Run:
         self.snakemake, runs = snakemake, snakemake.runs_jobs
         self.state = State(self._suite.folder.absolute())
         invocation.check(snakemake)
+        self.deployment = invocation.deployment_of(snakemake, self._suite)
         site = invocation.site_of(snakemake, self._suite)
+        self.scheduler = invocation.scheduler_of(snakemake, self._suite)
         for note in self._suite.notes:
             print_note(note)
         suite = with_commits(self._suite, required=runs is not False)
@@ -94,9 +98,11 @@ class Run:
             raise ConfigError(
                 "only_nodes chooses among the nodes of a fleet, but `fleet` is not set"
             )
-        if folder := snakemake.conda_folder():
-            nvidia = bool(site) or any(Path("/dev").glob("nvidia[0-9]*"))
-            environment = Environment.of(suite, folder, nvidia)
+        if self.deployment == "apptainer":
+            self.environment = Image.of(suite, *snakemake.apptainer_settings())
+        elif self.deployment == "conda":
+            nvidia = bool(site or self.scheduler) or any(Path("/dev").glob("nvidia[0-9]*"))
+            environment = Environment.of(suite, snakemake.conda_folder(), nvidia)
             if runs is not False or snakemake.flags["conda_create_envs_only"] or environment.ready:
                 environment.create()
                 self.environment = environment
@@ -109,6 +115,12 @@ class Run:
                     self.state.second_round.unlink(missing_ok=True)
             cluster = survey(suite, site, self.state, self.python if runs else None)
             self.plan = Plan(suite, cluster.machine, cluster)
+        elif self.scheduler:
+            if runs:
+                self._require_one_node()
+                self._take_lock()
+            node = self.scheduler.survey(self.python if runs else None)
+            self.plan = Plan(suite, node, queued=True)
         else:
             look = any(target.placement.device != "cpu" for target in suite.targets)
             machine = self.environment.machine(look) if self.environment else this_machine(look)
@@ -120,17 +132,15 @@ class Run:
         """Refuse a run that cannot work here. Otherwise lock its folder, and repair its files."""
         plan = self.plan
         targets = [job.target for job in plan.selected]
-        if plan.survey is None:
-            if (self._suite.fleet or self._suite.only_nodes) and not all(t.smoke for t in targets):
-                raise ConfigError(f"{_NEEDS_SLURM}; to measure this machine alone, set fleet=null")
-            require_one_node(targets)
+        if not plan.queued:
+            self._require_one_node()
             require_devices(targets, plan.machine.gpus)
         elif not plan.fleet:  # In a fleet, a node that falls short gets rows that say so.
             require_devices(targets, plan.machine.gpus, f"the node {plan.machine.node}")
         plan.require_memory()
         self._take_lock()
         integrity.repair(plan)
-        if plan.survey is None and any(plan.is_due(job) for job in plan.selected if not job.skip):
+        if not plan.queued and any(plan.is_due(job) for job in plan.selected if not job.skip):
             if not self.environment:
                 threads = mode(target.settings.threads for target in targets)
                 self._for_jobs.enter_context(forkserver.serving(threads))
@@ -161,6 +171,8 @@ class Run:
         shares = shared_jobs(job for job in due if not job.skip)
         if plan.survey:
             shares = [part for jobs in shares for part in split_by_time_limit(plan.survey, jobs)]
+        elif self.scheduler:
+            shares = [part for jobs in shares for part in self.scheduler.limits.split(jobs)]
         parts = filter(None, [skipped, *shares])
         return {self.state.queue / "groups" / jobs[0].target.name: jobs for jobs in parts}
 
@@ -171,8 +183,8 @@ class Run:
     def start(self, folders: Mapping[DagJob, Path], gathering: bool) -> None:
         """Prepare for the jobs that Snakemake is about to run, each of which has a folder."""
         snakemake, plan = self.snakemake, self.plan
-        if snakemake.is_remote() != bool(plan.survey):
-            raise ConfigError("to use Slurm, start benchmill with the `snakemake` command")
+        if snakemake.is_remote() != plan.queued:
+            raise ConfigError("to use a cluster, start benchmill with the `snakemake` command")
         self._take_lock()
         if gathering:
             retire_results(plan)
@@ -182,15 +194,17 @@ class Run:
             write_text(folders[job] / JOB_FILE, json.dumps(list(map(str, work[job]))))
         self._for_jobs.enter_context(reserved(self.state.folder, _ROOM_FOR_RESULTS))
         self._started = True
+        queued = {job: (at, self.jobs_in(at)) for job, at in folders.items() if not job.is_local}
         if plan.survey:
-            queued = {job: at for job, at in folders.items() if not job.is_local}
-            jobs = {job.slurm_comment: (at, self.jobs_in(at)) for job, at in queued.items()}
+            jobs = {job.slurm_comment: each for job, each in queued.items()}
             self._queue = Queue(plan, snakemake.slurm_executor(), jobs, gathering)
+        elif self.scheduler:
+            self.scheduler.follow(plan, snakemake, queued)
         if not snakemake.is_module:  # A larger workflow keeps Snakemake's own behaviour.
             # Snakemake would not end the wait for a second round, which is in a rule's thread.
             interrupt = self._queue.watcher.interrupt if self._queue else lambda: None
             self._signals.enter_context(stop_jobs_on_signal(interrupt))
-            if not plan.survey:
+            if not plan.queued:
                 snakemake.stop_polling()
         if self.display:
             self.display.follow(plan, manifest, work, snakemake.running_jobs, snakemake.ended_jobs)
@@ -217,8 +231,8 @@ class Run:
                 self._queue.watcher.stop(last_poll=not self.stopped)
                 self.plan = self._queue.plan  # It has the second round's jobs.
             try:
-                cancel_leftovers(self.state)
-            except slurm.SlurmError as error:  # The results matter more. The next run tries again.
+                self._cancel_leftovers()
+            except (slurm.SlurmError, ConfigError) as error:  # The next run tries again.
                 print_note(error)
             if not self.stopped:
                 self.state.fresh.unlink(missing_ok=True)
@@ -231,7 +245,17 @@ class Run:
         if self._lock is None:
             require_own_folder(self._suite)
             self._lock = self.state.lock()
-            cancel_leftovers(self.state)
+            self._cancel_leftovers()
+
+    def _cancel_leftovers(self) -> None:
+        JobIds(self.state.job_ids).cancel(self.scheduler.commands if self.scheduler else None)
+        cancel_leftovers(self.state)
+
+    def _require_one_node(self) -> None:
+        suite = self._suite
+        if (suite.fleet or suite.only_nodes) and not all(t.smoke for t in suite.selected):
+            raise ConfigError(f"{_NEEDS_SLURM}; to measure this machine alone, set fleet=null")
+        require_one_node(suite.selected)
 
 
 def write_missing_results(plan: Plan, disk_was_full: bool) -> None:

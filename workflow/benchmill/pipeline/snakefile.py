@@ -13,11 +13,13 @@ from pydantic import BaseModel
 
 from benchmill.pipeline import conda
 from benchmill.pipeline.compat import Snakemake, ancient, touch
+from benchmill.pipeline.generic.scheduler import REQUESTED
 from benchmill.pipeline.invocation import require_one_config, suite_of
+from benchmill.pipeline.queued import REQUEST_FILE
 from benchmill.pipeline.resources import script_command
 from benchmill.pipeline.run import Run, exit_on_refusal
+from benchmill.pipeline.slurm import requests as slurm
 from benchmill.pipeline.slurm.environment import keep_config_on_node
-from benchmill.pipeline.slurm.requests import REQUEST_FILE, RESOURCE_NAMES, request_for
 from benchmill.planning import aggregate
 from benchmill.planning.durations import job_seconds
 from benchmill.planning.estimate import due_jobs
@@ -40,7 +42,7 @@ LAUNCHED: ContextVar[Run | None] = ContextVar("launched", default=None)
 
 
 class Handoff(BaseModel):
-    """All that a Slurm job needs to read the Snakefile again on its node.
+    """All that a queued job needs to read the Snakefile again on its node.
 
     It is passed in the environment. So a node plans nothing, and ignores an edited config.
     """
@@ -50,7 +52,9 @@ class Handoff(BaseModel):
     stamp: str
     python: list[str]
     conda: str | None
-    queued: bool
+    requested: tuple[str, ...]
+    """The resources that each queued rule sets. There are none without a scheduler."""
+    slurm: bool
     marks_builds: bool
     """Where targets share a job, that must not fail with a build that only some of them need. So
     there a build's rule always succeeds, and its output is only a marker that it was tried."""
@@ -65,7 +69,7 @@ def open_pipeline(workflow: Any) -> "Rules":
         variable = f"BENCHMILL_RUN_{digest(snakemake.rule_name('all'), 8)}"
         if not snakemake.is_main_process:
             rules = Rules(Handoff.model_validate_json(os.environ[variable]))
-            if rules.handoff.queued:
+            if rules.handoff.slurm:
                 keep_config_on_node(rules.state.wrappers)
             return rules
         if run := LAUNCHED.get():
@@ -119,7 +123,7 @@ class Rules:
         return lambda wildcards: self._priority(self.folder(rule, wildcards))
 
     def resources(self, rule: str) -> dict[str, Any]:
-        names = RESOURCE_NAMES if self.handoff.queued and rule in _QUEUED else ()
+        names = self.handoff.requested if rule in _QUEUED else ()
         return self._each(rule, names, self._request)
 
     def gather(self, log: str) -> None:
@@ -165,15 +169,17 @@ class PlannedRules(Rules):
         self._run, self._plan, self._snakemake = run, run.plan, run.snakemake
         plan, suite, flags = run.plan, run.plan.suite, run.snakemake.flags
         # Without conda this is None, since Snakemake would still look it up for each job.
-        default = (run.snakemake.conda_folder() or flags.get("lint")) and conda.default_file()
-        environment = run.environment.prefix if run.environment else default
+        default = (run.deployment == "conda" or flags.get("lint")) and conda.default_file()
+        made = run.environment
+        environment = made.prefix if isinstance(made, conda.Environment) else default
         handoff = Handoff(
             results=suite.results,
             name=suite.name,
             stamp=plan.stamp,
             python=run.python,
             conda=str(environment) if environment else None,
-            queued=plan.survey is not None,
+            requested=slurm.RESOURCE_NAMES if plan.survey else REQUESTED if plan.queued else (),
+            slurm=plan.survey is not None,
             # A dry run deletes nothing, so only markers can show the builds that `fresh` discards.
             marks_builds=plan.shares_jobs or bool(suite.fresh and flags.get("dryrun")),
         )
@@ -182,7 +188,7 @@ class PlannedRules(Rules):
         self.finish, self._dag_begun = run.finish, False
         self._root = str(self.cache.absolute()).removesuffix("cache")
         self._shown_root = str(self.cache).removesuffix("cache")
-        self._limits = {} if plan.survey else {"machine": WHOLE_MACHINE, "mem_mb": plan.usable_mib}
+        self._limits = {} if plan.queued else {"machine": WHOLE_MACHINE, "mem_mb": plan.usable_mib}
         if plan.pooled:  # Snakemake counts the free GPUs, and a job picks one by its lock.
             self._limits |= {"gpu": len(plan.pooled)} | {f"gpu_{x.index}": 1 for x in plan.pooled}
         for name, limit in self._limits.items():
@@ -200,7 +206,7 @@ class PlannedRules(Rules):
         return [f"{self._shown(job.folder)}/{RESULT_FILE}" for job in jobs]
 
     def resources(self, rule: str) -> dict[str, Any]:
-        if self.handoff.queued:
+        if self._plan.queued:
             return super().resources(rule)
         if rule in ("export", "quantize"):
             return {"machine": 1} | self._each(rule, ["mem_mb"], self._claims)
@@ -270,7 +276,9 @@ class PlannedRules(Rules):
         return -first.target.settings.order if isinstance(first, MeasureJob) else 0
 
     def _request(self, folder: Path) -> dict[str, Any]:
-        return request_for(self._plan, self._run.jobs_in(folder)).resources
+        if scheduler := self._run.scheduler:
+            return scheduler.request(self._plan, self._run.jobs_in(folder))
+        return slurm.request_for(self._plan, self._run.jobs_in(folder)).resources
 
     def _claims(self, folder: Path) -> dict[str, int]:
         """Return what a job takes of this machine, where others may run beside it."""

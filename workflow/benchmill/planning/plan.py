@@ -47,10 +47,14 @@ class Blocked:
 
 
 class Plan:
-    """Every job of a suite. With a `survey` they are planned for Slurm, and else for `machine`."""
+    """Every job of a suite, for `machine`. With a `survey` they are planned for Slurm, and with
+    only `queued` for another scheduler, whose nodes are taken to be like `machine`."""
 
-    def __init__(self, suite: Suite, machine: Machine, survey: Survey | None = None) -> None:
+    def __init__(
+        self, suite: Suite, machine: Machine, survey: Survey | None = None, queued: bool = False
+    ) -> None:
         self.suite, self.machine, self.survey = suite, machine, survey
+        self.queued = queued or survey is not None
         self.folder = suite.folder.absolute()
         self.state = State(self.folder)
         self.usable_mib = int(machine.memory_mib * _USABLE_MEMORY)
@@ -67,15 +71,18 @@ class Plan:
         self.second_round: set[Path] = set()
         """The jobs that pair a suspect node with sound ones."""
         self._partners = read_partners(self.state) if self.fleet else {}
-        placing: Placing = "named nodes" if self.fleet else "any node" if survey else "here"
+        placing: Placing = "named nodes" if self.fleet else "any node" if self.queued else "here"
         maker = JobMaker(suite, machine, placing)
         for target in sorted(suite.targets, key=lambda target: target.settings.order):
             if survey and survey.fleet:
                 self._place_on_fleet(maker, survey, target)
             else:
                 self.measures.append(maker.measure(target))
+        if self.queued and not survey:
+            for_cpu = {"planned_cpu": machine.cpu}
+            self.measures = [j if j.skip else j.model_copy(update=for_cpu) for j in self.measures]
         self.measures = form_groups(self.measures, suite, machine.memory_mib)
-        self.pooled = () if survey else pooled_gpus(self.measures, machine)
+        self.pooled = () if self.queued else pooled_gpus(self.measures, machine)
         """The GPUs on which engines, and targets of `gpus: any`, run side by side."""
         self._pool = GpuPool(gpus=self.pooled, failures=self.state.queue / "failed-gpus")
         if not self.fleet:  # There, each node runs every target on its first GPU.
@@ -94,7 +101,7 @@ class Plan:
 
     def _keep_workloads_together(self) -> None:
         """Mark each workload of `gpus: any`, and give the pool to those that can share the host."""
-        if not (self.survey or self.pooled):
+        if not (self.queued or self.pooled):
             return
         found = workloads(self.measures)
         homes = {
@@ -108,7 +115,7 @@ class Plan:
         updates: dict[Path, dict[str, object]] = {}
         for key, alike in found.items():
             own = pool.model_copy(update={"home": homes[key]}) if key in homes else None
-            if own or self.survey:
+            if own or self.queued:
                 marks = {"workload": key, "pool": own}
                 for job in alike:
                     baseline = job.baseline and job.baseline.model_copy(update=marks)
@@ -168,7 +175,7 @@ class Plan:
         """
         folders = sorted(j.folder.name for j in self.measures if j.folder not in self.second_round)
         blocked = [(each.target.name, each.nodes, each.reason) for each in self.blocked]
-        # Under Slurm no rule makes a skipped target's row, so nothing else would miss it.
+        # On a cluster no rule makes a skipped target's row, so nothing else would miss it.
         skipped = [job.folder.name for job in self.selected if job.queued and job.skip]
         code = code_digest(*_GATHERING_CODE, *SUMMARY_CODE)
         marks = self.suite.config.get("pass_marks")  # The verdicts follow them, through run.json.

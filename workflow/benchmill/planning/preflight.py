@@ -32,7 +32,7 @@ def require_runtimes(plan: Plan, python: Sequence[str]) -> None:
 
     def check(runtime: str, device: str) -> str | None:
         # Importing torch takes seconds, and a login node does not have the compute nodes' GPUs.
-        tried = not plan.survey and (device == "cuda" or runtime != BASELINE)
+        tried = not plan.queued and (device == "cuda" or runtime != BASELINE)
         faults = [find_fault(machine, python, runtime, device, tried) for machine in machines]
         if not (faults and all(faults)):
             return None
@@ -42,7 +42,8 @@ def require_runtimes(plan: Plan, python: Sequence[str]) -> None:
     exclusive = any(gpu.exclusive for gpu in plan.machine.gpus.usable)
     with ThreadPoolExecutor(1 if exclusive else None) as pool:
         faults = dict.fromkeys(filter(None, pool.map(lambda need: check(*need), needed)))
-    if not plan.survey:  # A compute node has programs of its own, and its rows name a missing one.
+    # A compute node or an image has programs of its own, and its rows name a missing one.
+    if not (plan.queued or plan.machine.in_container):
         for job in (job for job in plan.selected if job.target.settings.programs()):
             advice = missing_program(job.target.settings, job.target.placement.env.get("PATH"))
             faults |= {advice: None} if advice and not job.skip and plan.is_due(job) else {}
@@ -74,6 +75,8 @@ def find_fault(
     wheels = (wheel.format(cuda=cuda) for wheel in runtime.wheels or runtime.packages[:1])
     install = cuda_install.install_command(python[-1], cuda, *wheels)
     if not runtime.is_installed(machine):
+        if machine.in_container:
+            return "the image does not have it."
         return f"it is not installed. To install it, run:\n  {install}"
     # A CUDA 13 torch that runs on an old driver has NVIDIA's compatibility package.
     old_driver = cuda == 12 and cuda_install.driver_is_old(gpus.driver)

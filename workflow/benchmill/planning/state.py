@@ -29,6 +29,8 @@ class State:
         self.wrappers = folder / "bin"
         self.job_names = folder / "slurm-job-names"
         """This file exists for as long as jobs of the run may be in Slurm's queue."""
+        self.job_ids = folder / "job-ids"
+        """The jobs that may still be in the queue of another scheduler."""
         self.queue = folder / "queue"
         """A fleet's allocations, and its jobs' marker files. They are valid for one run only."""
 

@@ -24,7 +24,7 @@ LOG_NAME = "snakemake.log"
 # A job's lines that start like this are for the user.
 _SHOWN_LINES = ("note: ", "  epoch ")
 # The display runs beside the measurements, so it stays nearly idle.
-_REFRESH_SECONDS, _SLURM_REFRESH_SECONDS = 1, 5
+_REFRESH_SECONDS, _CLUSTER_REFRESH_SECONDS = 1, 5
 
 
 # The folders of the builds and targets that each of Snakemake's jobs runs.
@@ -63,7 +63,7 @@ class LiveDisplay:
         def refresh() -> None:
             while not self._over.is_set():
                 tracker.update(running(), ended())
-                self._wake.wait(_SLURM_REFRESH_SECONDS if plan.survey else _REFRESH_SECONDS)
+                self._wake.wait(_CLUSTER_REFRESH_SECONDS if plan.queued else _REFRESH_SECONDS)
                 self._wake.clear()
             tracker.update((), ended())
 
@@ -111,7 +111,7 @@ class Tracker:
         self._failed = any(entry.folder is None for entry in manifest.entries)
         self._varied = varied_settings([entry.fallback for entry in manifest.entries], "benchmark")
         self._time = TimeLeft(estimate_jobs(plan, folders), time.monotonic())
-        wall_time = "" if plan.survey else f", about {format_duration(self._time.total)}"
+        wall_time = "" if plan.queued else f", about {format_duration(self._time.total)}"
         if self._count:
             self._print(f"{self._count:,} of {len(plan.selected):,} targets to measure{wall_time}")
         self._bar = Progress(

@@ -120,7 +120,7 @@ def _group_fails(jobs: Sequence[Job]) -> bool:
 
 
 def _attempt(job: Job, call: Sequence[str] = ()) -> Outcome:
-    if isinstance(job, MeasureJob) and job.queued:
+    if isinstance(job, MeasureJob) and job.owns_nodes:
         host.use_all_cpus()
     try:
         if call:

@@ -47,7 +47,11 @@ def threads_of(job: MeasureJob) -> int:
 
 
 def worker_environment(job: Job) -> dict[str, str]:
-    return _inherited() | worker_settings(job)
+    variables = _inherited() | worker_settings(job)
+    # In conda or a container, a target's own PYTHONPATH must not hide the run's benchmill.
+    if (code := variables.get("BENCHMILL_CODE")) and not variables["PYTHONPATH"].startswith(code):
+        variables["PYTHONPATH"] = f"{code}{os.pathsep}{variables['PYTHONPATH']}"
+    return variables
 
 
 def usual_environment(threads: int | None) -> dict[str, str]:

@@ -44,6 +44,7 @@ from benchmill.spec.secrets import missing_secret
 from benchmill.summary.saved import SUMMARY_CODE
 
 _TRAINED = "trained"
+_ONE_KIND = "choose one kind of node with gpu_model, constraint or queue in --default-resources"
 _POLL_SECONDS = 2
 _PROGRESS = re.compile(rb"epoch \d+/\d+: .*")
 _ROOM_FOR_STATUS = 2**16
@@ -123,7 +124,7 @@ def _lock_machine(job: Job, node: str, held: ExitStack) -> Outcome | None:
     """Wait until no other run is in the way. Jobs that time nothing may run side by side."""
     # Slurm has given it whole nodes, or its group's coordinator or its lease holds the lock.
     if (
-        (isinstance(job, MeasureJob) and job.queued)
+        (isinstance(job, MeasureJob) and job.owns_nodes)
         or link_descriptors()
         or LEASED_GPU in os.environ
     ):
@@ -178,6 +179,9 @@ def _without_running(job: Job) -> Outcome | None:
     if isinstance(job, MeasureJob) and job.nodes and host.node_name() not in job.nodes:
         reason = f"it was meant for {', '.join(job.nodes)}, but started on {host.node_name()}"
         return Outcome(status=Status.FAILED, reason=reason)
+    if isinstance(job, MeasureJob) and job.planned_cpu not in ("", host.cpu_name()):
+        reason = f"it was planned for {job.planned_cpu}, but started on {host.cpu_name()}"
+        return Outcome(status=Status.FAILED, reason=f"{reason}; {_ONE_KIND}")
     if isinstance(job, MeasureJob) and (missing := missing_secret(job.target.placement.env)):
         return Outcome(status=Status.FAILED, reason=missing)
     for path in needs(job):
@@ -196,7 +200,7 @@ def _rows(job: MeasureJob, outcome: Outcome, node: str) -> list[Row]:
     if job.gpu_models and (others := gpu_names - set(job.gpu_models)):
         reason = (
             f"it was planned for {', '.join(job.gpu_models)}, but ran on {', '.join(others)}; "
-            "choose one kind of node with gpu_model or constraint in --default-resources"
+            + _ONE_KIND
         )
         return [status_row(job.target, Status.FAILED, reason, node=node)]
     return rows

@@ -141,7 +141,7 @@ def own_rules(members: Sequence[Member]) -> dict[Member, str]:
 def take_turns(members: Sequence[Member], rule: Rule = own_rules, quiet: bool = False) -> None:
     """Measure the members. The first that works is the baseline. `quiet` hides their statuses."""
     with ExitStack() as held:
-        if not (members[0].job.queued or LEASED_GPU in os.environ):
+        if not (members[0].job.owns_nodes or LEASED_GPU in os.environ):
             purpose = f"measures the group of {members[0].job.folder}"
             held.enter_context(machine_lock(purpose, True, note_wait))
         # All imports end before anything is timed. More at once would use up the first's timeout.

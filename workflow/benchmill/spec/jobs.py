@@ -165,11 +165,13 @@ class MeasureJob(_Job):
     skip: str | None = None
     """Why the target cannot exist on this device."""
     queued: bool = False
-    """It is planned for Slurm, and has its nodes to itself."""
+    """It is planned for a scheduler, which gives it its nodes."""
+    planned_cpu: str = ""
+    """The CPU that it was planned for, if its scheduler may give it any node, even a shared one."""
     nodes: tuple[str, ...] = ()
     """In a fleet, the nodes that it must run on."""
     gpu_models: tuple[str, ...] = ()
-    """Where Slurm chooses the node, the GPUs that the job was planned for."""
+    """Where a scheduler chooses the node, the GPUs that the job was planned for."""
     workload: str = ""
     """With `gpus: any`, it names the jobs that stay on one GPU with this one."""
     group: str = ""
@@ -180,6 +182,11 @@ class MeasureJob(_Job):
     """Its ranks profile the target, and time nothing."""
 
     products = ("result.csv",)
+
+    @property
+    def owns_nodes(self) -> bool:
+        """Whether its scheduler is sure to keep all other jobs off its nodes."""
+        return self.queued and not self.planned_cpu
 
     @property
     def dataset(self) -> Dataset | None:

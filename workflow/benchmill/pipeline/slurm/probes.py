@@ -10,7 +10,8 @@ from pathlib import Path
 
 from benchmill.machine import slurm, slurm_limits
 from benchmill.machine.fingerprint import Machine
-from benchmill.machine.probe import UNSHARED_LOCK
+from benchmill.pipeline.environments import last_line
+from benchmill.pipeline.queued import PROBE_MIB, PROBE_MINUTES, note_unshared_locks
 from benchmill.pipeline.slurm.waiting import Waiting
 from benchmill.planning.site import Site
 from benchmill.planning.state import State
@@ -19,7 +20,6 @@ from benchmill.spec.hashing import digest, slug
 from benchmill.spec.text import print_note
 
 _RESOURCES = ("--nodes=1", "--ntasks=1", "--cpus-per-task=1", "--no-requeue")
-_MINUTES, _MEMORY_MIB = 10, 4000
 _MAX_POLL_SECONDS = 15.0
 # How long a shared file system may take to show a file that another node wrote.
 _LATENCY_SECONDS = 60
@@ -79,12 +79,7 @@ class Prober:
         finally:
             slurm.cancel([self._name])
             self._state.job_names.unlink()
-        if any(self._folder.glob(f"*{UNSHARED_LOCK}")):
-            print_note(
-                f"the nodes do not see each other's locks on {self._state.run}, as on Lustre "
-                "with `localflock`. Two nodes may build one model at once, and a second run from "
-                "another login node is not turned away"
-            )
+        note_unshared_locks(self._folder, self._state.run)
         return answers
 
     def _read_policy(self, job_id: str) -> None:
@@ -98,7 +93,7 @@ class Prober:
 
     def _options(self, partition: slurm.Partition, nodes: Sequence[str], gpus: int) -> list[str]:
         others = [name for name in partition.nodes if name not in nodes]
-        memory = min(_MEMORY_MIB, *(partition.nodes[name].memory_mib // 2 for name in nodes))
+        memory = min(PROBE_MIB, *(partition.nodes[name].memory_mib // 2 for name in nodes))
         options = [*self._site.sbatch_options(), *_RESOURCES, f"--mem={memory}"]
         if gpus:
             options.append(f"--gres={self._site.gres(gpus)}")
@@ -118,7 +113,7 @@ class Prober:
             *self._options(partition, nodes, gpus),
             f"--job-name={self._name}",
             f"--output={str(self._file(label, 'log')).replace('%', '%%')}",
-            f"--time={min(_MINUTES, partition.minutes or _MINUTES)}",
+            f"--time={min(PROBE_MINUTES, partition.minutes or PROBE_MINUTES)}",
         )
 
     def _wait(
@@ -160,8 +155,8 @@ class Prober:
             time.sleep(1)
         if file.exists():
             return Machine.model_validate_json(file.read_bytes())
-        lines = log.read_text(errors="replace").strip().splitlines() if log.exists() else []
-        cause = lines[-1] if lines else f"it left no log; can the node write to {self._state.run}?"
+        said = last_line(log.read_text(errors="replace")) if log.exists() else ""
+        cause = said or f"it left no log; can the node write to {self._state.run}?"
         return f"the probe job on {label} ended as {state}: {cause}"
 
     def _file(self, label: str, kind: str) -> Path:

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from benchmill.machine import slurm
 from benchmill.pipeline.compat import SlurmExecutor
+from benchmill.pipeline.queued import REQUEST_FILE, Resources
 from benchmill.pipeline.resources import script_command
 from benchmill.pipeline.slurm.environment import write_wrappers
-from benchmill.pipeline.slurm.requests import REQUEST_FILE, Resources, allocations, request_for
+from benchmill.pipeline.slurm.requests import allocations, request_for
 from benchmill.pipeline.slurm.suspects import with_second_round
 from benchmill.pipeline.slurm.waiting import Waiting
 from benchmill.pipeline.slurm.watch import Submission, Watcher

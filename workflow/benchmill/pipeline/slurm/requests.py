@@ -1,39 +1,23 @@
 """What each job asks of Slurm, and which targets of a fleet share an allocation."""
 
-import math
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from benchmill.planning.bounds import measuring_seconds
+from benchmill.pipeline.queued import BUILD_CPUS, USABLE_MEMORY, Resources, TimeLimits
 from benchmill.planning.cluster import Survey
 from benchmill.planning.plan import Plan
 from benchmill.runner.members import with_baselines
 from benchmill.spec.hashing import digest, slug
 from benchmill.spec.jobs import EngineJob, Job, MeasureJob, needs, units
-from benchmill.timing.stopping import USUAL_REPEATS
 
-Resources = dict[str, int | str | None]
-
-REQUEST_FILE = "request.json"
 # Every queued rule sets all of these. None unsets one, so that `gpu_model` among the default
 # resources gives no GPU to an export.
 RESOURCE_NAMES = (
     "mem_mb", "runtime", "cpus_per_task", "gres", "gpu", "gpu_model", "nodes", "tasks",
     "tasks_per_gpu", "mpi", "slurm_partition", "slurm_extra",
 )  # fmt: skip
-# Snakemake starts twice on the node, and our own timeout should end a target before Slurm's does.
-_MARGIN_SECONDS = 300
-# Estimates of start-up with imports from a shared file system: of a target, of one repeat that is
-# forked, and of one launch of all ranks, which also sets up NCCL.
-_START_UP_SECONDS, _FORK_SECONDS, _LAUNCH_SECONDS = 90, 10, 60
-_OVERRUN = 1.5
-_WITHOUT_TIMEOUT = {"export": 3600, "quantize": 3600, "engine": 7200, "measure": 3600}
-_UNBOUNDED_SECONDS = 24 * 3600
-_BUILD_CPUS = 4
-# A node keeps some of its memory from jobs, and sinfo does not say how much.
-_USABLE_MEMORY = 0.9
 
 
 @dataclass(frozen=True)
@@ -51,7 +35,7 @@ def request_for(plan: Plan, jobs: Sequence[Job]) -> SlurmRequest:
     assert survey
     if isinstance(job, MeasureJob):
         return allocation_request(survey, cast(Sequence[MeasureJob], jobs))
-    minutes = _minutes(survey, _allowed_seconds(job))
+    minutes = TimeLimits(survey.partition.minutes).minutes_for(jobs)
     if isinstance(job, EngineJob):
         among = sorted(plan.builders[job.folder]) if survey.fleet else survey.nodes
         names = [[gpu.name for gpu in m.gpus.usable] for m in survey.machines.values()]
@@ -61,9 +45,9 @@ def request_for(plan: Plan, jobs: Sequence[Job]) -> SlurmRequest:
     largest = max(survey.partition.nodes.values(), key=lambda node: node.memory_mib)
     return SlurmRequest(
         {
-            "mem_mb": min(plan.host_mib(jobs), int(largest.memory_mib * _USABLE_MEMORY)),
+            "mem_mb": min(plan.host_mib(jobs), int(largest.memory_mib * USABLE_MEMORY)),
             "runtime": minutes,
-            "cpus_per_task": min(_BUILD_CPUS, largest.cpus),
+            "cpus_per_task": min(BUILD_CPUS, largest.cpus),
             "slurm_partition": survey.partition.name,
             "slurm_extra": survey.site.slurm_extra or None,
         }
@@ -79,8 +63,7 @@ def allocation_request(survey: Survey, jobs: Sequence[MeasureJob]) -> SlurmReque
     wanted += ["all" for job in jobs if job.target.sees_gpus]
     gpus = max((most if each == "all" else each for each in wanted), default=0)
     resources = _whole_nodes(survey, nodes, bool(named), gpus)
-    expected = sum(_expected_seconds(survey, job) for job in with_baselines(jobs))
-    resources["runtime"] = _minutes(survey, expected + _spare(survey, jobs))
+    resources["runtime"] = _limits(survey, jobs[0]).minutes_for(jobs)
     if count > 1:
         # With `mpi` the plugin starts the rule once, and leaves srun to it. Without the zero it
         # would ask for that many tasks on each GPU.
@@ -102,19 +85,7 @@ def allocations(survey: Survey, jobs: Iterable[MeasureJob]) -> dict[str, list[Me
 
 
 def split_by_time_limit(survey: Survey, jobs: list[MeasureJob]) -> Iterator[list[MeasureJob]]:
-    minutes = survey.partition.minutes
-    room = minutes * 60 - _MARGIN_SECONDS if minutes else math.inf
-    room -= min(_spare(survey, jobs), room / 4)  # More would make many jobs of one target each.
-    part: list[MeasureJob] = []
-    taken = 0.0
-    for unit in units(jobs):
-        seconds = sum(_expected_seconds(survey, job) for job in with_baselines(unit))
-        if part and taken + seconds > room:
-            yield part
-            part, taken = [], 0.0
-        part += unit
-        taken += seconds
-    yield part
+    return _limits(survey, jobs[0]).split(jobs)
 
 
 def _whole_nodes(survey: Survey, nodes: Sequence[str], named: bool, gpus: int) -> Resources:
@@ -132,7 +103,7 @@ def _whole_nodes(survey: Survey, nodes: Sequence[str], named: bool, gpus: int) -
     ]
     memory = min(survey.partition.nodes[name].memory_mib for name in nodes)
     return {
-        "mem_mb": int(memory * _USABLE_MEMORY),
+        "mem_mb": int(memory * USABLE_MEMORY),
         "cpus_per_task": -1,  # The plugin then names no count, and the step gets all of them.
         "gres": gres,
         "nodes": 1,
@@ -141,31 +112,7 @@ def _whole_nodes(survey: Survey, nodes: Sequence[str], named: bool, gpus: int) -
     }
 
 
-def _allowed_seconds(job: Job) -> float:
-    if job.timeout:
-        return job.timeout
-    bound = measuring_seconds(job.target) if isinstance(job, MeasureJob) else 0.0
-    return _UNBOUNDED_SECONDS if bound is None else _WITHOUT_TIMEOUT[job.kind] + bound
-
-
-def _expected_seconds(survey: Survey, job: MeasureJob) -> float:
-    """Estimate how long a sound target takes, erring on the long side."""
-    target, effort = job.target, job.target.effort
+def _limits(survey: Survey, job: MeasureJob) -> TimeLimits:
     nodes = (survey.partition.nodes[name] for name in job.nodes or survey.nodes)
     gpus = max(node.gpu_count(survey.site.gpu_model) for node in nodes)
-    bound = effort.duration if target.smoke else measuring_seconds(target, gpus)
-    if bound is None:
-        return _allowed_seconds(job)
-    repeats = USUAL_REPEATS if effort.repeats == "auto" else effort.repeats
-    each = _LAUNCH_SECONDS if target.settings.launch.launched else _FORK_SECONDS
-    return min(_START_UP_SECONDS + repeats * each + _OVERRUN * bound, _allowed_seconds(job))
-
-
-def _spare(survey: Survey, jobs: Sequence[MeasureJob]) -> float:
-    """Return the time that lets any one of the targets run into its timeout."""
-    return max(_allowed_seconds(job) - _expected_seconds(survey, job) for job in jobs)
-
-
-def _minutes(survey: Survey, seconds: float) -> int:
-    minutes = math.ceil((seconds + _MARGIN_SECONDS) / 60)
-    return min(minutes, survey.partition.minutes or minutes)
+    return TimeLimits(survey.partition.minutes, gpus)

@@ -10,10 +10,11 @@ from benchmill.config.document import nearest
 from benchmill.machine import slurm
 from benchmill.machine.fingerprint import Machine
 from benchmill.machine.gpus import Gpus
+from benchmill.pipeline.queued import require_stated_devices
 from benchmill.pipeline.slurm.probes import Prober
 from benchmill.planning.bounds import format_duration
 from benchmill.planning.cluster import Survey, placeholder_machine
-from benchmill.planning.devices import device_of, gpus_needed
+from benchmill.planning.devices import gpus_needed
 from benchmill.planning.node_groups import group_size, rounds_of
 from benchmill.planning.site import Site, gpu_kinds
 from benchmill.planning.state import State
@@ -28,6 +29,7 @@ def survey(suite: Suite, site: Site, state: State, python: Sequence[str] | None)
 
     Without `python` nothing is submitted, and the last survey or Slurm's own lists are used.
     """
+    require_stated_devices(suite)
     _require_plain_placement(suite)
     try:
         partition = site.partition()
@@ -69,16 +71,10 @@ def _uses_gpus(suite: Suite, partition: slurm.Partition) -> bool:
 
 
 def _require_plain_placement(suite: Suite) -> None:
-    assumed_gpus = Gpus(problem="unknown")
     for target in suite.selected:
         pattern = target.settings.launch.pattern
         if pattern != "neighbors" and suite.fleet is None and not target.smoke:
             raise ConfigError(f"{target.name}: `pattern: {pattern}` needs a `fleet`, such as all")
-        if target.placement.device == "auto" and device_of(target, assumed_gpus) == "cuda":
-            raise ConfigError(
-                f"{target.name} has `device: auto`, but a cluster's jobs must ask for their GPUs "
-                "in advance; set `device` to cuda or cpu"
-            )
         on_ray = target.settings.launch.on_ray
         if on_ray and node_count(target) > 1:
             raise ConfigError(

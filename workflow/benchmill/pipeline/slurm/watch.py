@@ -8,10 +8,10 @@ from pathlib import Path
 
 from benchmill.config import ConfigError
 from benchmill.machine import slurm
+from benchmill.pipeline.queued import record_ending
 from benchmill.pipeline.slurm.requests import SlurmRequest
 from benchmill.pipeline.slurm.waiting import Waiting
 from benchmill.planning.site import Site
-from benchmill.results.outcome import RESULT_FILE, Outcome, read_outcome
 from benchmill.results.status import Cause, Status
 from benchmill.spec.text import print_note
 
@@ -98,7 +98,7 @@ class Watcher:
                     command, *options, f"--job-name={self._name}", f"--comment={comment}"
                 )
             except slurm.SlurmError as error:
-                _record(work.folders, Status.FAILED, "", f"Slurm refused its job: {error}")
+                record_ending(work.folders, Status.FAILED, "", f"Slurm refused its job: {error}")
                 return
             self._own.add(job)
             self._live[job] = slurm.QueuedJob(id=job, state="PENDING", nodes="", comment=comment)
@@ -166,20 +166,4 @@ class Watcher:
         folders = self._submissions[job.comment].folders
         interrupted = job.state in _INTERRUPTIONS and job.id not in self._stranded
         cause = Cause.INTERRUPTED if interrupted else None
-        _record(folders, status, f"its Slurm job {job.id} {what}", unstarted, cause)
-
-
-def _record(
-    folders: Sequence[Path], status: Status, reason: str, unstarted: str, cause: Cause | None = None
-) -> None:
-    """End the work that has no outcome yet. `unstarted` is the reason for what never began."""
-    for folder in folders:
-        before = read_outcome(folder)
-        if (before and before.ended) or (folder / RESULT_FILE).exists():
-            continue
-        if before:
-            after = before.model_copy(update={"status": status, "reason": reason, "cause": cause})
-        else:
-            after = Outcome(status=Status.NOT_RUN, reason=unstarted)
-        after.ended = time.time()
-        after.save(folder)
+        record_ending(folders, status, f"its Slurm job {job.id} {what}", unstarted, cause)

@@ -1,0 +1,1 @@
+"""`--sdm apptainer`: run every job, probe and rank in an image."""
