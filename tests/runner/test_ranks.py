@@ -51,7 +51,8 @@ def test_there_is_no_all_reduce_between_updates(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
     try:
-        task._shared = task._forward = task._share(task.module)
+        step = task.step
+        step._replicas = step._forward = step._replicate()
         reduced = []
 
         def count(state, bucket):
@@ -60,7 +61,7 @@ def test_there_is_no_all_reduce_between_updates(tmp_path, monkeypatch):
             done.set_result(bucket.buffer())
             return done
 
-        task._shared.register_comm_hook(None, count)
+        step._replicas.register_comm_hook(None, count)
         task.call()
     finally:
         torch.distributed.destroy_process_group()

@@ -89,8 +89,18 @@ def uneven(batch):
 
 
 def growing(batch):
-    samples = [(torch.randn(3, side, 8), torch.ones(2, side, 8)) for side in [8] * 4 + [16] * 4]
+    samples = [(torch.randn(3, side, 8), torch.ones(2, side, 8)) for side in [8] * 40 + [16] * 4]
     return DataLoader(samples, batch)
+
+
+def pixel_classes(batch):
+    images, found = masks().tensors
+    return DataLoader(TensorDataset(images, found[:, 0].long()), batch)
+
+
+def smaller_masks(batch):
+    images, found = masks().tensors
+    return DataLoader(TensorDataset(images, found[..., ::2]), batch)
 
 
 def empty(batch):

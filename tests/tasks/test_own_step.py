@@ -36,6 +36,11 @@ def loss_after(task, updates):
     return task.check()["loss"]
 
 
+def flops_after(task, updates):
+    loss_after(task, updates)
+    return (task.describe().metrics | task.check()).get("flops_per_sample", 0) * 1e9
+
+
 def line_of(text):
     (number,) = (n for n, line in enumerate(FILE.read_text().splitlines(), 1) if text in line)
     return re.escape(f"{FILE}:{number}") + r"\b"
@@ -82,6 +87,7 @@ def test_two_ranks_share_the_users_data_and_match_one(tmp_path):
     assert rows[0].status == "ok", rows[0].reason
     pairs = [line.split() for line in log.read_text().splitlines()]
     first, second = ([int(index) for rank, index in pairs if rank == own] for own in "01")
+    first, second = first[8:24], second[8:24]  # The gradient check takes the first batch.
     assert sorted(first[:8] + second[:8]) == sorted(first[8:] + second[8:]) == list(range(16))
     assert first[:8] != first[8:]
 
@@ -169,7 +175,7 @@ def test_flops_are_those_of_the_passes_that_run(tmp_path, monkeypatch, keys, flo
     for limit in ("_LARGE_PASS", "_LARGE_TENSOR") * forgets:
         monkeypatch.setattr(trial, limit, 0)
     task = training(tmp_path, **keys)
-    assert task.describe().metrics["flops_per_sample"] * 1e9 == pytest.approx(flops)
+    assert flops_after(task, 1) == pytest.approx(flops)
     assert task.work["flops"] == pytest.approx(4 * flops)
 
 
@@ -184,9 +190,27 @@ def test_the_least_flops_cover_the_backward_pass(tmp_path):
     assert flops - least == pytest.approx(3 * 2 * 5 * 5 * 16)
 
 
-def test_batches_of_several_shapes_have_no_flops(tmp_path):
+def test_a_batch_of_another_shape_ends_the_flops_however_late_it_comes(tmp_path):
     task = training(tmp_path, **SEGMENTING | {"data": "growing"})
-    assert "flops" not in task.work and "flops_per_sample" not in task.describe().metrics
+    assert flops_after(task, 10) and "flops" in task.work
+    assert not flops_after(task, 1) and "flops" not in task.work
+
+
+@pytest.mark.parametrize(
+    ("data", "loss"),
+    [
+        ("in_order", torch.nn.functional.mse_loss),
+        ("pixel_classes", torch.nn.functional.cross_entropy),
+        ("smaller_masks", None),
+    ],
+)
+def test_with_no_loss_the_users_labels_are_used_or_the_row_is_flagged(tmp_path, data, loss):
+    task = training(tmp_path, model="segmenter", data=data)
+    assert task.describe().flags == ([] if loss else ["unused-labels"])
+    if loss:
+        images, labels = next(iter(getattr(own_step, data)(4)))
+        expected = loss(task.module(images), labels).item()
+        assert loss_after(task, 1) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ class Family:
     any_length: bool = False
     """One export serves every `seq_len`."""
     only_generates: bool = False
-    """It has no module to build, and can only be asked to generate text."""
+    """It has no stored module, and no single forward pass of it is measured."""
 
     def builder(self) -> FamilyModule:
         return cast(FamilyModule, importlib.import_module(f"benchmill.models.{self.module}"))
@@ -62,7 +62,7 @@ FAMILIES = {
         knows_preprocess=True,
         any_length=True,
     ),
-    "decoder": Family("", ("transformers",), only_generates=True),
+    "decoder": Family("", ("transformers",), ("seq_len",), "adamw", only_generates=True),
     "endpoint": Family("", only_generates=True),
     "factory": Family(
         "from_factory", ("torchvision", "timm", "transformers"), independent_samples=False

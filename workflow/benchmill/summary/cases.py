@@ -103,7 +103,10 @@ def _speeds(
     served = [case.rate for case in rounds if case.rate is not None]
     calls = student(served) if served else seconds.rate(1)
     speeds = {}
-    for name, amount in timed[0].work.items():
+    for name in (name for name in timed[0].work if all(name in case.work for case in timed)):
+        # Processes that time other samples, such as shorter texts, do other work in a call.
+        amounts = [case.work[name] for case in timed]
+        amount = fmean(amounts, [x.calls for x in timed]) if len(set(amounts)) > 1 else amounts[0]
         metric = metrics.get(name, Metric())
         lower = metric.better == "lower"
         speed = seconds.times(1 / amount) if lower else calls.times(amount)

@@ -4,20 +4,23 @@ import json
 from collections.abc import Iterator, Sequence
 
 from benchmill.results.peaks import vendor_peak
-from benchmill.results.rows import UNITS, Row
+from benchmill.results.rows import Row
 from benchmill.spec.registry import task_named
 from benchmill.table.measurements import Measurement, RowKey, group, key_of
 
 # Cards boost above the clock that their peaks are given for.
 _BOOST = 1.1
 _STILL_RISING = 1.1
+_MFU = "forward and backward FLOPs over the dense peak; causal attention whole, no recomputation"
 
 
 def shares(rows: Sequence[Row]) -> Iterator[Row]:
-    """`peak_share` for micro-benchmarks, and `ceiling_share` for models."""
+    """`peak_share` for micro-benchmarks, and `ceiling_share` and `mfu` for models."""
     for m in group(rows):
         if m.row.model and (ceiling := _ceiling(m)):
             yield _share("ceiling_share", m.metrics["flops"], ceiling)
+        if "mfu" in m.task.metrics and (peak := _dense_peak(m)):
+            yield _share("mfu", m.metrics["flops"], peak).model_copy(update={"reason": _MFU})
     for row in rows:
         if not row.model and row.metric in ("flops", "bandwidth") and (peak := _peak(row)):
             yield _share("peak_share", row, peak)
@@ -65,6 +68,18 @@ def _ceiling(m: Measurement) -> float | None:
     return rate * _BOOST * m.positive("flops_per_sample") / least
 
 
+def _dense_peak(m: Measurement) -> float | None:
+    """Return one device's TFLOP/s. With fp8, each share of the FLOPs has its own peak."""
+    peak, precision = vendor_peak(m.row.device_name), m.row.precision.removeprefix("amp-")
+    if peak is None or "flops" not in m.metrics or "emulated" in m.flags:
+        return None
+    rate = peak.tflops.get(precision)
+    if rate and precision == "fp8":
+        share = m.value("fp8_share") or 0
+        return 1 / (share / rate + (1 - share) / peak.tflops["bf16"])
+    return rate
+
+
 def _peak(row: Row) -> float | None:
     peak = vendor_peak(row.device_name)
     if peak is None or row.metric != task_named(row.task).peak_metric(json.loads(row.params)):
@@ -92,4 +107,4 @@ def _share(metric: str, row: Row, of_one_device: float) -> Row:
     devices = len(row.nodes if row.device == "cpu" else row.devices) or 1
     values = {name: getattr(row, name) for name in ("value", "ci_low", "ci_high")}
     scaled = {name: v and v / (of_one_device * devices) for name, v in values.items()}
-    return row.model_copy(update={"metric": metric, "unit": UNITS[metric], **scaled})
+    return row.model_copy(update={"metric": metric, "unit": "", **scaled})

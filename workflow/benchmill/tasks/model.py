@@ -1,6 +1,6 @@
 """The keys of tasks that run a model. Needs no torch."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from benchmill.models.catalog import FAMILIES, SEQ_LEN, built_in, usual_image_size
 from benchmill.models.model_files import layout_of
@@ -54,6 +54,9 @@ class ModelTask(Task):
     bidirectional: bool | None = None
     """Run the LSTM in both directions."""
 
+    unstored_families: ClassVar[tuple[str, ...]] = ()
+    """The families with no stored module that it builds by itself."""
+
     @classmethod
     def applicable(cls, values: dict[str, Any], model: ModelSpec | None) -> dict[str, Any]:
         """Also fill in the model's own sizes."""
@@ -80,8 +83,10 @@ class ModelTask(Task):
 
     def check(self, model: ModelSpec | None) -> None:
         assert model
-        if FAMILIES[model.family].only_generates:
-            raise Contradiction("model", f"{model.name} can only be measured by task: generation")
+        if FAMILIES[model.family].only_generates and model.family not in self.unstored_families:
+            others = " or training" * (model.family == "decoder")
+            message = f"{model.name} can only be measured by task: generation{others}"
+            raise Contradiction("model", message)
         entry = built_in(model.family, model.source)
         if entry and entry.max_seq_len and (self.seq_len or 0) > entry.max_seq_len:
             raise Contradiction("seq_len", f"{model.name} takes at most {entry.max_seq_len} tokens")

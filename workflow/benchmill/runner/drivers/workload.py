@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from benchmill.machine.device import Device, open_device
@@ -27,6 +28,16 @@ class Loaded:
             case.findings.metrics["peak_memory"] = peak
         return case
 
+    def measure_peak(self, turn: Round, case: CaseSamples, call: Callable[[], object]) -> None:
+        """Kept memory fragments over many calls, to several times what one needs. So on a CPU the
+        peak is that of one further call, which the first process makes once its heap is trimmed."""
+        if not turn.gpu:
+            case.findings.metrics.pop("peak_memory", None)
+        if not (turn.gpu or turn.number):
+            self.device.reset_peak_memory()
+            call()
+            self.complete(case)
+
 
 def load(turn: Round) -> Loaded:
     upcast_if_smoke(turn.job)
@@ -35,13 +46,16 @@ def load(turn: Round) -> Loaded:
     workload: Workload = run_module(turn.job).load(turn.job, device, turn.threads)
     device.synchronize()
     seconds = time.perf_counter() - start
+    if turn.job.target.settings.launch.launched:  # No process apart inspects a launched run.
+        found = workload.describe() if turn.number else workload.inspect()
+        turn.findings = found | _surroundings(workload)
+    if start_repeat := getattr(workload, "start_repeat", None):
+        start_repeat(turn.number)
     device.reset_peak_memory()
     stopwatch = workload.stopwatch or device.stopwatch()
     loop = Loop(workload.call, workload.stage, workload.after, device.synchronize, stopwatch)
     loop = replace(loop, mode=getattr(workload, "mode", loop.mode))
     loop = getattr(workload, "streams_loop", None) or loop
-    if turn.job.target.settings.launch.launched:  # No process apart inspects a launched run.
-        turn.findings = workload.describe() | _surroundings(workload)
     return Loaded(device, workload, loop, seconds)
 
 
@@ -65,15 +79,9 @@ def time_workload(turn: Round, loaded: Loaded) -> CaseSamples:
             early["peak_memory"] = peak
 
     case = time_case(turn, loaded.loop, effort, span, 0, workload.min_calls, begin)
-    loaded.complete(case).findings.metrics |= early | workload.check()
-    # Kept memory fragments over many calls, to several times what one needs. So on a CPU the peak
-    # is that of one further call, which the first process makes once its heap is trimmed.
-    if not turn.gpu:
-        case.findings.metrics.pop("peak_memory", None)
-    if not (turn.gpu or turn.number):
-        loaded.device.reset_peak_memory()
-        loaded.loop.run(1)
-        loaded.complete(case)
+    checked = workload.check()  # It may correct the `work`.
+    loaded.complete(case).findings.metrics |= early | checked
+    loaded.measure_peak(turn, case, lambda: loaded.loop.run(1))
     return case
 
 

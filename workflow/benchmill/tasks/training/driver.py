@@ -36,7 +36,9 @@ class _EpochsDone(BaseModel):
 
     curve: list[dict[str, float]] = Field(default_factory=list)
     calls: Series = Series.of([])
-    data_times: list[float] = Field(default_factory=list)
+    per_update: list[dict[str, float]] = Field(default_factory=list)
+    """For each epoch, the means over its updates, such as `data_time`."""
+    work: list[dict[str, float]] = Field(default_factory=list)
     first_call_ns: int = 0
     warmup_calls: int = 0
     seconds: float = 0.0
@@ -44,8 +46,12 @@ class _EpochsDone(BaseModel):
 
     def metrics(self) -> dict[str, float]:
         last = {name: value for name, value in self.curve[-1].items() if name != "learning_rate"}
-        waited = {"data_time": fmean(self.data_times)} if self.data_times else {}
-        return last | waited | {"run_time": self.seconds}
+        return last | _means(self.per_update) | {"run_time": self.seconds}
+
+
+def _means(epochs: list[dict[str, float]]) -> dict[str, float]:
+    names = (name for name in epochs[0] if all(name in epoch for epoch in epochs))
+    return {name: fmean(epoch[name] for epoch in epochs) for name in names}
 
 
 def run_round(turn: Round) -> dict[str, CaseSamples]:
@@ -72,6 +78,9 @@ def run_round(turn: Round) -> dict[str, CaseSamples]:
     loaded.complete(whole)
     if progress.resumed_after[-1:] == [settings.epochs]:  # This process has trained nothing.
         whole.findings.metrics.pop("peak_memory", None)
+    else:
+        loaded.measure_peak(turn, whole, epochs.one_more_call)
+    whole.work = _means(progress.work)
     curve = (CaseSamples(findings=Findings(metrics=point)) for point in progress.curve)
     return {"": whole} | {f"epoch={number}": case for number, case in enumerate(curve, 1)}
 
@@ -88,7 +97,7 @@ class Epochs:
 
     def run(self, checkpoint: Path | None) -> _EpochsDone:
         if checkpoint and checkpoint.exists():
-            state = torch.load(checkpoint, map_location="cpu", weights_only=True)
+            state = torch.load(checkpoint, map_location="cpu", weights_only=True, mmap=True)
             self._training.restore(state)
             self._progress = _EpochsDone.model_validate_json(state["progress"])
             self._progress.resumed_after.append(len(self._progress.curve))
@@ -101,12 +110,25 @@ class Epochs:
                 point |= self._validate(validation)
             progress.seconds += time.perf_counter() - start
             progress.curve.append(point)
-            if checkpoint and ranks.rank() == 0:
-                state = self._training.state() | {"progress": progress.model_dump_json()}
-                with atomic(checkpoint) as partial, partial.open("wb") as file:
-                    torch.save(state, file)
+            if checkpoint:
+                self._save(checkpoint)
             self._say(", ".join(f"{name} {value:.4g}" for name, value in point.items()), done=True)
         return progress
+
+    def one_more_call(self) -> None:
+        """Make a call that is in no result and no checkpoint."""
+        if self._training.trains:
+            self._training.start_epoch(self._epochs - 1)
+            self._training.call()
+        elif validation := self._training.validation:
+            validation.start()
+            validation.call()
+
+    def _save(self, checkpoint: Path) -> None:
+        state = self._training.state() | {"progress": self._progress.model_dump_json()}
+        if ranks.rank() == 0:
+            with atomic(checkpoint) as partial, partial.open("wb") as file:
+                torch.save(state, file)
 
     def _train(self, epoch: int) -> dict[str, float]:
         training, loop = self._training, RankSyncedLoop.over(self._loop)
@@ -123,8 +145,9 @@ class Epochs:
                 self._say(
                     f"step {done}/{updates}, loss {metrics['loss']:.4g}, {speed:.4g} samples/s"
                 )
-        self._keep(np.concatenate(blocks), metrics.get("data_time"))
-        return {"loss": metrics["loss"], "learning_rate": training.rate}
+        loss = metrics.pop("loss")
+        self._keep(np.concatenate(blocks), metrics)
+        return {"loss": loss, "learning_rate": training.rate}
 
     def _validate(self, validation: Validation) -> dict[str, float]:
         loop = RankSyncedLoop.over(replace(self._loop, call=validation.call, after=nothing))
@@ -137,7 +160,7 @@ class Epochs:
             # Nothing holds the ranks in step here, so the slowest over all sets the pace.
             calls = max(ranks.gather(loop.loop.run(timed).host_ns), key=np.sum)
             waited = ranks.highest(np.array([validation.waited_ns / timed / 1e6]))[0]
-            self._keep(calls, None if self._settings.data == "synthetic" else float(waited))
+            self._keep(calls, {"data_time": float(waited)} if self._settings.reads_data else {})
         loop.run(validation.steps - done)
         return validation.metrics()
 
@@ -149,10 +172,10 @@ class Epochs:
             self._progress.warmup_calls += count
         return count
 
-    def _keep(self, calls_ns: np.ndarray, data_time: float | None) -> None:
+    def _keep(self, calls_ns: np.ndarray, means: dict[str, float]) -> None:
         self._progress.calls = SeriesBuilder(self._progress.calls).add(calls_ns).series()
-        if data_time is not None:
-            self._progress.data_times.append(data_time)
+        self._progress.per_update.append(means)
+        self._progress.work.append(self._training.work)
 
     def _say(self, text: str, done: bool = False) -> None:
         self._said = time.monotonic()

@@ -13,17 +13,19 @@ from benchmill.machine import ranks
 from benchmill.machine.device import Device
 from benchmill.models import store
 from benchmill.models.classes import classes_of
+from benchmill.results.samples import Findings
 from benchmill.results.status import TargetError
 from benchmill.runtimes.torch_modes import place_inputs
 from benchmill.spec.jobs import MeasureJob
 from benchmill.spec.model import IMAGENET, Preprocess
+from benchmill.tasks.training import language, network
+from benchmill.tasks.training.facts import StepFacts
+from benchmill.tasks.training.file_data import FileFeed
+from benchmill.tasks.training.objective import Labelled
 from benchmill.tasks.training.own import unwrapped
 from benchmill.tasks.training.own_data import OwnFeed
 from benchmill.tasks.training.recipe import random_labels
 from benchmill.tasks.training.spec import TrainingSettings
-
-Labelled = tuple[Any, Any]
-"""The model's arguments, as a tuple or a dict, and the labels."""
 
 _SYNTHETIC_BATCHES = 4
 _SYNTHETIC_STEPS = 100
@@ -39,17 +41,19 @@ class Feed(Protocol):
     """Batches that workers can have ready in advance."""
     scored: bool
     """Whether accuracy means anything. It does not for random labels, or weights left random."""
+    findings: Findings
 
     def epoch(self, number: int, endless: bool = False) -> Iterator[Labelled]: ...
 
 
 class Synthetic:
-    queued, scored = 0, False
+    queued, scored, findings = 0, False, Findings()
 
     def __init__(
         self,
         job: MeasureJob,
         settings: TrainingSettings,
+        facts: StepFacts,
         module: Any,
         device: Device,
         training: bool,
@@ -57,21 +61,23 @@ class Synthetic:
         usual = _SYNTHETIC_STEPS * (settings.accumulation if training else 1)
         self.steps = self.whole_steps = settings.epoch_limit(training) or usual
         self._place, self._resident = device.place, settings.boundary == "device"
-        classes = store.read_facts(job.model).classes
+        self._language = facts.language
         self._batches = []
         for number in range(_SYNTHETIC_BATCHES):
             own = ranks.rank() * _SYNTHETIC_BATCHES + number
-            drawn = store.draw(job.model.instance, module, settings.batch_size, own)
+            drawn = network.draw_inputs(job, module, settings.batch_size, own)
+            drawn = drawn[:1] if facts.language else drawn
             inputs = place_inputs(drawn, settings.precision, settings.memory_format, device)
             if not self._resident:
                 inputs = tuple(x.cpu() for x in inputs)
                 inputs = tuple(map(device.on_host, inputs)) if settings.pin_memory else inputs
-            labels = random_labels(classes, settings.batch_size).to(device.place)
+            labels = random_labels(facts.classes, settings.batch_size).to(device.place)
             self._batches.append((inputs, labels))
 
     def epoch(self, number: int, endless: bool = False) -> Iterator[Labelled]:
         batches = islice(cycle(self._batches), None if endless else self.steps)
-        return batches if self._resident else map(self._copied, batches)
+        placed = batches if self._resident else map(self._copied, batches)
+        return (language.labelled(x) for x, _ in placed) if self._language else placed
 
     def _copied(self, batch: Labelled) -> Labelled:
         inputs, labels = batch
@@ -84,6 +90,8 @@ class LoaderFeed:
     ) -> None:
         self._settings, self._device = settings, device
         self.scored = settings.mode != "evaluate" or not job.model.instance.spec.random_weights
+        stand_in = settings.data == "fashion-mnist" and job.data is None
+        self.findings = Findings(flags=["stand-in-data"] * stand_in)
         facts = store.read_facts(job.model)
         dataset = _dataset(job, settings, facts, training)
         _require_fit(dataset, facts, settings)
@@ -135,10 +143,17 @@ class LoaderFeed:
 
 
 def open_feed(
-    job: MeasureJob, settings: TrainingSettings, module: Any, device: Device, training: bool
+    job: MeasureJob,
+    settings: TrainingSettings,
+    facts: StepFacts,
+    module: Any,
+    device: Device,
+    training: bool,
 ) -> Feed:
+    if settings.data_file:
+        return FileFeed(job, settings, facts, module, device)
     if settings.data == "synthetic":
-        return Synthetic(job, settings, module, device, training)
+        return Synthetic(job, settings, facts, module, device, training)
     if "data" in settings.functions:
         return OwnFeed(job, settings, unwrapped(module), device)
     return LoaderFeed(job, settings, device, training)

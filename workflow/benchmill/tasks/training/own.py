@@ -30,7 +30,7 @@ class OwnFunction:
     def blamed(self, how: str = "failed") -> Iterator[None]:
         try:
             yield
-        except TargetError:
+        except (TargetError, torch.OutOfMemoryError):
             raise
         except Exception as error:
             raise TargetError(f"{self.name} {how}: {described(error)}") from error
@@ -42,7 +42,7 @@ def naming_lines() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, TargetError) or not users_line(error):
+        if isinstance(error, TargetError | torch.OutOfMemoryError) or not users_line(error):
             raise
         raise TargetError(described(error)) from error
 

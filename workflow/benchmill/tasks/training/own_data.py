@@ -21,10 +21,12 @@ from benchmill.machine.device import Device
 from benchmill.models import store
 from benchmill.models.inputs import as_arguments, parameter_names
 from benchmill.models.tracing import is_users, record_imports
+from benchmill.results.samples import Findings
 from benchmill.results.status import Status, TargetError
 from benchmill.runtimes.torch_modes import place_inputs
 from benchmill.spec.jobs import MeasureJob, patience
 from benchmill.spec.values import FunctionPath
+from benchmill.tasks.training import language
 from benchmill.tasks.training.own import OwnFunction
 from benchmill.tasks.training.spec import TrainingSettings
 
@@ -40,7 +42,7 @@ class LoaderHung(TargetError):
 
 
 class OwnFeed:
-    scored = False
+    scored, findings = False, Findings()
 
     def __init__(
         self, job: MeasureJob, settings: TrainingSettings, model: torch.nn.Module, device: Device
@@ -48,6 +50,7 @@ class OwnFeed:
         assert isinstance(settings.data, FunctionPath)
         self._settings, self._model, self._device = settings, model, device
         self._parameters = parameter_names(model)
+        self._language = language.is_language_model(model) and not settings.loss
         self._patience = patience(job) / 2  # It is named before the job or another rank gives up.
         store.seed_all(settings.seed)  # All ranks must make the same random split.
         self.function = OwnFunction("data", settings.data)
@@ -124,7 +127,7 @@ class OwnFeed:
             inputs, labels = self._split(batch)
             if self._loader.batch_size or _holds((inputs, labels), size):
                 given += 1
-                yield self._arguments(inputs, labels)
+                yield self._for_model(*self._arguments(inputs, labels))
             elif self._next(batches) is not _END:  # Only the last may be smaller.
                 raise self._error(
                     f"gave a batch of the shapes {shapes_of(inputs)}: none has an axis of {size}, "
@@ -171,6 +174,12 @@ class OwnFeed:
             return dict(zip(names, positional, strict=False)) | passed | named, labels
         return positional, labels
 
+    def _for_model(self, inputs: Any, labels: Any) -> tuple[Any, Any]:
+        if not self._language:
+            return inputs, labels
+        with self.function.blamed("must give `input_ids`, and any labels in the same shape"):
+            return language.labelled(inputs, labels)
+
     def _placed(self, value: Any, memory_format: str) -> Any:
         def place(tensor: torch.Tensor) -> torch.Tensor:
             moved = (tensor.to(self._device.place, non_blocking=True),)
@@ -210,6 +219,12 @@ class OwnFeed:
 
 def shapes_of(value: Any) -> list[list[int]]:
     return [list(x.shape) for x in pytree.tree_leaves(value) if isinstance(x, torch.Tensor)]
+
+
+def input_shapes(inputs: Any, labels: Any) -> list[list[int]]:
+    """Labels that the model takes are left out: a detector's work is the same for any boxes."""
+    values = inputs.values() if isinstance(inputs, dict) else inputs
+    return shapes_of([value for value in values if value is not labels])
 
 
 def _holds(batch: tuple[Any, Any], size: int) -> bool:

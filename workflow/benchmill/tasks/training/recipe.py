@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -106,11 +106,11 @@ def random_labels(classes: int, batch: int) -> torch.Tensor:
 
 
 def loss_of(
-    outputs: Tensors, labels: torch.Tensor | None, smoothing: float, classes: int
+    outputs: Tensors, labels: Any, smoothing: float, classes: int, blended: bool = False
 ) -> torch.Tensor:
-    """Sum a loss for each output that has a gradient."""
+    """Sum a loss for each output that has a gradient. `blended` labels are those of `mix`."""
     losses = [
-        _output_loss(output, labels, smoothing, classes)
+        _output_loss(output, labels, smoothing, classes, blended)
         for output in outputs
         if output.requires_grad and output.numel()
     ]
@@ -119,14 +119,38 @@ def loss_of(
     return sum(losses[1:], losses[0])
 
 
+def are_numbers(labels: Any) -> bool:
+    return isinstance(labels, torch.Tensor) and labels.dtype == torch.int64
+
+
+def label_loss(
+    output: torch.Tensor, labels: Any, smoothing: float, classes: int, blended: bool = False
+) -> torch.Tensor | None:
+    """Return the loss that an output's labels imply, or None if they do not fit it."""
+    if not (isinstance(labels, torch.Tensor) and output.is_floating_point()):
+        return None
+    cross_entropy = partial(functional.cross_entropy, label_smoothing=smoothing)
+    scores = output.ndim in (2, 3) and output.shape[-1] == classes > 1
+    of_samples = blended or (are_numbers(labels) and labels.ndim == 1)
+    if scores and of_samples and len(labels) == len(output):
+        return cross_entropy(scores_of(output), labels)
+    if labels.is_floating_point() and labels.shape == output.shape:
+        return functional.mse_loss(output.float(), labels.float())
+    # Each pixel or each token has a class. Pixels have theirs on the second axis.
+    for axis in ((-1, 1) if output.ndim == 3 else (1,)) if output.ndim > 2 else ():
+        moved = output.movedim(axis, 1)
+        if are_numbers(labels) and labels.shape == moved[:, 0].shape and moved.shape[1] > 1:
+            return cross_entropy(moved.float(), labels)
+    return None
+
+
 def _output_loss(
-    output: torch.Tensor, labels: torch.Tensor | None, smoothing: float, classes: int
+    output: torch.Tensor, labels: Any, smoothing: float, classes: int, blended: bool = False
 ) -> torch.Tensor:
     if output.ndim == 0:
         return output.float()
-    scores = output.ndim in (2, 3) and output.shape[-1] == classes > 1
-    if scores and labels is not None and len(output) == len(labels):
-        return functional.cross_entropy(scores_of(output), labels, label_smoothing=smoothing)
+    if (loss := label_loss(output, labels, smoothing, classes, blended)) is not None:
+        return loss
     values = (torch.view_as_real(output) if output.is_complex() else output).float()
     return functional.mse_loss(values, _random_target(values.shape, values.device))
 

@@ -3,13 +3,14 @@
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+from benchmill.data.chats import holds_chats
 from benchmill.data.listing import folder_of_classes
-from benchmill.data.texts import holds_text
-from benchmill.models.catalog import FAMILIES
+from benchmill.models.catalog import FAMILIES, SEQ_LEN
+from benchmill.models.decoders import context_of
 from benchmill.runtimes.registry import lacks_precision
 from benchmill.spec.calls import CallSize
 from benchmill.spec.metrics import METRICS, Metric, standard
-from benchmill.spec.model import ModelInstance, ModelSpec
+from benchmill.spec.model import Columns, ModelInstance, ModelSpec
 from benchmill.spec.settings import Effort
 from benchmill.spec.task import Artifacts, Builder, Contradiction, Display, Launch
 from benchmill.spec.values import (
@@ -27,6 +28,7 @@ from benchmill.spec.values import (
 from benchmill.tasks.data_dir import check_class_folders
 from benchmill.tasks.model import MODEL_METRICS, ModelTask
 from benchmill.tasks.ranked import Ranked
+from benchmill.tasks.training.file_check import check_file
 
 _FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 _OWN_METRICS = {
@@ -50,7 +52,8 @@ class TrainingSettings(ModelTask, Ranked):
     """`hybrid` has gradients in e5m2 and the rest in e4m3. Each tensor has one scale."""
     lora_rank: Count | None = None
     """Freeze the model, and train LoRA adapters of this rank on the blocks' linear layers, through
-    peft. A classifier's head is trained too."""
+    peft with its defaults. A last linear layer outside them is trained too, unless it is a
+    language model's."""
     activation_checkpointing: bool = False
     """Keep only each block's input, and run the block again in the backward pass."""
     sharding: Literal["ddp", "fsdp"] = "ddp"
@@ -72,7 +75,8 @@ class TrainingSettings(ModelTask, Ranked):
     data_file: Path | None = None
     """In place of `data`: texts or chats for a language model, labelled texts for a classifier,
     or an `.npz` of arrays by input name, with `label`. Texts are cut at `seq_len`, and padded to
-    the longest of their batch."""
+    the longest of their batch. Of a chat, the replies are predicted; with no chat template, its
+    messages are joined by newlines."""
     text_column: Name | None = None
     """The column of `data_file` that holds the text, if it has no usual name."""
     pair_column: Name | None = None
@@ -151,13 +155,40 @@ class TrainingSettings(ModelTask, Ranked):
         "group_by_length", "fp8_format", "max_gradient_error",
     )  # fmt: skip
     unused_errors: ClassVar[dict[str, str]] = {
-        "data_dir": "set `data` to imagefolder or fashion-mnist"
+        "data_dir": "set `data` to imagefolder or fashion-mnist",
+        **dict.fromkeys((*_COLUMN_KEYS, "group_by_length"), "it is for a `data_file` of text"),
     }
+    search_rules = "benchmill.tasks.training.search:TrainingSearch"
+    has_profile = True
+    memory_predictor = "benchmill.tasks.training.memory:predict"
+    unstored_families = ("decoder",)
 
     @property
     def functions(self) -> dict[str, FunctionPath]:
         """The user's functions, by their keys."""
         return {key: value for key, value in self if isinstance(value, FunctionPath)}
+
+    @property
+    def reads_data(self) -> bool:
+        return self.data != "synthetic" or self.data_file is not None
+
+    @property
+    def has_texts(self) -> bool:
+        return self.data_file is not None and holds_chats(self.data_file)
+
+    @property
+    def shapes_vary(self) -> bool:
+        """Whether one batch may have other shapes than the next."""
+        return self.has_texts or "data" in self.functions
+
+    @property
+    def data_columns(self) -> Columns:
+        return Columns(text=self.text_column, pair=self.pair_column, label=self.label_column)
+
+    @property
+    def autocast(self) -> str:
+        """The precision of all that is not in fp8."""
+        return "amp-bf16" if self.precision == "fp8" else self.precision
 
     @property
     def accumulation(self) -> int:
@@ -183,17 +214,20 @@ class TrainingSettings(ModelTask, Ranked):
         optimizer = values.get("optimizer") or FAMILIES[model.family].optimizer
         launched = values.get("ranks", 1) != 1 or values.get("launcher") == "ray"
         own_data, own_optimizer = (isinstance(x, FunctionPath) for x in (data, optimizer))
-        if own_data:
+        if model.family == "decoder":
+            values["seq_len"] = values.get("seq_len") or SEQ_LEN
+        file = values.get("data_file")
+        if own_data or file:
             values.setdefault("mode", "train")
-        texts = holds_text(Path(values.get("data_file") or ""))
+        texts = holds_chats(Path(file or ""))
         trains = values.get("mode") != "evaluate"
         several = values.get("ranks", 1) != 1 or values.get("nodes", 1) != 1
         applies_if = {
             ("data_dir", "workers", "prefetch"): data != "synthetic",
             ("data_dir",): not own_data,
             ("prefetch",): not own_data or values.get("workers"),
-            ("boundary",): data == "synthetic",
-            ("pin_memory",): data != "synthetic" or values.get("boundary") == "input",
+            ("boundary",): data == "synthetic" and not file,
+            ("pin_memory",): data != "synthetic" or file or values.get("boundary") == "input",
             ("interpolation", "augmentation"): data == "imagefolder",
             ("mode", "epoch_steps", "epoch_batches", "checkpoints"): values.get("epochs"),
             ("lr_schedule", "warmup_epochs"): values.get("epochs") and not own_optimizer,
@@ -219,12 +253,6 @@ class TrainingSettings(ModelTask, Ranked):
     def check(self, model: ModelSpec | None) -> None:
         assert model
         super().check(model)
-        for key in ("lora_rank", "activation_checkpointing", "data_file", "max_gradient_error"):
-            if getattr(self, key):
-                raise Contradiction(key, f"training does not support `{key}` yet")
-        for key, value in (("sharding", "fsdp"), ("precision", "fp8")):
-            if getattr(self, key) == value:
-                raise Contradiction(key, f"training does not support {value} yet")
         if problem := self.problem():
             raise Contradiction("optimizer_batch_size", problem)
         if self.data == "imagefolder" and self.data_dir is None:
@@ -233,18 +261,35 @@ class TrainingSettings(ModelTask, Ranked):
         if self.data == "imagefolder" and self.data_dir and scored_as_is:
             folder = folder_of_classes(self.data_dir, self.mode != "evaluate")
             check_class_folders(folder, self.instance(model, False).spec)
-        if self.mixup and model.family == "transformer":
+        if self.mixup and (model.family in ("transformer", "decoder") or self.has_texts):
             raise Contradiction("mixup", f"mixup cannot blend the tokens of {model.name}")
         if self.mixup and "data" in self.functions:
             raise Contradiction("mixup", "with your own `data`, blend the batches in its loader")
-        if self.epochs and self.mode != "train" and "data" in self.functions:
-            raise Contradiction("mode", "your own `data` has none for validation; set mode: train")
+        if self.epochs and self.mode != "train" and ("data" in self.functions or self.data_file):
+            raise Contradiction("mode", "your own data has none for validation; set mode: train")
+        if self.data_file and self.data != "synthetic":
+            raise Contradiction("data_file", "set either data or data_file, and not both")
+        if self.data_file:
+            check_file(self.data_file, model, self.data_columns)
+        if self.sharding == "fsdp" and self.memory_format == "channels_last":
+            raise Contradiction("memory_format", "FSDP cannot shard weights in channels_last")
+        if model.family == "decoder":
+            self._check_decoder(model)
         if self.epoch_steps and self.epoch_batches:
             raise Contradiction("epoch_batches", "give either epoch_steps or epoch_batches")
 
+    def _check_decoder(self, model: ModelSpec) -> None:
+        if self.mode == "evaluate":
+            raise Contradiction("mode", f"{model.name} has random weights, and nothing to evaluate")
+        if self.data in ("fashion-mnist", "imagefolder"):
+            raise Contradiction("data", f"{model.name} takes tokens, and not images")
+        if (self.seq_len or 0) > (most := context_of(model) or 0):
+            raise Contradiction("seq_len", f"{model.name} takes at most {most} tokens")
+
     def name_parts(self) -> list[str]:
         ray, ranks = "ray" * self.launch.on_ray, f"r{self.ranks}" * (self.ranks != 1)
-        return [self.task, self.precision, ray, ranks, f"b{self.batch_size}"]
+        lora, fsdp = "lora" * bool(self.lora_rank), "fsdp" * (self.sharding == "fsdp")
+        return [self.task, self.precision, lora, ray, fsdp, ranks, f"b{self.batch_size}"]
 
     def effort_for(self, effort: Effort) -> tuple[Effort, dict[str, str]]:
         if not self.epochs:
@@ -291,18 +336,27 @@ class TrainingSettings(ModelTask, Ranked):
             return "PyTorch cannot train a model that is given as ONNX"
         if model and model.family in ("pt2", "torchscript"):
             return "a saved program is fixed in eval mode, so it cannot be trained; use a factory"
+        if self.precision == "fp8" and device == "cpu":  # It is imitated, and flagged.
+            return None
         return lacks_precision(self.precision, device, gpu)
 
     def packages(self) -> list[str]:
         images = ["pillow", "torchvision", "timm"] if self.data == "imagefolder" else []
-        return [*(["ray"] if self.launch.on_ray else []), *images]
+        layers = ["peft"] * bool(self.lora_rank) + ["torchao"] * (self.precision == "fp8")
+        return [*(["ray"] if self.launch.on_ray else []), *images, *layers]
 
     def instance(self, model: ModelSpec, smoke: bool) -> ModelInstance:
         files = tuple(dict.fromkeys(path.file for path in self.functions.values()))
-        update = {"for_training": True, "function_files": files}
+        update = {
+            "for_training": True,
+            "function_files": files,
+            "generates": model.family == "decoder",
+        }
         return super().instance(model, smoke).model_copy(update=update)
 
     def artifacts(self, builder: Builder, smoke: bool, skipped: bool) -> Artifacts:
+        if self.data_file:
+            return Artifacts(data_file=builder.dataset(self.data_file, 0))
         if self.data != "fashion-mnist" or self.data_dir:
             return Artifacts(data=self.data_dir)
         # A smoke run must work on any machine, so there noise stands in, and its rows say so.
@@ -310,8 +364,8 @@ class TrainingSettings(ModelTask, Ranked):
 
     @property
     def can_pause(self) -> bool:
-        """A loader would read ahead during a pause."""
-        return super().can_pause and self.data == "synthetic"
+        """A loader's workers would read ahead during a pause."""
+        return super().can_pause and (self.data == "synthetic" or self.workers == 0)
 
     def call_size(self) -> CallSize:
         """A step costs about three forward passes."""

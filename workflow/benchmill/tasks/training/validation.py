@@ -14,26 +14,24 @@ from benchmill.machine.device import Device
 from benchmill.models.tensors import flatten
 from benchmill.results.status import Invalid
 from benchmill.runtimes import torch_modes
-from benchmill.tasks.training.feeds import Feed, Labelled
-from benchmill.tasks.training.objective import Objective
+from benchmill.tasks.training.feeds import Feed
+from benchmill.tasks.training.objective import Labelled
 from benchmill.tasks.training.recipe import scores_of
 from benchmill.tasks.training.spec import TrainingSettings
+from benchmill.tasks.training.step import TrainingStep
 
 
 class Validation:
     def __init__(
-        self,
-        module: torch.nn.Module,
-        feed: Feed,
-        objective: Objective,
-        settings: TrainingSettings,
-        device: Device,
+        self, step: TrainingStep, feed: Feed, settings: TrainingSettings, device: Device
     ) -> None:
-        self._module, self._feed, self._settings, self._device = module, feed, settings, device
-        self._objective = objective
+        self._feed, self._settings, self._device = feed, settings, device
+        self._module = module = step.model
+        self._objective, self._sharded = step.objective, step.sharded
         timed_and_compiled = settings.compile and settings.mode == "evaluate"
         self._forward = torch.compile(module, dynamic=False) if timed_and_compiled else module
-        self._autocast = torch_modes.autocast(settings.precision, device)
+        self._autocast = torch_modes.autocast(settings.autocast, device)
+        self._last: Labelled = (), None
         self.steps, self.whole_steps = feed.steps, feed.whole_steps
 
     def start(self) -> None:
@@ -52,12 +50,19 @@ class Validation:
         asked = time.perf_counter_ns()
         batch = next(self._batches, None)  # The last step may leave this rank none.
         self.waited_ns += time.perf_counter_ns() - asked
+        if batch is None and not self._sharded:  # The other ranks gather this one's weights.
+            return
+        inputs, labels = self._last = batch or self._last
+        objective = self._objective
+        with self._autocast:
+            outputs = objective.outputs(self._forward, inputs)
+            own = (
+                objective.loss(outputs, labels)
+                if objective.function or objective.language
+                else None
+            )
         if batch is None:
             return
-        inputs, labels = batch
-        with self._autocast:
-            outputs = self._forward(*inputs)
-            own = self._objective.loss(outputs, labels) if self._objective.function else None
         tensors = flatten(outputs)
         scores = scores_of(tensors[0])
         if own is not None:
@@ -69,7 +74,7 @@ class Validation:
         else:
             loss = scores.square().mean()
         self._sums[0] += loss * len(labels)
-        if scores.ndim == 2:
+        if scores.ndim == 2 and not objective.language:
             hits = scores.topk(min(5, scores.shape[1])).indices == labels[:, None]
             self._sums[1:] += torch.stack([hits[:, 0].sum(), hits.sum()])
         self._images += len(labels)
