@@ -73,16 +73,31 @@ def run(
 
 
 @commands.command()
-def plan(config: ConfigOrModel, pairs: Pairs = None, csv: Csv = False) -> None:
-    """List a config's targets and estimate how long a run takes, without running anything."""
+def plan(
+    config: ConfigOrModel,
+    pairs: Pairs = None,
+    csv: Csv = False,
+    fit: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help="Predict each training target's peak memory, and the largest batch that fits on "
+            "a device of this size, such as 24GiB. It needs no GPU and no weights.",
+        ),
+    ] = None,
+) -> None:
+    """List a config's targets and estimate how long a run takes, without measuring anything."""
+    from benchmill.deploy.fit import parse_size, predict_fits
     from benchmill.deploy.quick import load_argument
     from benchmill.planning.bounds import describe_bound
     from benchmill.planning.estimate import describe_estimate, describe_shortages
+    from benchmill.report.fit import show_fits
     from benchmill.report.terminal import console, say
     from benchmill.table.measurements import chosen_settings, pluralize
     from benchmill.table.words import setting_text
 
     with exit_on_bad_input():
+        size = None if fit is None else parse_size(fit)
         suite = load_argument(config, parse_overrides(pairs or [])).suite
     for note in suite.notes:
         print(f"note: {printable(note)}", file=sys.stderr)
@@ -90,14 +105,19 @@ def plan(config: ConfigOrModel, pairs: Pairs = None, csv: Csv = False) -> None:
     records = [plan_columns(target) for target in selected]
     for note in describe_shortages(selected):
         print(f"note: {note}", file=sys.stderr)
-    if csv:
-        print_csv(PLAN_COLUMNS, records)
-        return
     out = console()
-    for record in records:
+    for record in () if csv else records:
         chosen = chosen_settings(record["task"], record["params"])
         words = (setting_text(key, value) for key, value in chosen.items())
         say(out, "  ".join([record["target"], *words]))
+    if size:
+        with exit_on_bad_input():
+            fits = list(predict_fits(suite, size))
+        show_fits(fits, csv)
+        raise typer.Exit(int(any(each.failed for each in fits)))
+    if csv:
+        print_csv(PLAN_COLUMNS, records)
+        return
     bound = describe_bound(selected, fleet=suite.fleet is not None)
     say(out, f"{pluralize(len(records), 'target')}: {bound}")
     with exit_on_bad_input():
