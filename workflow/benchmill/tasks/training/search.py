@@ -101,7 +101,7 @@ class TrainingSearch(SearchRules):
             return super().values_for(target, key)
         if not self._facts.get("channels_last"):
             return []
-        precision = target.settings.columns()["precision"]
+        precision = cast(TrainingSettings, target.settings).autocast
         usual = best_memory_format(BASELINE, precision, self._device, convnet=True)
         return ["contiguous" if usual == "channels_last" else "channels_last"]
 
