@@ -112,7 +112,7 @@ class Scheduler:
             name = f"its job {job}" if job else "its job"
             reason = f"{name} was deleted, reached a limit or could not start; see {self._logs}"
         else:
-            reason = "the submit command refused its job; --verbose shows why"
+            reason = "the submit command refused its job; Snakemake's log has its answer"
         folders = [each.folder for each in work]
         queued.record_ending(folders, Status.FAILED, reason, reason, Cause.INTERRUPTED)
         return False
