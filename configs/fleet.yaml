@@ -6,30 +6,9 @@
 device: cuda
 fleet: all
 
-# Edit these for your site. The built-in floors cover matmuls, copies, and all-reduce within a node.
+# Set the number of GPUs. The built-in floors follow each node's GPUs, PCIe links and adapters.
 pass_marks:
   gpus: 8
-  transport: gpudirect
-  # These take one adapter for each GPU: of 400 Gb/s for an H100 or H200, and 200 for an A100.
-  floors:
-    - &network
-      task: collective
-      metric: busbw
-      gpu: [H100 SXM, H200 SXM]
-      when: {operation: all-reduce}
-      at_least: {nodes: 2, bytes: 4G}
-      min: 220
-      source: 60% of the rate for eight adapters that NVIDIA gives in the issues of nccl-tests
-    - {<<: *network, gpu: [A100 40 SXM, A100 80 SXM], min: 115}
-    - &adapter
-      task: rdma
-      metric: bandwidth
-      gpu: [H100 SXM, H200 SXM]
-      when: {memory: host}
-      at_least: {nodes: 2, bytes: 8M}
-      min: 33
-      source: 75% of the limit in Azure/azurehpc-health-checks
-    - {<<: *adapter, gpu: [A100 40 SXM, A100 80 SXM], min: 16}
 
 defaults:
   gpus: all

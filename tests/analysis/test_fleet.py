@@ -105,10 +105,11 @@ def test_two_rounds_of_pairs_place_a_node_or_a_link(fleet, count, fault):
 def test_a_down_node_a_missing_gpu_and_a_slow_one_are_one_finding_each(tmp_path, fleet):
     rows = troubled_fleet(tmp_path, nodes=6)
     rows += [ended("pair", "not_run", node=f"node6;node{n}", device="") for n in (1, 5)]
+    rows.append(ended("pair", "ok", node="node1;node5", device=""))
     assert fleet(rows) == [
-        ("failing", "node6", ""),
         ("missing-gpu", "node3", "cuda:7"),
         ("slow", "node2", "cuda:5"),
+        ("not-measured", "node6", ""),
     ]
 
 
@@ -120,7 +121,7 @@ def test_a_hole_in_the_numbering_is_a_missing_gpu_but_an_early_failure_is_none(f
 
 def test_a_node_of_the_baseline_is_missed_unless_most_are(fleet):
     rows = [row for name in "abcde" for row in node(name, [100])]
-    assert fleet(rows[:4], baseline=rows) == [("missing-gpu", "e", "")]
+    assert fleet(rows[:4], baseline=rows) == [("not-measured", "e", "")]
     assert fleet(rows[:2], baseline=rows) == []
 
 

@@ -33,11 +33,14 @@ def links(groups, value, target="pairs"):
 @pytest.fixture
 def fleet(tmp_path):
     def run(rows, marks=None, *flags):
-        """Return the kinds of finding against each node that fails."""
+        """Return the kinds of finding against each node that fails. `untested` has the others."""
         save(tmp_path, rows, config={"pass_marks": marks}, nodes=True)
         result = command("fleet", tmp_path, "--verdicts", *flags)
-        failed = {r["node"]: r["categories"] for r in records(result) if r["verdict"] == "fail"}
-        assert result.exit_code == bool(failed), result.stderr
+        failed, run.untested = (
+            {r["node"]: r["categories"] for r in records(result) if r["verdict"] == word}
+            for word in ("fail", "untested")
+        )
+        assert result.exit_code == bool(failed or run.untested), result.stderr
         run.warnings = result.stderr
         return failed
 
@@ -46,20 +49,25 @@ def fleet(tmp_path):
 
 def test_the_output_ends_with_the_verdicts_and_the_report_opens_with_them(fleet, tmp_path):
     rows = [*gpus(["n1", "n3"]), *gpus(["n10"], 500), ended("matmul", "not_run", node="n2")]
-    assert fleet(rows) == {"n2": "failing", "n10": "slow"}
-    assert command("fleet", tmp_path).stdout.splitlines()[-5:] == [
+    assert fleet(rows) == {"n10": "slow"}
+    assert command("fleet", tmp_path).stdout.splitlines()[-8:] == [
         "pass: n1",
-        "fail: n2 (failing)",
+        "untested: n2 (not-measured)",
         "pass: n3",
         "fail: n10 (slow)",
-        "2 of 4 nodes fail: n2,n10",
+        "1 of 4 nodes is untested: n2",
+        "1 of 4 nodes fails: n10",
+        "To test the untested nodes:",
+        "  benchmill run CONFIG --profile profiles/slurm --set 'only_nodes=[n2]'",
     ]
-    assert command("fleet", tmp_path, "--hostlist").stdout == "n2,n10\n"
+    assert command("fleet", tmp_path, "--hostlist").stdout == "n10\n"
     command("report", tmp_path)
     text = (tmp_path / "report.md").read_text()
-    assert "## Findings\n\n- **2 of 4 nodes fail:** n2,n10\n" in text
+    assert (
+        "## Findings\n\n- **1 of 4 nodes fails:** n10\n- **1 of 4 nodes is untested:** n2\n" in text
+    )
     assert "| n1 | pass |" in text
-    assert 'href="#verdicts">2 of 4 nodes fail:' in (tmp_path / "report.html").read_text()
+    assert 'href="#verdicts">1 of 4 nodes fails:' in (tmp_path / "report.html").read_text()
 
 
 def test_a_shortfall_has_its_interval(tmp_path):
@@ -73,30 +81,66 @@ def test_a_shortfall_has_its_interval(tmp_path):
     assert "(no interval)" in command("fleet", path).stdout
 
 
-def test_a_node_that_was_not_measured_does_not_pass(fleet, tmp_path):
+def test_a_node_that_was_not_measured_is_untested(fleet, tmp_path):
     sound = gpus("abc") + gpus("abc", target="other")
-    assert fleet(sound + gpus("d")) == {"d": "not-measured"}
-    assert fleet([*sound, ended("lone", "skipped", node="d")]) == {"d": "not-measured"}
-    assert fleet(sound + gpus("d", device_name="Tesla T4")) == {}
+    skipped = ended("other", "skipped", node="d", device="cpu", device_name="EPYC")
+    for rows in (gpus("d"), [ended("lone", "skipped", node="d")], [*gpus("d"), skipped]):
+        assert (fleet(sound + rows), fleet.untested) == ({}, {"d": "not-measured"})
+    assert (fleet(sound + gpus("d", device_name="Tesla T4")), fleet.untested) == ({}, {})
     assert "no speed was judged on d" in fleet.warnings
     saved(tmp_path, sound)  # Its run.json still lists d.
-    assert command("fleet", tmp_path, "--hostlist").stdout == "d\n"
+    result = command("fleet", tmp_path, "--hostlist")
+    assert (result.exit_code, result.stdout) == (1, "\n") and "only_nodes=[d]" in result.stderr
 
 
-def test_a_target_that_fails_everywhere_fails_every_node(fleet):
-    rows = gpus("abc") + [ended("other", "failed", node=node) for node in "abc"]
-    assert fleet(rows) == dict.fromkeys("abc", "failing")
+def test_a_job_that_never_ran_or_was_interrupted_fails_no_node(fleet):
+    rows = [*gpus("abcd"), ended("all", "not_run", node="a;b;c;d", device="")]
+    assert (fleet(rows), fleet.untested) == ({}, dict.fromkeys("abcd", "not-measured"))
+    rows[:2] = gpus("a", 500)
+    assert (fleet(rows), list(fleet.untested)) == ({"a": "slow"}, ["b", "c", "d"])
+    rows = [*gpus("abc"), ended("matmul", "failed", node="d", flags="interrupted")]
+    assert (fleet(rows, {"gpus": 2}), fleet.untested) == ({}, {"d": "not-measured"})
+    rows[-1].flags = ""
+    assert fleet(rows) == {"d": "failing"}
 
 
-def test_a_bad_link_fails_both_ends_and_no_larger_group(fleet):
+@pytest.mark.parametrize("broken", ["d", "abcd"])
+def test_gpus_that_the_probe_could_not_use_fail_a_node_unless_all_have_that(tmp_path, broken):
+    rows = [ended("matmul", "not_run", node=node) for node in broken]
+    run = save(tmp_path, rows + gpus(sorted(set("abcd") - set(broken))), nodes=True)
+    problems = dict.fromkeys(broken, "torch finds 7 of the 8 that Slurm lists")
+    run.machines = [{"node": node, "gpus": {"problem": problems.get(node)}} for node in "abcd"]
+    run.save(tmp_path)
+    result = command("fleet", tmp_path, "--hostlist")
+    assert (result.exit_code, result.stdout) == (1, "d\n" if broken == "d" else "\n")
+
+
+@pytest.mark.parametrize("places", ["a", "ab", "abc", ["a;b", "a;c"]])
+def test_a_target_that_fails_everywhere_fails_no_node(fleet, places):
+    nodes = sorted(set("".join(places)) - {";"})
+    rows = gpus(nodes) + [ended("other", "failed", node=place) for place in places]
+    assert (fleet(rows), list(fleet.untested)) == ({}, nodes)
+
+
+def test_a_case_that_fails_everywhere_fails_no_node_but_wrong_bits_on_a_lone_node_do(fleet):
+    rows = gpus("abc") + [ended("matmul", "failed", node=node, case="size=9") for node in "abc"]
+    assert (fleet(rows), fleet.untested) == ({}, dict.fromkeys("abc", "failing"))
+    rows.append(ended("matmul", "failed", node="b", case="size=7"))
+    assert (fleet(rows), list(fleet.untested)) == ({"b": "failing"}, ["a", "c"])
+    assert fleet([ended("burn-in", "invalid", node="a")]) == {"a": "failing"}
+
+
+def test_a_bad_link_leaves_its_ends_untested_and_no_larger_group(fleet):
     rows = gpus("abcde") + links(["bc", "cd", "de", "ae"], 100) + links(["ab"], 50)
     rows.append(ended("all", "timeout", node="a;b;c;d;e", device=""))
-    assert fleet(rows) == dict.fromkeys("ab", "slow")
+    assert (fleet(rows), fleet.untested) == ({}, dict.fromkeys("ab", "slow"))
     assert "all has no sound result for c, d, e, since a partner failed" in fleet.warnings
     rows[-1:] = links(["abcde"], 10, "all")
     floor = {"task": "collective", "metric": "busbw", "min": 20}
-    assert fleet(rows, {"floors": [floor]}) == dict.fromkeys("ab", "slow")
+    assert (fleet(rows, {"floors": [floor]}), fleet.untested) == ({}, dict.fromkeys("ab", "slow"))
     assert "all has no sound result for c, d, e" in fleet.warnings
+    del rows[-2]
+    assert (fleet(rows, {"floors": [floor]}), len(fleet.untested)) == ({}, 5)
 
 
 def test_a_node_that_none_can_reach_fails_alone(fleet):
@@ -162,6 +206,10 @@ def test_floors_take_the_best_size_and_numa_node_but_every_peer(fleet):
         ]
 
     rows = gpus("a", count=8) + gpus("a", 5, count=8, case="size=128")
+    assert fleet(rows + copies("htod", numa_0=27, numa_1=27), {}) == {}
+    assert "no rate for the PCIe link to the CPU, so only peers judge copy" in fleet.warnings
+    rows.append(ended("health", "ok", task="health", node="a", metric="host_link_rate", value=63))
+    rows[-1].device_name = H100
     assert fleet(rows + copies("htod", numa_0=55, numa_1=30), {}) == {}
     assert fleet(rows + copies("htod", numa_0=27, numa_1=27), {}) == {"a": "below-floor"}
     assert fleet(rows + copies("peer", peer_1=370, peer_2=375), {}) == {}
@@ -173,9 +221,17 @@ def test_a_floor_between_nodes_and_one_whose_target_was_skipped(fleet):
     marks = {"floors": [floor | {"min": 200, "gpu": "H100 SXM"}]}
     pairs = ["ab", "bc", "ac"]
     assert fleet(gpus("abc") + links(pairs, 300), marks) == {}
-    assert fleet(gpus("abc") + links(pairs, 10), marks) == dict.fromkeys("abc", "below-floor")
+    assert fleet(gpus("abc") + links(["ab", "bc"], 10) + links(["ac"], 300), marks) == {
+        "b": "below-floor"
+    }
+    assert fleet(gpus("abc") + links(pairs, 10), marks) == {}  # It may be the switch.
+    assert fleet.untested == dict.fromkeys("abc", "below-floor")
     skipped = [ended("pairs", "skipped", task="collective", node="a;b", device="")]
-    assert fleet(gpus("ab") + skipped, marks) == dict.fromkeys("ab", "below-floor")
+    assert fleet(gpus("ab") + skipped, marks) == {}
+    assert fleet.untested == dict.fromkeys("ab", "below-floor")
+    marks = {"floors": [{"task": "matmul", "metric": "flops", "min": 1}]}
+    skipped = [ended("matmul", "skipped", task="matmul", node="c")]
+    assert fleet(gpus("ab") + skipped, marks) == {"c": "below-floor"}
 
 
 @pytest.mark.parametrize(

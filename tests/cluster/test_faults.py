@@ -1,10 +1,13 @@
 """Jobs that Slurm ends, a node that goes down, and a run that is killed."""
 
 import re
+import shlex
+import time
 
 import psutil
 
 from benchmill.results.csvfile import read_rows
+from tests.analysis.made import command, records
 from tests.support import wait_until, write_config
 
 ONCE = {"repeats": 1, "warmup_steps": 1, "steps": 2, "threads": 1}
@@ -77,6 +80,44 @@ def test_nodes_that_are_held_back_or_drained_hold_nothing_up(cluster, tmp_path):
     assert re.fullmatch(r"Slurm lists n2 as draining\$? \(smoke\)", rows()["n2"].reason)
     assert re.search(r"did not start in 6 s .* reason is \w+", rows()["n4"].reason)
     assert re.search(r"note: waiting for jobs? .* on .*n4.*: \w+", run.output())
+    listed = command("fleet", results, "--hostlist")
+    assert (listed.exit_code, listed.stdout) == (1, "\n")
+    again = shlex.split(listed.stderr.splitlines()[-1])
+    assert again == ["benchmill", *run.args[run.args.index("run") :], "--set", "only_nodes=[n2,n4]"]
+
+
+def test_a_busy_queue_is_waited_for_and_fails_no_node(cluster, tmp_path):
+    benchmarks = {"m": {"task": "matmul", "size": 64}, "t": {"task": "tcp", "pattern": "all-nodes"}}
+    marks = {"floors": [{"task": "matmul", "metric": "flops", "min": 1e-12}]}
+    config = write_config(tmp_path, benchmarks, defaults=ONCE, fleet=["n1", "n2"], pass_marks=marks)
+    results = tmp_path / "results/test/results.csv"
+    run = cluster.start(config, partition="net", DEFAULT_MAX_WAIT="1")
+
+    def jobs(count):
+        ours = (job for job in cluster.jobs() if "measure_nodes" in job.get("Comment", ""))
+        return [job for job in ours if job["NumNodes"].startswith(count)]
+
+    def done():
+        rows = read_rows(results) if results.exists() else []
+        return {row.node for row in rows if row.status == "ok"}
+
+    wait_until(lambda: any(job["NodeList"] == "n2" for job in jobs("1")), run)
+    other = cluster.submit("--partition=net", "--nodelist=n2", "--exclusive", "--priority=TOP")
+    try:
+        wait_until(lambda: done() == {"n1", "n2"} and jobs("2"), run)
+        time.sleep(5)
+        (waiting,) = jobs("2")
+        assert (waiting["JobState"], waiting["Reason"]) == ("PENDING", "Resources")
+        listed = command("fleet", results, "--hostlist")
+        assert (listed.exit_code, listed.stdout) == (1, "\n")
+        assert listed.stderr.endswith("'only_nodes=[n1,n2]'\n")
+    finally:
+        cluster.ask("scancel", other)
+    assert run.wait(600) == 0, run.output()
+    assert [(job["JobId"], job["JobState"]) for job in jobs("2")] == [
+        (waiting["JobId"], "COMPLETED")
+    ]
+    assert command("fleet", results).stdout.endswith("2 of 2 nodes pass.\n")
 
 
 def test_a_node_that_fails_and_a_job_that_is_preempted_are_named_as_causes(cluster, tmp_path):
@@ -98,6 +139,9 @@ def test_a_node_that_fails_and_a_job_that_is_preempted_are_named_as_causes(clust
         ("n2", "failed"),
     ]
     assert preempted.reason.endswith("was preempted")
+    assert (preempted.flags, lost.flags) == ("interrupted", "")
+    verdicts = records(command("fleet", tmp_path / "results/test", "--verdicts"))
+    assert verdicts[0]["verdict"] == "untested"
     assert re.search(r"lost its node: Slurm lists n2 as down\$? \(smoke\)$", lost.reason)
     assert [line for line in cluster.command_lines() if "benchmill.runner" in line] == []
 

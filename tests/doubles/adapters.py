@@ -7,7 +7,7 @@ import os, socket, sys, time
 from pathlib import Path
 
 if "--help" in sys.argv:
-    print("  --use_cuda=<cuda device id>" if os.environ.get("DOUBLE_HAS_CUDA") else "  --all")
+    print("  --all", os.environ.get("DOUBLE_OPTIONS", ""))
     sys.exit(1)
 options = dict(word.partition("=")[::2] for word in sys.argv[1:] if word.startswith("--"))
 client = not sys.argv[-1].startswith("--")
@@ -42,12 +42,13 @@ else:
 
 
 def add_adapter(sysfs, name, state="4: ACTIVE", bridge="pci0000:00", layer="InfiniBand", **files):
-    device = sysfs / "devices" / bridge / name
+    device = sysfs / "devices" / bridge / files.pop("function", name)
     device.mkdir(parents=True, exist_ok=True)
-    (device / "numa_node").write_text("-1\n")
+    (device / "numa_node").write_text(f"{files.pop('numa', -1)}\n")
     adapter = sysfs / "class/infiniband" / name
     contents = {
         "fw_ver": files.pop("firmware", "28.39.1002"),
+        "board_id": files.pop("board", ""),
         "ports/1/state": state,
         "ports/1/rate": files.pop("rate", "400 Gb/sec (4X NDR)"),
         "ports/1/link_layer": layer,
@@ -60,8 +61,24 @@ def add_adapter(sysfs, name, state="4: ACTIVE", bridge="pci0000:00", layer="Infi
         (adapter / "device").symlink_to(device)
 
 
-def add_pci_device(sysfs, address, bridge):
+def add_pci_chain(sysfs, address, links):
+    """Put a device under a port for each end of `links`, which start at the CPU."""
+    speeds = {3: "8.0 GT/s PCIe", 4: "16.0 GT/s PCIe", 5: "32.0 GT/s PCIe"}
+    bridges = ["pci0000:00", *(f"{address}-bridge-{n}" for n in range(2 * len(links) - 1))]
+    add_pci_device(sysfs, address, "/".join(bridges))
+    folder = (sysfs / "bus/pci/devices" / address).resolve()
+    for generation, width in reversed(links):
+        # The lower end of each link could do more.
+        for speed, lanes in (speeds[5], 16), (speeds[generation], width):
+            files = {"class": "0x060400", "max_link_speed": speed, "max_link_width": lanes}
+            for name, text in files.items():
+                (folder / name).write_text(f"{text}\n")
+            folder = folder.parent
+
+
+def add_pci_device(sysfs, address, bridge, numa=-1):
     (device := sysfs / "devices" / bridge / address).mkdir(parents=True)
+    (device / "numa_node").write_text(f"{numa}\n")
     (sysfs / "bus/pci/devices").mkdir(parents=True, exist_ok=True)
     (sysfs / "bus/pci/devices" / address).symlink_to(device)
 

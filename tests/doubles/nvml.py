@@ -49,6 +49,13 @@ class Card:
     nvlinks: list[int] = field(default_factory=lambda: [1] * 12)
     link_errors: int = 0
     """Of each kind, on each NVLink."""
+    replays: int = 0
+    crc_errors: int = 0
+    """With `replays`, more on the first NVLink."""
+    sram_errors: int | None = 0
+    sram_worn_out: int = 0
+    virtual: bool = False
+    max_generation: int = 4
     pcie_width: int | None = 16
     pcie_generation: int | None = 4
     pcie_replays: int | None = 0
@@ -195,7 +202,16 @@ class Nvml:
         return 16
 
     def _nvmlDeviceGetMaxPcieLinkGeneration(self, card):
-        return 4
+        return card.max_generation
+
+    def _nvmlDeviceGetVirtualizationMode(self, card):
+        return pynvml.NVML_GPU_VIRTUALIZATION_MODE_PASSTHROUGH * card.virtual
+
+    def _nvmlDeviceGetSramEccErrorStatus(self, card, status):
+        assert status.contents.version == pynvml.nvmlEccSramErrorStatus_v1
+        status.contents.aggregateUncSecDed = _of_board(card, card.sram_errors)
+        status.contents.bThresholdExceeded = card.sram_worn_out
+        return pynvml.NVML_SUCCESS
 
     def _nvmlDeviceGetCurrPcieLinkWidth(self, card):
         return _of_board(card, card.pcie_width)
@@ -210,15 +226,31 @@ class Nvml:
         return _of_board(card, dict(enumerate(card.nvlinks)).get(link))
 
     def _nvmlDeviceGetNvLinkErrorCounter(self, card, link, counter):
-        return _of_board(card, card.link_errors if card.capability[0] < 9 else None)
+        kinds = {
+            pynvml.NVML_NVLINK_ERROR_DL_REPLAY: card.replays,
+            pynvml.NVML_NVLINK_ERROR_DL_CRC_FLIT: card.crc_errors,
+        }
+        count = card.link_errors + kinds.get(counter, 0) * (link == 0)
+        return _of_board(card, count if card.capability[0] < 9 else None)
 
     def _nvmlDeviceGetFieldValues(self, card, fields):
         """As the real one, it answers 0 and an error of its own for a field that it lacks."""
-        ((number, _),) = fields
+        ((number, link),) = fields
+        hopper = {
+            pynvml.NVML_FI_DEV_NVLINK_ERROR_DL_REPLAY: card.replays,
+            pynvml.NVML_FI_DEV_NVLINK_ERROR_DL_RECOVERY: 0,
+            pynvml.NVML_FI_DEV_NVLINK_ERROR_DL_CRC: card.crc_errors,
+        }
+        blackwell = {
+            pynvml.NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_EVENTS: 0,
+            pynvml.NVML_FI_DEV_NVLINK_COUNT_RCV_ERRORS: card.crc_errors,
+        }
+        of_links = {9: hopper, 10: blackwell}.get(card.capability[0], {})
         value = {
             pynvml.NVML_FI_DEV_MEMORY_TEMP: card.memory_temperature,
             pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION: card.recovery_action,
-        }.get(number, card.link_errors if card.capability[0] >= 9 else None)
+            **{key: card.link_errors + more * (link == 0) for key, more in of_links.items()},
+        }.get(number)
         answer = pynvml.c_nvmlFieldValue_t(valueType=pynvml.NVML_VALUE_TYPE_UNSIGNED_LONG_LONG)
         answer.nvmlReturn = pynvml.NVML_ERROR_NOT_SUPPORTED if value is None else 0
         answer.value.ullVal = value or 0
@@ -254,5 +286,5 @@ def _alive(pid):
 def bare_card(uuid, **others):
     """A card with no energy counter, thermometer, ECC, NVLink or view of its PCIe link."""
     nothing = ("millijoules_per_call", "temperature", "reasons", "corrected", "uncorrected")
-    nothing += ("ecc_on", "rows", "recovery_action", "pcie_width", "pcie_generation")
+    nothing += ("ecc_on", "rows", "recovery_action", "pcie_width", "pcie_generation", "sram_errors")
     return Card(uuid, **dict.fromkeys(nothing), nvlinks=[], **others)

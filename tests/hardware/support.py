@@ -1,5 +1,6 @@
 """Run one repeat of a target in this process."""
 
+from benchmill.machine import xid
 from benchmill.results.samples import DeviceSamples, Samples
 from benchmill.runner.barrier import Barrier
 from benchmill.runner.rank import place_of
@@ -7,6 +8,15 @@ from benchmill.runner.repeat import repeat
 from benchmill.runner.rounds import columns_of
 from benchmill.summary.rows import summarise
 from tests.support import job_for
+
+UPTIME = 30 * 24 * 3600
+
+
+def log_xid(bus, number, hours_ago=0.0, text="", inside=""):
+    """Add a record as kernel_rc.c of NVIDIA's open kernel modules prints it."""
+    stamp = int((UPTIME - 3600 * hours_ago) * 1e6)
+    with xid.KERNEL_LOG.open("a") as log:
+        log.write(f"4,9,{stamp},-;NVRM: Xid (PCI:0000:{bus:02x}:00{inside}): {number}, {text}\n")
 
 
 def rows_from(job, repeats, gpu=None, readings=(), node="n0", at="", **record):

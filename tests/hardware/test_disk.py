@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -10,10 +12,17 @@ from benchmill.planning.preflight import require_runtimes
 from benchmill.runner.drivers import reported
 from benchmill.tasks.disk import run
 from tests.hardware.support import failures, run_once, values
-from tests.support import benchmill, job_for, plan_of, write_config
+from tests.support import ROOT, benchmill, job_for, plan_of, write_config
 
 needs_fio = pytest.mark.skipif(not shutil.which("fio"), reason="needs fio")
 SMALL = {"task": "disk", "size": "2M", "ramp_time": 0, "run_time": 0.05}
+MEASURE = """
+import pathlib, subprocess
+from benchmill.spec.jobs import read_job
+from benchmill.tasks.disk.run import measure
+start = lambda command: subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+print(*measure(read_job(pathlib.Path("{}")), start))
+"""
 
 
 @pytest.fixture
@@ -86,6 +95,28 @@ def test_a_folder_that_is_absent_full_or_in_memory_is_named(tmp_path, folder, mo
     mount = run.psutil.disk_partitions(all=True)[0]._replace(mountpoint=str(folder), fstype="tmpfs")
     monkeypatch.setattr(run.psutil, "disk_partitions", lambda all: [mount])
     assert "is in memory (tmpfs)" in reason()
+    mount = mount._replace(fstype="zfs")
+    monkeypatch.setattr(run, "_ZFS_VERSION", tmp_path / "version")
+    run._ZFS_VERSION.write_text("2.2.7-1\n")
+    assert "ZFS before 2.3" in reason()
+    run._ZFS_VERSION.write_text("2.10.0-1\n")
+    assert run._require_disk(folder, 1) == "zfs"
+
+
+@needs_fio
+@pytest.mark.parametrize("in_memory", [True, False])
+def test_an_overlay_is_refused_if_it_lies_on_memory(tmp_path, folder, in_memory):
+    (under := tmp_path / "under").mkdir()
+    script = "mount -t tmpfs none . && cd $PWD && " * in_memory
+    script += "mkdir l u w o && mount -t overlay none -o lowerdir=l,upperdir=u,workdir=w o"
+    _, job = job_for(tmp_path, folder="under", test="seq-read", **SMALL)
+    (tmp_path / "job.json").write_text(job.model_dump_json().replace('/under"', '/under/o"'))
+    command = ["unshare", "--mount", "sh", "-c", f'({script}) || exit 9; cd {ROOT}; "$0" -c "$1"']
+    command += [sys.executable, MEASURE.format(tmp_path / "job.json")]
+    done = subprocess.run(command, cwd=under, capture_output=True, text=True)
+    if done.returncode == 9 or "unshare:" in done.stderr:
+        pytest.skip("this user cannot mount an overlay")
+    assert ("reach no disk" if in_memory else "test=seq-read") in done.stdout + done.stderr
 
 
 def test_folders_with_one_last_name_are_different_targets(tmp_path):

@@ -16,10 +16,8 @@ from tests.analysis.made import command, ended, records, saved
 from tests.doubles import cuda
 from tests.doubles.adapters import add_adapter
 from tests.doubles.nvml import Card, Nvml, bare_card
-from tests.hardware.support import failures, run_once, values
+from tests.hardware.support import failures, log_xid, run_once, values
 from tests.support import plan_of, write_config
-
-XID_79 = "4,9,7,-;NVRM: Xid (PCI:0000:02:00): 79, pid='<unknown>', GPU has fallen off the bus.\n"
 
 
 def cards(node, count=2, **second):
@@ -65,6 +63,11 @@ def findings(rows):
         ({"pcie_generation": 3}, "unhealthy", "at generation 3 under load, of 4"),
         ({"xids": [79]}, "unhealthy", "Xid 79 (the GPU has fallen off the bus)"),
         ({"uncorrected": 2}, "unhealthy", "uncorrected ECC errors since the driver was loaded: 2"),
+        (
+            {"sram_errors": 3, "sram_worn_out": 1},
+            "unhealthy",
+            "3, which is past NVIDIA's threshold",
+        ),
         ({"ecc_on": 0}, "unhealthy", "ECC is switched off"),
         ({"recovery_action": 1}, "unhealthy", "asks for a reset"),
         ({"power_limit": 300_000}, "unhealthy", "300 W, of 400"),
@@ -124,7 +127,7 @@ def test_a_missing_gpu_is_named_by_the_command(health, tmp_path):
 
 
 def test_a_gpu_that_fell_off_the_bus_is_named_though_cuda_cannot_start(health):
-    xid.KERNEL_LOG.write_text(XID_79)
+    log_xid(2, 79, text="pid='<unknown>', GPU has fallen off the bus.")
     rows = health(cards("n0", lost=True))
     assert failures(rows) == {
         "check=gpus": "GPU 1 of the driver's 2 is missing: GPU is lost",
@@ -142,7 +145,8 @@ def test_a_gpu_that_is_lost_under_load_keeps_its_serial_number(health):
 
 
 def test_an_earlier_xid_is_read_from_the_kernels_log(health):
-    xid.KERNEL_LOG.write_text(XID_79 + XID_79.replace("02:00): 79", "01:00): 31"))
+    log_xid(2, 79)
+    log_xid(1, 31)
     assert [(f.device, "Xid 79" in f.detail) for f in findings(health(cards("n0")))] == [
         ("cuda:1", True)
     ]
@@ -194,7 +198,80 @@ def test_counters_are_judged_by_their_rise_under_load_and_over_the_run(health):
     (risen,) = findings([*health(made, at="2"), *before])
     assert (risen.device, risen.metric, risen.value) == ("cuda:1", "pcie_replays", 81)
     rows = health(made, during=lambda: vars(made[1]).update(link_errors=6))
-    assert failures(rows) == {"check=nvlink": "nvlink_recoveries rose by 12 under load"}
+    assert failures(rows)["check=nvlink"].split("; ") == [
+        f"nvlink_{name} rose by 12 under load" for name in ("replays", "recoveries")
+    ]
+    assert (
+        findings(health(made, during=lambda: vars(made[1]).update(replays=9), ignore=["nvlink"]))
+        == []
+    )
+
+
+@pytest.mark.parametrize(("errors", "fails"), [(350_000, False), (370_000, True)])
+def test_crc_errors_are_judged_by_their_rate(health, errors, fails):
+    """An hour at DCGM's 100 a second is 360,000."""
+    rows = health(cards("n0"), when="before", at="2026-01-01T10:00:00Z")
+    rows += health(cards("n0", crc_errors=errors), at="2026-01-01T11:00:00Z")
+    assert [f.metric for f in findings(rows)] == ["nvlink_crc_errors"] * fails
+
+
+@pytest.mark.parametrize("bits", [16, 32, 64])
+def test_a_counter_that_has_stopped_on_one_link_is_unknown(health, bits):
+    rows = health(cards("n0", link_errors=1, crc_errors=2**bits - 2))
+    assert "unknown: nvlink_crc_errors has stopped at its maximum" in {row.reason for row in rows}
+    assert [verdict.word for verdict in inspect_fleet(group(rows)).verdicts] == ["untested"]
+
+
+@pytest.mark.parametrize(
+    ("numbers", "hours_ago", "text", "outcome"),
+    [
+        ((46, 48, 64, 79, 109, 110, 143, 144, 150, 155, 156, 158), 1.9, "", "fault"),
+        ((48, 79), 2.1, "", "warning"),
+        ((145,), 0, "RLW_REMAP Nonfatal XC0 i0 Link 02", "warning"),
+        ((92, 94, 199), 0, "", "warning"),
+        ((13, 31, 43, 63, 69), 0, "", ""),
+    ],
+)
+def test_xids_follow_the_catalog_and_their_age(health, numbers, hours_ago, text, outcome):
+    """The actions are those of NVIDIA's Xid catalog of October 2025, as leptonai/gpud copies it."""
+    for number in numbers:
+        log_xid(2, number, hours_ago, text)
+    result = inspect_fleet(group(health(cards("n0", xids=list(numbers) * (hours_ago == 0)))))
+    said = {"fault": [f.detail for f in result.findings], "warning": result.warnings}
+    for kind, texts in said.items():
+        named = [int(number) for number in re.findall(r"Xid (\d+)", " ".join(texts))]
+        assert named == list(numbers) * (kind == outcome)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "count", "up", "word"),
+    [
+        ({"name": "NVIDIA H100 NVL"}, 2, 12, "pass"),  # Azure/azurehpc-health-checks issue 162.
+        ({"name": "NVIDIA H100 NVL"}, 2, 8, "fail"),
+        ({"name": "NVIDIA H100 PCIe"}, 2, 0, "pass"),
+        ({"name": "NVIDIA H200"}, 4, 17, "fail"),
+        ({"name": "NVIDIA H200"}, 4, 0, "fail"),
+        ({"name": "NVIDIA H200", "mig_mode": True}, 4, 0, "pass"),
+        ({"name": "NVIDIA H200", "virtual": True}, 1, 0, "pass"),
+        ({"name": "NVIDIA H200", "virtual": True}, 2, 6, "peers"),
+        ({"name": "Another GPU"}, 2, 8, "peers"),
+    ],
+)
+def test_the_nvlinks_that_a_model_has(health, gpu, count, up, word):
+    links = [1] * up + [0] * (18 - up)
+    made = [Card(f"GPU-{n}", bus=n, nvlinks=links, **gpu) for n in range(count)]
+    result = inspect_fleet(group(health(made)))
+    assert result.verdicts[0].fails == (word == "fail")
+    assert any("only peers judge" in text for text in result.warnings) == (word == "peers")
+
+
+def test_cuda_that_starts_nowhere_fails_no_node(health):
+    def verdicts(*errors):
+        rows = [x for n, e in enumerate(errors) for x in health(cards(n, error=e), f"n{n}")]
+        return [verdict.word for verdict in inspect_fleet(group(rows)).verdicts]
+
+    assert verdicts("no kernel image", "no kernel image") == ["untested", "untested"]
+    assert verdicts(None, "unspecified launch failure") == ["pass", "fail"]
 
 
 def test_the_node_with_the_odd_port_or_kernel_is_named(health, sysfs, monkeypatch):
@@ -228,8 +305,23 @@ def test_ports_are_held_to_the_expected_number_and_must_not_flap(health, sysfs):
     assert failures(health(cards("n0"), during=flap, adapters=2))["check=adapters"].split("; ") == [
         "mlx5_0: link_downed rose by 1 under load",
         "mlx5_1 is in INIT: no subnet manager has set it up",
-        "1 of 2 RDMA ports are active (not mlx5_1)",
+        "1 of the fabric's 2 ports are active",
     ]
+
+
+def test_the_fabric_can_be_counted_or_named(health, sysfs):
+    def reason(wanted):
+        return failures(health(cards("n0"), adapters=wanted)).get("check=adapters")
+
+    add_adapter(sysfs, "mlx5_0")
+    add_adapter(sysfs, "mlx5_1", "1: DOWN")
+    add_adapter(sysfs, "mlx5_2", layer="Ethernet")
+    assert reason(None) is reason("mlx5_0, mlx5_2") is None
+    assert (
+        reason(2) == reason("mlx5_[01]") == "1 of the fabric's 2 ports are active: mlx5_1 is DOWN"
+    )
+    assert reason("ib*") == "no port is named ib*"
+    assert reason("mlx5_0,mlx5_9") == "no port is named mlx5_9"
 
 
 @pytest.mark.parametrize(("device", "failed"), [("auto", {}), ("cuda", {"check=gpus"})])

@@ -121,11 +121,36 @@ def test_gpudirect_takes_the_nearest_gpu_and_needs_a_build_with_cuda(
     keys = {"task": "rdma", "memory": "host-to-gpu", "machine": this_machine(False)}
     assert run_once(tmp_path, **keys)[0].status == "skipped"
     assert "built without CUDA" in failures(run_once(tmp_path, device="cuda", **keys))[""]
-    monkeypatch.setenv("DOUBLE_HAS_CUDA", "1")
+    monkeypatch.setenv("DOUBLE_OPTIONS", "--use_cuda=<cuda device id>")
+    (row,) = run_once(tmp_path, device="cuda", **keys)
+    assert row.status == "skipped" and "nvidia-peermem" in row.reason
+    (sysfs / "module/nvidia_peermem").mkdir(parents=True)
+    (sysfs / "module/nvidia_peermem/version").touch()
     assert failures(run_once(tmp_path, device="cuda", **keys)) == {}
     last = [line.split()[-1] for line in calls.read_text().splitlines()]
     assert last == ["--use_cuda=1", "127.0.0.1", "--use_cuda=0", "127.0.0.1"]
     assert calls.read_text().count("use_cuda") == 2
+
+
+def test_a_flat_vm_without_peermem_uses_dmabuf_and_shares_out_its_gpus(
+    tmp_path, calls, sysfs, monkeypatch
+):
+    shutil.rmtree(sysfs)
+    for n, numa in enumerate([1, 1, 0, 0]):
+        add_adapter(sysfs, f"mlx5_{n}", numa=1 - numa)
+        add_pci_device(sysfs, f"0000:0{n}:00.0", "pci0000:00", numa)
+    cuda.install(Nvml([Card(f"GPU-{n}", bus=n) for n in range(4)]), monkeypatch.setattr)
+    monkeypatch.setenv("DOUBLE_OPTIONS", "--use_cuda=<cuda device id> --use_cuda_dmabuf")
+    keys = {"task": "rdma", "memory": "host-to-gpu", "machine": this_machine(False)}
+    assert failures(run_once(tmp_path, device="cuda", **keys)) == {}
+    assert re.findall(r"--use_cuda=(.) --use_cuda_dmabuf$", calls.read_text(), re.M) == [*"2301"]
+
+
+def test_efa_is_skipped_with_the_reason_even_without_perftest(tmp_path, sysfs, monkeypatch):
+    add_adapter(sysfs, "rdmap79s0", layer="Unknown")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    (row,) = run_once(tmp_path, task="rdma")
+    assert row.status == "skipped" and "EFA" in row.reason
 
 
 def test_two_nodes_pair_their_adapters_by_name(tmp_path, calls, monkeypatch):

@@ -34,6 +34,13 @@ def test_the_connections_give_the_transport(logs, transport, flags):
     assert (findings.evidence["transport"], findings.flags) == (transport, flags)
 
 
+def test_nvls_counts_once_it_is_used_and_not_when_it_is_available():
+    available = f"{SET_UP}{INFO}NVLS multicast support is available on dev 1\n"
+    used = f"{available}{INFO}NVLS comm 0x5a headRank 1 nHeads 8 nvlsRanks 8 buffSize 1048576\n"
+    texts = [nccl.findings_of([nccl.transports(log)], 1).texts for log in (used, available, "")]
+    assert texts == [{"nvls": "on"}, {"nvls": "off"}, {}]
+
+
 def test_the_users_own_logging_stays(tmp_path, monkeypatch):
     def settings(**given):
         monkeypatch.setattr(os, "environ", given)

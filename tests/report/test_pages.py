@@ -137,7 +137,12 @@ def test_a_failure_has_the_end_of_its_log_and_an_oom_case_is_none(tmp_path):
 def test_a_fleets_report_names_what_is_bad_and_maps_it(tmp_path):
     troubled_fleet(tmp_path, nodes=5)
     page = report(tmp_path)
-    for words in ("node2 cuda:5", "node3 cuda:7 is missing", "node5 failed", "4 of 5 nodes"):
+    for words in (
+        "node2 cuda:5",
+        "node3 cuda:7 is missing",
+        "1 of 5 nodes is untested: node5",
+        "4 of 5 nodes",
+    ):
         assert words in page.text
     heat, crosses, rings = page.data["devices"][0]["data"]
     assert heat["z"][1][5] < -8

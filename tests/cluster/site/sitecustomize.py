@@ -39,3 +39,8 @@ if _USERS & set(sys.orig_argv) and os.environ.get("CUDA_VISIBLE_DEVICES"):
         torch.distributed.init_process_group = lambda _, timeout, **rest: join(
             "gloo", timeout=timeout
         )
+
+if "DEFAULT_MAX_WAIT" in os.environ and sys.orig_argv[1:3] == ["-m", "benchmill"]:
+    from benchmill.pipeline.slurm import waiting
+
+    waiting.DEFAULT_MAX_WAIT = float(os.environ["DEFAULT_MAX_WAIT"])

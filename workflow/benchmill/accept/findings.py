@@ -51,6 +51,8 @@ class Finding:
     shortfall_high: float | None = None
     serial: str = ""
     pci_address: str = ""
+    conclusive: bool = True
+    """Whether it is evidence about one node, which then fails. Otherwise its nodes are untested."""
 
     @property
     def nodes(self) -> tuple[str, ...]:
@@ -82,6 +84,10 @@ def finding_at(row: Row, kind: Kind, detail: str, **fields: Any) -> Finding:
     return Finding(kind=kind, detail=detail, **own | fields)
 
 
+def unmeasured_finding(node: str, detail: str, target: str = "") -> Finding:
+    return Finding(node, "", "", "", Kind.UNMEASURED, detail, target, conclusive=False)
+
+
 def shortfall_finding(
     row: Row, kind: Kind, ratio: Ratio, expected: float, relation: str, basis: str = ""
 ) -> Finding:
@@ -103,7 +109,7 @@ def shortfall_finding(
 def worst_of_each(findings: Iterable[Finding], noun: str) -> Iterator[Finding]:
     """Keep the worst finding of each device, and count the others in it."""
     for alike in group_by(findings, lambda f: (f.node, f.device, f.device_id)).values():
-        worst = max(alike, key=lambda finding: finding.shortfall or 0)
+        worst = max(alike, key=lambda finding: (finding.conclusive, finding.shortfall or 0))
         more = f" (and {pluralize(len(alike) - 1, f'more {noun}')})" if len(alike) > 1 else ""
         yield replace(worst, detail=worst.detail + more, count=len(alike))
 
@@ -123,7 +129,8 @@ def without_bystanders(findings: Iterable[Finding]) -> Iterator[Finding]:
 def attribute_to_nodes(findings: Iterable[Finding], rows: Iterable[Row]) -> Iterator[Finding]:
     """Attribute a multi-node fault to the node that has it with every partner, if there is one.
 
-    `rows` show which groups of nodes ran each target.
+    `rows` show which groups of nodes ran each target. If none of them is sound, the cause may be
+    the network or the software, and no node is singled out.
     """
     findings = list(findings)
     yield from (finding for finding in findings if len(finding.nodes) < 2)
@@ -133,7 +140,7 @@ def attribute_to_nodes(findings: Iterable[Finding], rows: Iterable[Row]) -> Iter
         bad = {frozenset(finding.nodes) for finding in of_target}
         good = {frozenset(row.nodes) for row in tried.get(target, [])} - bad
         suspects = frozenset().union(*bad) - frozenset().union(*good)
-        faulty = {node for node in suspects if sum(node in nodes for nodes in bad) > 1}
+        faulty = {node for node in suspects if good and sum(node in nodes for nodes in bad) > 1}
         for finding in of_target:
             nodes = [node for node in finding.nodes if node in faulty]
             for node in nodes:

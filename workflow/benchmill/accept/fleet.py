@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from statistics import median
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from benchmill.accept.findings import (
     without_bystanders,
     worst_of_each,
 )
+from benchmill.accept.hosts import Hosts
 from benchmill.accept.outliers import (
     FAMILY_ALPHA,
     MAX_DEVIATIONS,
@@ -28,7 +29,6 @@ from benchmill.accept.outliers import (
     usual_spread,
 )
 from benchmill.accept.verdicts import NodeVerdict
-from benchmill.config.pass_marks import PassMarks
 from benchmill.results.csvfile import ResultsError
 from benchmill.results.rows import Row
 from benchmill.spec.cases import CaseKind, case_name, parse_case
@@ -101,20 +101,21 @@ def inspect(
     metrics = peer_metrics(real)
     slow = list(_against_peers(metrics, margin, result))
     behind = list(_against_baseline(metrics, baseline, margin, result)) if baseline else []
-    marks = expected.marks
-    held = floors.held_to_floors(real, marks, result.warnings) if marks else []
+    marks, hosts = expected.marks, Hosts(latest)
+    held = floors.held_to_floors(real, marks, hosts, result.warnings) if marks else []
     result.count(m.row for _, m in held)
     result.findings += health.failures(latest)
+    result.findings += nodes.unfinished(latest, expected.broken)
     result.findings += health.missing_gpus(latest, baseline)
     result.findings += health.faults(latest, result.warnings)
     result.findings += worst_of_each(votes.wrong_results(latest), "target")
     result.findings += votes.odd_inventory(latest, result.warnings)
-    for findings in (slow, behind, list(floors.below_floors(held, result.warnings))):
+    for findings in (slow, behind, list(floors.below_floors(held, real, result.warnings))):
         # The best of a GPU's routes is also one of its routes.
         once = {(f.node, f.device, f.device_id, f.target, f.case): f for f in findings}.values()
         located = attribute_to_nodes(without_bystanders(once), (m.row for m in real if m.ok))
         result.findings += worst_of_each(located, "metric")
-    slow_links = floors.slow_transports(latest, (marks or PassMarks()).transport)
+    slow_links = floors.slow_transports(latest, marks, hosts)
     tried = (m.row for m in latest if m.ok)
     result.findings += worst_of_each(attribute_to_nodes(slow_links, tried), "result")
     if marks and marks.gpus:
@@ -123,11 +124,15 @@ def inspect(
         result.findings += (finding for finding in short if finding.node not in named)
     result.findings += _escapes(latest, result, expected.nodes)
     result.findings = health.identified(result.findings, [*baseline, *latest])
+    result.findings = [
+        replace(f, conclusive=False) if len(f.nodes) > 1 else f for f in result.findings
+    ]
     order = list(Kind)
     result.findings.sort(key=lambda f: (order.index(f.kind), -(f.shortfall or 0), natural(f.node)))
     result.verdicts = nodes.node_verdicts(latest, result.findings, expected.nodes)
     result.warnings += nodes.lost_with_partners(latest, result.findings, result.verdicts)
-    rest = [v.node for v in result.verdicts if not v.fails and v.node not in result.judged_nodes]
+    passed = (verdict.node for verdict in result.verdicts if not verdict.categories)
+    rest = [node for node in passed if node not in result.judged_nodes]
     if result.judged_nodes and rest:
         result.warnings.append(f"no speed was judged on {list_text(rest)}")
     return result
@@ -137,12 +142,17 @@ def _escapes(
     measurements: Sequence[Measurement], result: Inspection, expected: frozenset[str]
 ) -> Iterator[Finding]:
     """Find the nodes that would pass because they have fewer results to judge than their peers."""
-    causes = [f for f in result.findings if f.kind in (Kind.FAILING, Kind.MISSING)]
-    explained = {v.node for v in nodes.node_verdicts(measurements, causes, ()) if v.fails}
-    real = [m for m in measurements if not m.smoke]
-    odd = worst_of_each(nodes.uncompared(real, result.warnings), "target")
-    findings = [*nodes.unmeasured(measurements, expected), *odd]
-    return (finding for finding in findings if finding.node not in explained)
+    kinds = (Kind.FAILING, Kind.MISSING, Kind.UNMEASURED)
+    verdicts = nodes.node_verdicts(
+        measurements, [f for f in result.findings if f.kind in kinds], ()
+    )
+    explained, failed = (
+        {v.node for v in verdicts if v.categories},
+        {v.node for v in verdicts if v.fails},
+    )
+    yield from (f for f in nodes.unmeasured(measurements, expected) if f.node not in explained)
+    odd = nodes.uncompared([m for m in measurements if not m.smoke], result.warnings)
+    yield from (f for f in worst_of_each(odd, "target") if f.node not in failed)
 
 
 def _latest(measurements: Sequence[Measurement]) -> list[Measurement]:

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from benchmill.accept.findings import Finding, Kind, finding_at, shortfall_finding
-from benchmill.accept.nodes import gpus_of
-from benchmill.config.pass_marks import Floor, PassMarks, builtin_floors
+from benchmill.accept.hosts import Hosts
+from benchmill.accept.nodes import gpus_of, never_finished
+from benchmill.config.pass_marks import Floor, Link, PassMarks, builtin_floors
 from benchmill.results.peaks import vendor_peak
 from benchmill.results.status import Status
 from benchmill.table.measurements import (
@@ -13,9 +14,11 @@ from benchmill.table.measurements import (
     defaults_of,
     group_by,
     list_text,
+    number_text,
     pluralize,
     relative_width,
 )
+from benchmill.table.pairing import natural
 from benchmill.table.ratios import Ratio
 
 # Each flag, what it means, and the pass marks that allow it.
@@ -23,6 +26,7 @@ _TRANSPORTS = {
     "plain-sockets": ("over plain sockets", ("sockets",)),
     "no-gpudirect": ("without GPUDirect", ("sockets", "rdma")),
 }
+_LINKS = {"pcie": "the PCIe link to the CPU", "port": "the port", "fabric": "the fabric"}
 
 
 def too_few_gpus(measurements: Sequence[Measurement], expected: int) -> Iterator[Finding]:
@@ -30,51 +34,70 @@ def too_few_gpus(measurements: Sequence[Measurement], expected: int) -> Iterator
     for node, own in group_by(measurements, lambda m: m.row.node).items():
         count = len(gpus.get(node, ()))
         # A node whose targets failed may not have got as far as listing its GPUs.
-        unknown = not count and any(m.row.fails or m.smoke for m in own)
+        unknown = any(never_finished(m) if count else m.row.fails or m.smoke for m in own)
         if len(own[0].row.nodes) < 2 and count < expected and not unknown:
             detail = f"shows {pluralize(count, 'GPU')}, and the pass mark is {expected}"
             name = next(iter(gpus.get(node, {}).values()), "")
             yield Finding(node, "", "", name, Kind.MISSING, detail, value=count, expected=expected)
 
 
-def slow_transports(measurements: Sequence[Measurement], slowest: str) -> Iterator[Finding]:
+def slow_transports(
+    measurements: Sequence[Measurement], marks: PassMarks | None, hosts: Hosts
+) -> Iterator[Finding]:
     """Find the targets whose nodes were joined by less than the slowest transport that passes."""
     for flag, (what, allowed_by) in _TRANSPORTS.items():
-        flagged = (m for m in measurements if slowest not in allowed_by and flag in m.flags)
+        flagged = (m for m in measurements if flag in m.flags)
         for m, *_ in group_by(flagged, lambda m: (m.row.target, m.row.node)).values():
-            detail = f"ran {m.row.target} {what}, and `pass_marks.transport` is {slowest}"
-            yield finding_at(m.row, Kind.TRANSPORT, detail)
+            slowest = (marks and marks.transport) or hosts.transport(m.row.nodes, bool(marks))
+            if slowest not in allowed_by:
+                detail = f"ran {m.row.target} {what}, and `pass_marks.transport` is {slowest}"
+                yield finding_at(m.row, Kind.TRANSPORT, detail)
 
 
 def held_to_floors(
-    measurements: Sequence[Measurement], marks: PassMarks, warnings: list[str]
+    measurements: Sequence[Measurement], marks: PassMarks, hosts: Hosts, warnings: list[str]
 ) -> list[tuple[Floor, Measurement]]:
     """Pair floors with the measurements that must reach them: the best of sizes and NUMA nodes."""
     gpus = gpus_of(measurements)
     floors = [*marks.floors, *(builtin_floors() if marks.builtin_floors else ())]
     by_task = group_by(enumerate(floors), lambda pair: pair[1].task)
     best: dict[tuple[object, ...], tuple[Floor, Measurement]] = {}
-    used, without = set(), set()
-    for m in measurements:
+    used = set()
+    notes: dict[str, set[str]] = {}
+
+    def note(m: Measurement, text: str) -> None:
+        notes.setdefault(text, set()).update(m.row.nodes)
+
+    for m in (m for m in measurements if m.row.task in by_task):
         own = gpus.get(m.row.nodes[0], {}) if m.row.node else {}
         model = own.get(m.row.device) or next(iter(own.values()), m.row.device_name)
-        candidates = [pair for pair in by_task.get(m.row.task, []) if _is_for(pair[1], model)]
-        facts = _facts(m, len(own)) if candidates else {}
-        for index, floor in candidates:
-            # A site's floor is a demand, which a target that was skipped has not met.
-            skipped = m.row.status == Status.SKIPPED and index < len(marks.floors)
-            if (skipped or (m.ok and m.positive(floor.metric))) and _holds(floor, facts, skipped):
-                case = m.row.point.items()
-                route = [pair for pair in case if pair[0] not in ("numa", *floor.at_least)]
-                key = index, m.row.target, m.row.node, m.row.device, m.row.device_id, *route
-                if m.positive(floor.metric) >= best.get(key, (floor, m))[1].positive(floor.metric):
-                    best[key] = floor, m
-                used.add(index)
-                break
-        if own and not any(floor.gpu and _is_for(floor, model) for floor in floors):
-            without.add(model)
-    if without and marks.builtin_floors:
-        warnings.append(f"no floor is known for {list_text(sorted(without))}; add your own")
+        facts = _facts(m, len(own)) | {"nvls": hosts.used_nvls(m.row)}
+        # A site's floor is a demand, which a target that was skipped has not met.
+        skipped = m.row.status == Status.SKIPPED
+        of_metric = [
+            (index, floor)
+            for index, floor in by_task[m.row.task]
+            if (index < len(marks.floors) if skipped else m.ok and m.positive(floor.metric))
+        ]
+        found = _first_floor(of_metric, model, facts, skipped)
+        if found is None:
+            others = (floor for index, floor in of_metric if index >= len(marks.floors))
+            if own and any(_holds(floor, facts, False) for floor in others):
+                note(m, f"no floor is known for {m.row.task} on {model}, so only peers judge it")
+            continue
+        index, floor = found
+        used.add(index)
+        rates = {link: hosts.rate(link, m.row) for link in floor.scales_with if not skipped}
+        if unknown := [_LINKS[link] for link, rate in rates.items() if not rate]:
+            note(m, f"`health` found no rate for {unknown[0]}, so only peers judge {m.row.task}")
+            continue
+        if found != _first_floor(of_metric, model, facts | {"nvls": True}, skipped):
+            note(m, f"NCCL did not report NVLink SHARP (NVLS), so the floor is {floor.min:g}")
+        route = [pair for pair in m.row.point.items() if pair[0] not in ("numa", *floor.at_least)]
+        key = index, m.row.target, m.row.node, m.row.device, m.row.device_id, *route
+        if m.positive(floor.metric) >= best.get(key, (floor, m))[1].positive(floor.metric):
+            best[key] = _scaled(floor, rates), m
+    warnings += (f"{list_text(sorted(on, key=natural))}: {x}" for x, on in notes.items())
     models = {name for own in gpus.values() for name in own.values()}
     for index, floor in enumerate(marks.floors if measurements else ()):
         if index not in used and (not floor.gpu or any(_is_for(floor, name) for name in models)):
@@ -82,14 +105,34 @@ def held_to_floors(
     return list(best.values())
 
 
+def _first_floor(
+    floors: Sequence[tuple[int, Floor]], model: str, facts: Mapping[str, Any], skipped: bool
+) -> tuple[int, Floor] | None:
+    own = (pair for pair in floors if _is_for(pair[1], model))
+    return next((pair for pair in own if _holds(pair[1], facts, skipped)), None)
+
+
+def _scaled(floor: Floor, rates: Mapping[Link, float]) -> Floor:
+    """Lower a floor for the link that falls furthest short of the one that it was made for."""
+    shares = {link: rate / floor.scales_with[link] for link, rate in rates.items()}
+    if min(shares.values(), default=1) >= 1:
+        return floor
+    link = min(shares, key=shares.__getitem__)
+    source = f"{floor.source}, scaled to the {number_text(rates[link])} GB/s of {_LINKS[link]}"
+    return floor.model_copy(update={"min": floor.min * shares[link], "source": source})
+
+
 def below_floors(
-    held: Sequence[tuple[Floor, Measurement]], warnings: list[str]
+    held: Sequence[tuple[Floor, Measurement]],
+    measurements: Sequence[Measurement],
+    warnings: list[str],
 ) -> Iterator[Finding]:
+    can_run = {m.row.target for m in measurements if m.ok}
     unsure = []
     for floor, m in held:
         if not m.ok:
             detail = f"skipped {m.row.label}, which has a floor: {m.row.reason}"
-            yield finding_at(m.row, Kind.BELOW_FLOOR, detail)
+            yield finding_at(m.row, Kind.BELOW_FLOOR, detail, conclusive=m.row.target in can_run)
             continue
         row = m.metrics[floor.metric]
         ratio = Ratio(m.positive(floor.metric) / floor.min, relative_width(row))
@@ -114,6 +157,7 @@ def _facts(m: Measurement, gpus: int) -> dict[str, Any]:
     columns = ("benchmark", "model", "runtime", "precision", "scenario", "batch_size", "ranks")
     facts = {**defaults_of(m.row.task), **m.settings, "nodes": len(m.row.nodes), "gpus": gpus}
     facts |= {name: value for name in columns if (value := getattr(m.row, name))}
+    facts["all_gpus"] = m.row.ranks == gpus * len(m.row.nodes)
     return facts | m.row.point
 
 

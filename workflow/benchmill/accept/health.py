@@ -1,48 +1,79 @@
 """Find the faults that need no statistics: failures, missing GPUs, errors and throttling."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
+from datetime import datetime
 from itertools import chain, repeat
 
-from benchmill.accept.findings import Finding, Kind, attribute_to_nodes, finding_at, worst_of_each
-from benchmill.accept.nodes import all_nodes
-from benchmill.machine.xid import describe_faults
+from benchmill.accept.findings import (
+    Finding,
+    Kind,
+    attribute_to_nodes,
+    finding_at,
+    unmeasured_finding,
+    worst_of_each,
+)
+from benchmill.accept.nodes import all_nodes, never_finished
+from benchmill.machine.xid import Xid, describe_faults, describe_warnings
 from benchmill.results.cells import items_of, list_cell, reasons_in
 from benchmill.results.rows import Row
-from benchmill.spec.cases import CaseKind
+from benchmill.results.status import Status
+from benchmill.spec.cases import CaseKind, case_name
 from benchmill.spec.metrics import Metric
 from benchmill.spec.registry import task_named
-from benchmill.table.measurements import Measurement, group_by, pluralize
+from benchmill.table.measurements import Measurement, group_by, list_text, pluralize
 from benchmill.table.pairing import natural
 
 Inventory = dict[tuple[str, str], dict[str, dict[str, str]]]
 """Each device's UUID, by target and GPU model and then by node."""
 # A GPU corrects the odd flipped bit by design. So many in one run point to a weak cell.
 _MAX_CORRECTED = 100
+_CUDA_CHECK = case_name(check="cuda")
 
 
 def failures(measurements: Sequence[Measurement]) -> Iterator[Finding]:
     findings: list[Finding] = []
-    others = (m for m in measurements if m.row.kind != CaseKind.CHECK)
-    for group in group_by(others, lambda m: m.row.target).values():
+    ran = [m for m in measurements if m.row.kind != CaseKind.CHECK and not never_finished(m)]
+    for group in group_by(ran, lambda m: m.row.target).values():
         if all(m.ok for m in group):
             continue
+        if shared := _failing_everywhere(group):
+            if (finding := _shared_failure(shared)).node:
+                findings.append(finding)
+            else:
+                yield finding
+            group = [m for m in group if m not in shared]
         failing = {(m.row.node, m.row.device): m for m in reversed(group) if m.row.fails}
-        nodes = {node for node, _ in failing}
-        if len(nodes) > 2 and not any(m.ok for m in group):
-            # The target or the software is at fault, so the machines are not listed one by one.
-            everywhere = _failure(next(iter(failing.values())))
-            yield replace(everywhere, node="", device="", device_id="", count=len(failing))
-            continue
         for peers in group_by(group, lambda m: (m.row.case, m.row.device_name)).values():
             if sum(m.ok for m in peers) > len(peers) / 2:  # Then even an `oom` is a fault.
                 failing = {(m.row.node, m.row.device): m for m in peers if not m.ok} | failing
         findings += map(_failure, failing.values())
     # A node that is down takes its partners' shared targets with it.
-    down = {finding.node for finding in findings if not finding.device and len(finding.nodes) < 2}
+    down = {f.node for f in findings if f.conclusive and not f.device and len(f.nodes) < 2}
     findings = [f for f in findings if len(f.nodes) < 2 or down.isdisjoint(f.nodes)]
-    yield from worst_of_each(attribute_to_nodes(findings, (m.row for m in measurements)), "target")
+    yield from worst_of_each(attribute_to_nodes(findings, (m.row for m in ran)), "target")
+
+
+def _failing_everywhere(of_target: Sequence[Measurement]) -> dict[Measurement, None]:
+    """Find the failures that the target or the software may cause, since no node got through."""
+    failing = [m for m in of_target if m.row.fails]
+    places = {m.row.node for m in of_target}
+    if not any(m.ok for m in of_target):
+        # On a lone node, wrong bits or a hang are the best evidence that there can be.
+        proofs = (Status.INVALID, Status.TIMEOUT) if len(places) == 1 else ()
+        return dict.fromkeys(m for m in failing if m.row.status not in proofs)
+    sound = {m.row.case for m in of_target if m.ok}
+    cases = group_by((m for m in failing if m.row.case not in sound), lambda m: m.row.case).values()
+    everywhere = (own for own in cases if len({m.row.node for m in own}) == len(places) > 1)
+    return dict.fromkeys(chain.from_iterable(everywhere))
+
+
+def _shared_failure(shared: Collection[Measurement]) -> Finding:
+    finding = replace(_failure(next(iter(shared))), conclusive=False)
+    if len(places := {(m.row.node, m.row.device) for m in shared}) > 1:
+        finding = replace(finding, device="", device_id="", count=len(places))
+    return replace(finding, node="") if len({node for node, _ in places}) > 1 else finding
 
 
 def _failure(m: Measurement) -> Finding:
@@ -77,7 +108,7 @@ def missing_gpus(
     known = all_nodes(baseline)
     if len(gone_nodes := known - all_nodes(measurements)) < len(known) / 2:
         for node in sorted(gone_nodes, key=natural):
-            yield Finding(node, "", "", "", Kind.MISSING, "is in the baseline, and has no rows")
+            yield unmeasured_finding(node, "is in the baseline, and has no rows")
 
 
 def _gaps(measurements: Sequence[Measurement]) -> Iterator[Finding]:
@@ -109,8 +140,9 @@ def _inventory(measurements: Sequence[Measurement]) -> Inventory:
 def faults(measurements: Sequence[Measurement], warnings: list[str]) -> Iterator[Finding]:
     """Find the devices that failed a check of their health, had errors, or were throttled."""
     yield from _failed_checks(measurements)
-    yield from _risen_counters(measurements)
-    yield from _xids(measurements)
+    warnings += _warnings_of_checks(measurements)
+    yield from _counters(measurements)
+    yield from _xids(measurements, warnings)
     yield from _ecc_errors(measurements, warnings)
     yield from _throttled(measurements)
 
@@ -118,10 +150,24 @@ def faults(measurements: Sequence[Measurement], warnings: list[str]) -> Iterator
 def _failed_checks(measurements: Sequence[Measurement]) -> Iterator[Finding]:
     """Name each fault once, though it may be seen both before and after the run."""
     failed = [m.row for m in measurements if m.row.kind == CaseKind.CHECK and m.row.fails]
+    # CUDA that starts on none of several nodes points to the software.
+    of_cuda = [m for m in measurements if m.row.case == _CUDA_CHECK]
+    if len(all_nodes(of_cuda)) > 1 and all(m.row.fails for m in of_cuda):
+        yield _shared_failure(of_cuda)
+        failed = [row for row in failed if row.case != _CUDA_CHECK]
     for rows in group_by(failed, lambda row: (row.node, row.device, row.case)).values():
         reasons = dict.fromkeys(part for row in rows for part in row.reason.split("; "))
         detail = f"fails the {rows[0].point['check']} check: {'; '.join(reasons)}"
         yield finding_at(rows[0], Kind.UNHEALTHY, detail, count=len(rows))
+
+
+def _warnings_of_checks(measurements: Sequence[Measurement]) -> Iterator[str]:
+    checks = (m for m in measurements if m.row.kind == CaseKind.CHECK)
+    rows = (m.metrics["warning"] for m in checks if "warning" in m.metrics)
+    for text, own in group_by(rows, lambda row: row.text).items():
+        places = {f"{row.node} {row.device}".removesuffix(" cpu") for row in own}
+        places = places if len(places) < 3 else {row.node for row in own}
+        yield f"{list_text(sorted(places, key=natural))}: {text}"
 
 
 def declared_rows(
@@ -136,29 +182,44 @@ def declared_rows(
     return sorted(filter(None, rows), key=lambda row: row.measured_at)
 
 
-def _risen_counters(measurements: Sequence[Measurement]) -> Iterator[Finding]:
+def _counters(measurements: Sequence[Measurement]) -> Iterator[Finding]:
+    """Find the error counters that rose too far, and those that can rise no further."""
     counters = declared_rows(measurements, lambda metric: metric.max_rise is not None)
-    for first, *later in group_by(
-        counters, lambda r: (r.node, r.device_id, r.case, r.metric)
-    ).values():
-        limit = task_named(first.task).metrics[first.metric].max_rise or 0
-        if later and (rise := (later[-1].value or 0) - (first.value or 0)) > limit:
-            what = " ".join([*first.point.values(), first.metric])
+    for rows in group_by(counters, lambda r: (r.node, r.device_id, r.case, r.metric)).values():
+        first, last = rows[0], rows[-1]
+        metric, count = task_named(first.task).metrics[first.metric], last.value or 0
+        rise, what = count - (first.value or 0), " ".join([*first.point.values(), first.metric])
+        if rise > 0 and rise > (limit := metric.allowed_rise(_seconds_between(first, last))):
             detail = f"had errors during the run: {what} rose by {rise:,.0f}"
-            yield finding_at(later[-1], Kind.UNHEALTHY, detail, value=rise, expected=limit)
+            yield finding_at(last, Kind.UNHEALTHY, detail, value=rise, expected=limit)
+        elif metric.is_saturated(count):
+            detail = f"may hide errors: {what} has stopped at its maximum. Reset the counter"
+            yield finding_at(last, Kind.UNMEASURED, detail, value=count, conclusive=False)
 
 
-def _xids(measurements: Sequence[Measurement]) -> Iterator[Finding]:
+def _seconds_between(first: Row, last: Row) -> float:
+    try:
+        start, end = (datetime.fromisoformat(row.measured_at) for row in (first, last))
+        return (end - start).total_seconds()
+    except (ValueError, TypeError):  # A spreadsheet has rewritten the times.
+        return 0.0
+
+
+def _xids(measurements: Sequence[Measurement], warnings: list[str]) -> Iterator[Finding]:
     """Name the GPU that had an Xid of the hardware's, even if it was one of several ranks."""
-    findings = []
+    findings: list[Finding] = []
+    doubts: list[Finding] = []
     for row in (m.metrics["xids"] for m in measurements if "xids" in m.metrics):
         each = zip(row.devices, row.device_ids, items_of(row.text), strict=False)
         for index, (device, uuid, numbers) in enumerate(each):
-            if text := describe_faults(map(int, re.findall(r"[0-9]{1,4}", numbers))):
-                # Each node has the same number of ranks, in this order.
-                node = (row.nodes or [""])[index * len(row.nodes) // len(row.devices)]
-                detail, where = f"had {text} in {row.target}", {"device": device, "device_id": uuid}
-                findings.append(finding_at(row, Kind.UNHEALTHY, detail, node=node, **where))
+            xids = [Xid(int(number)) for number in re.findall(r"[0-9]{1,4}", numbers)]
+            # Each node has the same number of ranks, in this order.
+            node = (row.nodes or [""])[index * len(row.nodes) // len(row.devices)]
+            where = {"node": node, "device": device, "device_id": uuid}
+            for into, text in (findings, describe_faults(xids)), (doubts, describe_warnings(xids)):
+                detail = f"had {text} in {row.target}"
+                into += [finding_at(row, Kind.UNHEALTHY, detail, **where)] if text else []
+    warnings += (doubt.sentence for doubt in worst_of_each(doubts, "target"))
     yield from worst_of_each(findings, "target")
 
 

@@ -1,12 +1,13 @@
 """Find the nodes that escape the comparison with their peers, and give each node its verdict."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from benchmill.accept.findings import Finding, Kind
+from benchmill.accept.findings import Finding, Kind, unmeasured_finding, worst_of_each
 from benchmill.accept.verdicts import NodeVerdict
 from benchmill.results.cells import list_cell
+from benchmill.results.status import Status
 from benchmill.spec.cases import CaseKind
 from benchmill.table.measurements import Measurement, group_by, list_text
 from benchmill.table.pairing import natural
@@ -37,13 +38,36 @@ def gpus_of(measurements: Sequence[Measurement]) -> dict[str, dict[str, str]]:
     return gpus
 
 
+def never_finished(m: Measurement) -> bool:
+    """Tell whether a target did not start or was ended from outside, which proves nothing."""
+    return m.row.status == Status.NOT_RUN or "interrupted" in m.row.flag_names
+
+
+def unfinished(measurements: Sequence[Measurement], broken: Mapping[str, str]) -> Iterator[Finding]:
+    """Find the nodes whose job never ran. `broken` ones lacked the GPUs for it."""
+    lost = [m for m in measurements if never_finished(m)]
+    done = {(m.row.target, n) for m in measurements if lost and m.ok for n in m.row.nodes}
+    alone = {m.row.node for m in lost if len(m.row.nodes) < 2}
+    for node in alone & broken.keys():
+        yield Finding(node, "", "", "", Kind.FAILING, f"cannot use its GPUs: {broken[node]}")
+    findings = []
+    for row in {(m.row.target, m.row.node): m.row for m in lost}.values():
+        # One that has run the target with another partner lacks nothing.
+        nodes = [node for node in row.nodes if (row.target, node) not in done] or [*row.nodes]
+        nodes = [node for node in nodes if node not in (alone if len(row.nodes) > 1 else broken)]
+        if nodes or not row.node:
+            detail = f"has no result of {row.target}: {row.reason or row.status}"
+            findings.append(unmeasured_finding(list_cell(nodes), detail, row.target))
+    yield from worst_of_each(findings, "target")
+
+
 def unmeasured(measurements: Sequence[Measurement], expected: Collection[str]) -> Iterator[Finding]:
     """Find the nodes that have no result, or lack a target that most nodes of their kind have."""
     measured = all_nodes([m for m in measurements if m.ok])
     for node in {*expected, *all_nodes(measurements)} - measured:
-        yield Finding(node, "", "", "", Kind.UNMEASURED, "has no result")
+        yield unmeasured_finding(node, "has no result")
     families: dict[str, set[str]] = {node: set() for node in measured}
-    for m in measurements:
+    for m in (m for m in measurements if m.row.status != Status.SKIPPED):
         families.get(m.row.node, set()).add(m.stored_as if m.labelled else m.row.target)
     gpus = gpus_of(measurements)
     for models, nodes in group_by(measured, lambda n: frozenset(gpus.get(n, {}).values())).items():
@@ -52,8 +76,8 @@ def unmeasured(measurements: Sequence[Measurement], expected: Collection[str]) -
         usual = {family for family, count in counts.items() if count > len(peers) / 2}
         for node in nodes:
             if absent := sorted(usual - families[node]):
-                detail = f"has no rows for {list_text(absent)}, which most nodes have"
-                yield Finding(node, "", "", "", Kind.UNMEASURED, detail, absent[0])
+                detail = f"has no result of {list_text(absent)}, which most nodes have"
+                yield unmeasured_finding(node, detail, absent[0])
 
 
 def uncompared(measurements: Sequence[Measurement], warnings: list[str]) -> Iterator[Finding]:
@@ -84,25 +108,33 @@ def uncompared(measurements: Sequence[Measurement], warnings: list[str]) -> Iter
 def node_verdicts(
     measurements: Sequence[Measurement], findings: Sequence[Finding], expected: Collection[str]
 ) -> list[NodeVerdict]:
-    """Fail each node that a finding names.
+    """Fail each node that a conclusive finding names, and leave those of the others untested.
 
-    A finding of several nodes fails them all, unless one of them fails for a narrower reason.
+    A fault of several nodes counts for none of them if a narrower fault explains it.
     """
     against: dict[str, list[Finding]] = {node: [] for node in {*expected, *all_nodes(measurements)}}
-    widths = group_by((f for f in findings if f.node), lambda finding: len(finding.nodes))
-    for width in sorted(widths):
-        failed = {node for node, own in against.items() if own} if width > 1 else set()
-        for finding in widths[width]:
-            if failed.isdisjoint(finding.nodes):
-                for node in finding.nodes:
-                    against.setdefault(node, []).append(finding)
+    groups = [(f.nodes, f) for f in findings if f.node]
     for finding in (finding for finding in findings if not finding.node):
-        for node in all_nodes([m for m in measurements if m.row.target == finding.target]):
-            against[node].append(finding)
-    return [
-        NodeVerdict(node, sorted({f.kind.value for f in own}), [f.sentence for f in own])
-        for node, own in sorted(against.items(), key=lambda pair: natural(pair[0]))
-    ]
+        failed = {m.row.nodes for m in measurements if m.row.target == finding.target}
+        groups += [(nodes, finding) for nodes in failed]
+    explaining: set[str] = set()
+    for width, alike in sorted(group_by(groups, lambda pair: len(pair[0])).items()):
+        narrower = set(explaining)
+        for nodes, finding in alike:
+            lacks = finding.kind == Kind.UNMEASURED
+            if lacks or narrower.isdisjoint(nodes):
+                for node in nodes:
+                    against.setdefault(node, []).append(finding)
+                if finding.conclusive or (width > 1 and finding.node and not lacks):
+                    explaining.update(nodes)
+    return [_verdict(node, against[node]) for node in sorted(against, key=natural)]
+
+
+def _verdict(node: str, findings: Sequence[Finding]) -> NodeVerdict:
+    evidence = [f for f in findings if f.conclusive and len(f.nodes) == 1]
+    own = dict.fromkeys(evidence or findings)
+    kinds = sorted({finding.kind.value for finding in own})
+    return NodeVerdict(node, kinds, [finding.sentence for finding in own], bool(evidence))
 
 
 def lost_with_partners(
@@ -111,7 +143,7 @@ def lost_with_partners(
     verdicts: Sequence[NodeVerdict],
 ) -> Iterator[str]:
     """Warn of each target that a node passes without, since a failed partner spoilt it."""
-    passed = {verdict.node for verdict in verdicts if not verdict.fails}
+    passed = {verdict.node for verdict in verdicts if not verdict.categories}
     shared = (m for m in measurements if len(m.row.nodes) > 1)
     for target, own in group_by(shared, lambda m: m.row.target).items():
         spoilt = {finding.node for finding in findings if finding.target == target}

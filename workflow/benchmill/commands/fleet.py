@@ -1,5 +1,6 @@
 """`benchmill fleet`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +9,7 @@ import typer
 from benchmill.commands import Csv, HostList
 from benchmill.commands.results import Margin, Several, exit_on_bad_results, warn
 from benchmill.results.csvfile import ResultsError
+from benchmill.spec.text import printable
 
 commands = typer.Typer()
 
@@ -33,11 +35,11 @@ def fleet(
     ] = False,
     csv: Csv = False,
 ) -> None:
-    """Find slow, failing or missing nodes and GPUs, and pass or fail each node. Exits 1 for any."""
-    from benchmill.accept.expected import Expected
+    """Find slow, failing or missing nodes and GPUs. Exits 1 if a node fails or is untested."""
+    from benchmill.accept.expected import Expected, retest_command
     from benchmill.accept.fleet import MIN_PEERS, inspect
     from benchmill.accept.runs import aligned
-    from benchmill.accept.verdicts import host_list
+    from benchmill.accept.verdicts import host_list, untested_list
     from benchmill.config import exit_on_bad_input
     from benchmill.config.pass_marks import read_pass_marks
     from benchmill.pipeline.resources import find_config
@@ -66,4 +68,8 @@ def fleet(
         write_verdicts(inspection.verdicts, separator="; ")
     else:
         show_inspection(inspection, measurements, csv)
+    if untested := untested_list(inspection.verdicts):
+        # Unwrapped, so that it can be pasted.
+        advice = f"To test the untested nodes:\n  {printable(retest_command(sources, untested))}"
+        print(advice, file=sys.stderr if hostlist or verdicts or csv else sys.stdout)
     raise typer.Exit(int(bool(inspection.findings)))

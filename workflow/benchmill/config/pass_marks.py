@@ -14,6 +14,7 @@ from benchmill.spec.registry import TASKS
 from benchmill.spec.values import Bytes, Count, Frozen, Name, Positive
 
 KEY = "pass_marks"
+Link = Literal["pcie", "port", "fabric"]
 
 
 class Floor(Frozen):
@@ -26,9 +27,14 @@ class Floor(Frozen):
     gpu: tuple[Name, ...] = ()
     """The node's GPU, as its `device_name` or a short name such as `H100 SXM`. By default any."""
     when: dict[Name, bool | int | Name] = Field(default_factory=dict)
-    """Settings, keys of a case or the `benchmark` that must be equal. `ranks` counts all nodes'."""
+    """Settings, keys of a case or the `benchmark` that must be equal. `ranks` counts all nodes'.
+    `all_gpus` is true with a rank on each GPU, and `nvls` if NCCL used NVLink SHARP."""
     at_least: dict[Name, Bytes] = Field(default_factory=dict)
     """The same for sizes that must be reached, such as `{bytes: 64M}`. The best size counts."""
+    scales_with: dict[Link, Positive] = Field(default_factory=dict)
+    """The GB/s of the link that `min` is for, such as `{pcie: 63}`. On a slower link the floor is
+    lower in proportion. `health` finds the GPU's `pcie` link to the CPU, the adapter's `port`, and
+    the whole `fabric`. Where it cannot, the floor does not apply."""
     source: Name = "the config"
     """Where the number is from. A finding quotes this."""
 
@@ -36,8 +42,9 @@ class Floor(Frozen):
 class PassMarks(Frozen):
     gpus: Count | None = None
     """How many GPUs each node must have."""
-    transport: Literal["gpudirect", "rdma", "sockets"] = "rdma"
-    """The slowest way for NCCL to join nodes that still passes."""
+    transport: Literal["gpudirect", "rdma", "sockets"] | None = None
+    """The slowest way for NCCL to join nodes that still passes. By default `rdma`; but `gpudirect`
+    where `health` finds both NVLinks and RDMA ports, and `sockets` where it finds neither."""
     builtin_floors: bool = True
     """Apply the floors that come with benchmill."""
     floors: tuple[Floor, ...] = ()

@@ -9,7 +9,10 @@ from pydantic import Field
 
 from benchmill.spec.values import Frozen, Gpu
 
-__all__ = ["Gpu", "Gpus", "ask_torch", "find_gpus"]
+__all__ = ["NVLINK_MAXIMA", "Gpu", "Gpus", "ask_torch", "find_gpus"]
+
+NVLINK_MAXIMA = (2**16 - 1, 2**32 - 1, 2**64 - 1)
+"""Where an NVLink's error counter may stop. NVML does not say how wide it is."""
 
 # NVIDIA, ROCm and WSL.
 _DEVICE_FILES = ("nvidia[0-9]*", "kfd", "dxg")

@@ -9,6 +9,9 @@ from benchmill.results.samples import Findings
 
 # One line for each connection, from transport/{p2p,shm,net}.cc. A plugin's name may hold spaces.
 _CONNECTION = re.compile(r"NCCL INFO .* via (?:(P2P|SHM)/|(COLLNET|NET)/([^/\n]+)/(\S+))")
+# From transport/nvls.cc, when a collective first uses NVLink SHARP. That multicast "is available"
+# does not say that it was used.
+_NVLS_BUFFERS = "NCCL INFO NVLS comm "
 
 
 def log_to(path: Path) -> None:
@@ -32,11 +35,12 @@ def lines_to_show(log: str) -> list[str]:
 
 
 def transports(log: str) -> set[str]:
-    """Return such names as `P2P`, `NET/Socket` and `NET/IB/GDRDMA`."""
-    return {
+    """Return such names as `P2P`, `NVLS`, `NET/Socket` and `NET/IB/GDRDMA`."""
+    names = {
         local or f"{kind}/{network}{'/GDRDMA' * ('GDRDMA' in details)}"
         for local, kind, network, details in _CONNECTION.findall(log)
     }
+    return names | {"NVLS"} if _NVLS_BUFFERS in log else names
 
 
 def findings_of(ranks: Iterable[set[str]], nodes: int) -> Findings:
@@ -51,7 +55,8 @@ def findings_of(ranks: Iterable[set[str]], nodes: int) -> Findings:
         flags.append("no-gpudirect")
     elif nodes > 1 and not used:
         flags.append("unverified-transport")
-    return Findings(flags=flags, evidence={"transport": used})
+    texts = {"nvls": "on" if "NVLS" in used else "off"} if used else {}
+    return Findings(flags=flags, evidence={"transport": used}, texts=texts)
 
 
 def _user_reads_log() -> bool:

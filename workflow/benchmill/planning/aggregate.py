@@ -1,6 +1,7 @@
 """Gather every target's rows into results.csv, tables/ and run.json."""
 
 import json
+import sys
 import threading
 from pathlib import Path
 from typing import Any
@@ -21,9 +22,9 @@ from benchmill.results.outcome import (
 )
 from benchmill.results.rows import Row, status_row
 from benchmill.results.run import RUN_FILE, RunInfo, TargetFiles
-from benchmill.results.status import Status, TargetError
+from benchmill.results.status import Cause, Status, TargetError
 from benchmill.spec.jobs import Job, MeasureJob, needs
-from benchmill.spec.secrets import redacted
+from benchmill.spec.secrets import masked, redacted, secrets_of
 from benchmill.summary.saved import current_rows
 from benchmill.table.wide import TABLES_FOLDER, write_tables
 
@@ -84,6 +85,9 @@ def manifest_of(plan: Plan) -> RunManifest:
             m.model_dump(mode="json", exclude={"int8_saturates", "packages"}) for m in machines
         ],
     )
+    if plan.fleet and sys.argv[1:2] == ["run"]:
+        secrets = secrets_of(plan.suite.config).values()
+        run.command = ["benchmill", *(masked(word, secrets) for word in sys.argv[1:])]
     if our_version := version("benchmill"):  # A conda environment borrows this installation's.
         run.software["benchmill"] = our_version
     entries = [_entry(plan, job, job.folder in selected) for job in plan.measures]
@@ -195,7 +199,11 @@ def failure_of(entry: TargetEntry, ended_only: bool = False) -> RowsAndLog | Non
             "node": outcome.node or row.node,
         }
         log = entry.folder / LOG_FILE
-        return outcome.rows or [row.model_copy(update=update)], log if log.exists() else None
+        rows = outcome.rows or [row.model_copy(update=update)]
+        killed = outcome.started and not outcome.ended
+        if killed or outcome.cause in (Cause.INTERRUPTED, Cause.DISK_FULL):
+            rows = [each.flagged(["interrupted"] * each.fails) for each in rows]
+        return rows, log if log.exists() else None
     for kind, folder in entry.builds:
         outcome = read_outcome(folder)
         if outcome and outcome.status.fails and (outcome.ended or not ended_only):

@@ -149,8 +149,9 @@ def side_by_side(metrics: Sequence[dict[str, Measurement]]) -> Listing:
 
 
 def verdicts_table(runs: Sequence[tuple[str, Sequence[NodeVerdict]]]) -> Listing:
-    """The nodes that fail come first."""
-    pairs = sorted(((run, v) for run, own in runs for v in own), key=lambda pair: not pair[1].fails)
+    """The nodes that fail come first, and then the untested ones."""
+    pairs = [(run, verdict) for run, own in runs for verdict in own]
+    pairs.sort(key=lambda pair: (not pair[1].fails, not pair[1].untested))
     texts = {"run": [run for run, _ in pairs], "node": [v.node for _, v in pairs]}
     texts |= {"verdict": [v.word for _, v in pairs]}
     texts |= {"findings": [", ".join(v.categories) for _, v in pairs]}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from benchmill.accept.findings import Finding
 from benchmill.accept.fleet import Inspection
-from benchmill.accept.verdicts import NodeVerdict, host_list
+from benchmill.accept.verdicts import NodeVerdict, host_list, untested_list
 from benchmill.report.terminal import console, say, width_of
 from benchmill.results.csvfile import print_csv, six_digits
 from benchmill.table.measurements import Measurement, pluralize
@@ -53,24 +53,38 @@ def write_verdicts(verdicts: Sequence[NodeVerdict], separator: str) -> None:
 
 
 def show_verdicts(verdicts: Sequence[NodeVerdict], with_details: bool) -> None:
-    """Print a line for each node, and end with the host list of those that fail."""
+    """Print a line for each node, and end with the host lists of those that do not pass."""
     out = console()
     for verdict in verdicts:
-        why = f" ({', '.join(verdict.categories)})" if verdict.fails else ""
+        why = f" ({', '.join(verdict.categories)})" if verdict.categories else ""
         say(out, f"{verdict.word}: {verdict.node}{why}")
         for detail in verdict.details[:_MAX_DETAILS] if with_details else ():
             say(out, detail, indent=2)
         if with_details and (rest := len(verdict.details) - _MAX_DETAILS) > 0:
             say(out, f"... and {rest:,} more; --csv lists all", indent=2)
-    tally, failed = tally_text(verdicts), host_list(verdicts)
-    if len(f"{tally}: {failed}") > width_of(out):
-        failed = "--hostlist names them"
-    say(out, f"{tally}: {failed}" if failed else f"{tally}.", "red" if failed else "green")
+    failed, untested = host_list(verdicts), untested_list(verdicts)
+    for nodes, tally, flag, style in (
+        (untested, untested_text(verdicts), "--verdicts", "yellow"),
+        (failed, tally_text(verdicts), "--hostlist", "red"),
+    ):
+        if nodes:
+            fits = len(f"{tally}: {nodes}") <= width_of(out)
+            say(out, f"{tally}: {nodes if fits else f'{flag} names them'}", style)
+    if not (failed or untested):
+        say(out, f"{tally_text(verdicts)}.", "green")
+
+
+def untested_text(verdicts: Sequence[NodeVerdict]) -> str:
+    count = sum(verdict.untested for verdict in verdicts)
+    return (
+        f"{count:,} of {pluralize(len(verdicts), 'node')} {'is' if count == 1 else 'are'} untested"
+    )
 
 
 def tally_text(verdicts: Sequence[NodeVerdict]) -> str:
-    """Return text such as "2 of 64 nodes fail"."""
+    """Return text such as "2 of 64 nodes fail", or if none does, how many pass."""
     failed = sum(verdict.fails for verdict in verdicts)
-    count, verb = (failed, "fails") if failed else (len(verdicts), "passes")
+    passed = sum(not verdict.categories for verdict in verdicts)
+    count, verb = (failed, "fails") if failed else (passed, "passes")
     plural = "fail" if failed else "pass"
     return f"{count:,} of {pluralize(len(verdicts), 'node')} {verb if count == 1 else plural}"

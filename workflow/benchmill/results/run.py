@@ -33,6 +33,8 @@ class RunInfo(BaseModel):
     software: dict[str, str]
     machines: list[dict[str, Any]]
     targets: dict[str, TargetFiles] = Field(default_factory=dict)
+    command: list[str] = Field(default_factory=list)
+    """Of a fleet that `benchmill run` measured, that command, with its secrets starred out."""
 
     def save(self, folder: Path) -> None:
         write_text(folder / RUN_FILE, self.model_dump_json(indent=1))

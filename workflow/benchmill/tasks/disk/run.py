@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import resource
 import shutil
 import tempfile
 from dataclasses import dataclass
@@ -10,6 +12,7 @@ from typing import Any, cast
 
 import psutil
 
+from benchmill.machine.host import read_or_empty
 from benchmill.results.samples import CaseSamples, Findings
 from benchmill.results.status import TargetError
 from benchmill.spec.cases import case_name
@@ -34,6 +37,8 @@ _SHARED_OPTIONS = {
     "output-format": "json",
 }
 _IN_MEMORY = ("tmpfs", "devtmpfs", "ramfs")
+_OVERLAYS = ("overlay", "fuse.fuse-overlayfs")
+_ZFS_VERSION, _ZFS_WITH_DIRECT_IO = Path("/sys/module/zfs/version"), (2, 3)
 _USABLE_SPACE = 0.9
 _FILL_BLOCK = 2**20
 
@@ -52,11 +57,22 @@ def measure(job: MeasureJob, spawn: Spawn) -> dict[str, CaseSamples]:
     with file:
         file.truncate(settings.size)
         fio = _Fio(spawn, settings, f"/proc/{os.getpid()}/fd/{file.fileno()}", evidence)
+        written = _blocks_written()
         fio.fill()
+        # From inside a container, nothing else tells what lies under an overlay.
+        if evidence["file_system"] in _OVERLAYS and _blocks_written() == written:
+            raise TargetError(
+                f"{folder} is in an overlay whose writes reach no disk, as with Apptainer's "
+                "--writable-tmpfs; set `folder` to one on a disk"
+            )
         return {
             case_name(test=test, bytes=settings.block_of(test)): fio.case(test)
             for test in settings.tests
         }
+
+
+def _blocks_written() -> int:
+    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_oublock
 
 
 def _require_disk(folder: Path, size: int) -> str:
@@ -68,12 +84,21 @@ def _require_disk(folder: Path, size: int) -> str:
     kind = next((mounts[path] for path in (real, *real.parents) if path in mounts), "")
     if kind in _IN_MEMORY:
         raise TargetError(f"{folder} is in memory ({kind}); set `folder` to one on a disk")
+    if kind == "zfs" and _zfs_version() < _ZFS_WITH_DIRECT_IO:
+        raise TargetError(
+            f"{folder} is on a ZFS before 2.3, which accepts direct I/O but serves it from its "
+            "cache in memory; set `folder` to one on another file system"
+        )
     if size > _USABLE_SPACE * (free := shutil.disk_usage(folder).free):
         raise TargetError(
             f"a file of {size / 2**30:,.1f} GiB does not fit in {folder}, which has "
             f"{free / 2**30:,.1f} free; set a smaller `size`"
         )
     return kind
+
+
+def _zfs_version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", read_or_empty(_ZFS_VERSION))[:2]))
 
 
 @dataclass(frozen=True)

@@ -5,44 +5,77 @@ It reads the GPUs through NVML, so it can still name a fault that keeps CUDA fro
 
 import os
 import platform
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
-from benchmill.machine import adapters, host, nvml, xid
+from benchmill.machine import adapters, host, nvml, pcie, xid
 from benchmill.machine.adapters import Port
 from benchmill.machine.cuda_probe import list_gpus
-from benchmill.machine.gpu_state import GpuState, PcieLink, current_link, read_state
+from benchmill.machine.fabric import Fabric, find_fabric, named_ports
+from benchmill.machine.gpu_state import GpuState, current_link, read_state
 from benchmill.machine.gpus import Gpus
+from benchmill.machine.pcie import PcieLink
 from benchmill.results.samples import Blocks, CaseSamples, Findings, Place
 from benchmill.results.status import Status
 from benchmill.spec.cases import case_name
 from benchmill.spec.jobs import MeasureJob
-from benchmill.tasks.health.checks import GPU_CHECKS, Faults, Observed, adapter_faults
+from benchmill.tasks.health.checks import (
+    GPU_CHECKS,
+    Checked,
+    Observed,
+    Peers,
+    adapter_check,
+    xid_check,
+)
 from benchmill.tasks.health.load import under_load
-from benchmill.tasks.health.spec import HealthSettings
+from benchmill.tasks.health.spec import COUNTERS, HealthSettings
 from benchmill.tasks.reported import Spawn
 
 Cases = dict[str, CaseSamples]
+Checks = dict[str, Checked | None]
 
 
 def measure(job: MeasureJob, spawn: Spawn) -> Cases:
     settings = cast(HealthSettings, job.target.settings)
-    ports = adapters.ports()
-    checks: dict[str, Faults] = {}
+    ports, started = adapters.ports(), time.monotonic()
+    checks: Checks = {}
     inventory = _host_inventory(ports)
+    gpus: list[Observed] = []
     of_gpus: Cases = {}
     if job.target.sees_gpus:
-        required = job.target.placement.device == "cuda"
-        of_gpus, checks, count = _inspect_gpus(settings, required)
-        inventory |= {"gpus": count, "driver": nvml.driver()}
-    later = adapters.ports()
-    checks["adapters"] = adapter_faults(ports, later, settings.adapters)
-    cases = {"": _record(settings, inventory)}
+        cuda = list_gpus()
+        gpus, checks = _inspect_gpus(settings, cuda, job.target.placement.device == "cuda")
+        inventory |= {"gpus": max(len(gpus), len(cuda.usable)), "driver": nvml.driver()}
+        for gpu in gpus:
+            peers = [peer for peer in gpus if peer.after.name == gpu.after.name]
+            of_gpus |= _gpu_cases(settings, gpu, peers, cuda)
+    later, names = adapters.ports(), settings.adapters
+    fabric = named_ports(later, names) if isinstance(names, str) else find_fabric(later)
+    checks["adapters"] = adapter_check(ports, later, fabric, settings, time.monotonic() - started)
+    in_vm = any(gpu.after.virtual for gpu in gpus)
+    rates = {port.name: _port_rate(port, in_vm) for port in later if port.linked}
+    cases = {"": _record(settings, inventory | _fabric_inventory(fabric, rates))}
     for port in later:
         link = f"{port.link_layer} at {port.rate}" if port.active else port.state
-        items = {"link": link, "firmware": port.firmware, **port.counters}
-        cases[case_name(adapter=port.name)] = _record(settings, items)
+        items = {"link": link, "firmware": port.firmware, "port_rate": rates.get(port.name)}
+        # An idle port's counters cannot rise, so one that has stopped hides nothing.
+        counters = port.counters if port.linked or port in fabric.broken else {}
+        cases[case_name(adapter=port.name)] = _record(settings, items | counters)
     return cases | _verdicts(settings, checks) | of_gpus
+
+
+def _port_rate(port: Port, in_vm: bool) -> float:
+    """Return the GB/s that the port and its way to the CPU allow. A VM makes up its PCIe links."""
+    path = [] if in_vm else pcie.links_to_cpu(port.pci_path)
+    return min([port.bandwidth, *(link.rate for link in path)])
+
+
+def _fabric_inventory(fabric: Fabric, rates: Mapping[str, float]) -> dict[str, Any]:
+    return {
+        "fabric": " ".join(port.name for port in fabric.linked) or "none",
+        "fabric_rate": sum(rates[port.name] for port in fabric.linked),
+    }
 
 
 def _host_inventory(ports: Sequence[Port]) -> dict[str, Any]:
@@ -61,38 +94,39 @@ def _host_inventory(ports: Sequence[Port]) -> dict[str, Any]:
 
 
 def _inspect_gpus(
-    settings: HealthSettings, required: bool
-) -> tuple[Cases, dict[str, Faults], int | None]:
-    """Return the GPUs' cases, the checks that concern the whole node, and the number of GPUs."""
+    settings: HealthSettings, cuda: Gpus, required: bool
+) -> tuple[list[Observed], Checks]:
+    """Return the GPUs, and the checks that concern the whole node."""
     handles, lost = nvml.all_handles()
-    before = [read_state(handle) for handle in handles]
-    watches = [nvml.XidWatch(handle) for handle in handles]
-    cuda = list_gpus()
     if not (handles or lost or cuda.usable or cuda.problem or required):
-        return {}, {}, 0
+        return [], {}
+    before, started = [read_state(handle) for handle in handles], time.monotonic()
+    watches = [nvml.XidWatch(handle) for handle in handles]
     links, errors = _load(settings, handles, before, cuda)
     after = [read_state(handle) for handle in handles]
-    logged = xid.logged()
-    cases: Cases = {}
+    logged, seconds = xid.logged(), time.monotonic() - started
+    gpus = []
     for old, new, link, watch in zip(before, after, links, watches, strict=True):
         if not new.uuid:  # Nothing can be read of it any more.
             lost.append(f"the GPU at {old.pci_address} stopped answering")
             new = old
         in_log = None if logged is None else logged.pop(old.pci_address, [])
-        announced = watch.new()
-        # NVML announces only new Xids, so without the log a clean record proves little.
-        known = in_log is not None or xid.describe_faults(announced)
-        most = max(sum(state.nvlinks.values()) for state in before if state.name == old.name)
-        gpu = Observed(old, new, link, [*(in_log or []), *announced] if known else None, most)
-        cases |= _gpu_cases(settings, gpu, cuda, None if in_log is None else len(in_log))
-    checks: dict[str, Faults] = {
-        "gpus": lost or ([] if handles else None if cuda.usable else ["no GPU was found"]),
-        "cuda": errors or ([cuda.problem] if cuda.problem else [] if cuda.usable else None),
+        path = [] if old.virtual else pcie.links_to_cpu(adapters.pci_path(old.pci_address))
+        gpus.append(Observed(old, new, link, path, in_log, watch.new(), seconds))
+    errors = errors or [cuda.problem] * bool(cuda.problem)
+    lost = lost or ["no GPU was found"] * (not (handles or cuda.usable))
+    checks: Checks = {
+        "gpus": Checked(lost) if handles or lost else None,
+        "cuda": Checked(list(filter(None, errors))) if errors or cuda.usable else None,
     }
-    strays = {address: xid.describe_faults(xids) for address, xids in (logged or {}).items()}
-    if faults := [f"the driver reported {text} at {at}" for at, text in strays.items() if text]:
-        checks["xid"] = faults
-    return cases, checks, max(len(handles), len(cuda.usable))
+    strays = [xid_check(xids, f" at {address}") for address, xids in (logged or {}).items()]
+    faults, warnings = (
+        [x for s in strays for x in s.faults],
+        [x for s in strays for x in s.warnings],
+    )
+    if faults or warnings:
+        checks["xid"] = Checked(faults, warnings)
+    return gpus, checks
 
 
 def _load(
@@ -107,17 +141,11 @@ def _load(
             links += [current_link(handle)] if state.uuid in loaded else []
 
     errors = under_load(cuda.usable, settings.load_time, look)
-    return [
-        PcieLink(
-            max(filter(None, (link.width for link in links)), default=None),
-            max(filter(None, (link.generation for link in links)), default=None),
-        )
-        for links in seen
-    ], errors
+    return [pcie.highest(*links) for links in seen], errors
 
 
-def _gpu_cases(settings: HealthSettings, gpu: Observed, cuda: Gpus, logged: int | None) -> Cases:
-    state, slot = gpu.after, gpu.after.pcie_slot
+def _gpu_cases(settings: HealthSettings, gpu: Observed, peers: Peers, cuda: Gpus) -> Cases:
+    state = gpu.after
     numbered = {each.uuid: f"cuda:{each.index}" for each in cuda.usable}
     place = Place(
         node=host.node_name(),
@@ -133,15 +161,15 @@ def _gpu_cases(settings: HealthSettings, gpu: Observed, cuda: Gpus, logged: int 
         "nvlinks": sum(state.nvlinks.values()) if state.nvlinks else None,
         "pcie_width": gpu.loaded_link.width,
         "pcie_generation": gpu.loaded_link.generation,
-        "logged_xids": logged,
+        "logged_xids": None if gpu.logged is None else len(gpu.logged),
         **state.counters,
         "vbios": state.vbios,
         "ecc_mode": None if state.ecc_on is None else "on" if state.ecc_on else "off",
-        "pcie_slot": f"Gen{slot.generation} x{slot.width}"
-        if slot.generation and slot.width
-        else "",
+        "pcie_slot": gpu.slot.text,
+        "host_link": gpu.host_link.text,
+        "host_link_rate": gpu.host_link.rate or None,
     }
-    checks = {name: check(gpu, settings) for name, check in GPU_CHECKS.items()}
+    checks = {name: check(gpu, peers, settings) for name, check in GPU_CHECKS.items()}
     cases = {"": _record(settings, inventory)} | _verdicts(settings, checks)
     return {
         Blocks.key(place.device, name): case.model_copy(update={"place": place})
@@ -151,29 +179,32 @@ def _gpu_cases(settings: HealthSettings, gpu: Observed, cuda: Gpus, logged: int 
 
 def _record(settings: HealthSettings, items: Mapping[str, Any]) -> CaseSamples:
     """Keep what is known. An item that is None or empty gets no row."""
-    kept = {k: v for k, v in items.items() if v not in (None, "") and k not in settings.ignore}
+    ignored = {name for each in settings.ignore for name in (each, *COUNTERS.get(each, ()))}
+    kept = {k: v for k, v in items.items() if v not in (None, "") and k not in ignored}
     texts = {name: value for name, value in kept.items() if isinstance(value, str)}
     numbers = {name: value for name, value in kept.items() if name not in texts}
     return CaseSamples(findings=Findings(metrics=numbers, texts=texts))
 
 
-def _verdicts(settings: HealthSettings, checks: Mapping[str, Faults]) -> Cases:
+def _verdicts(settings: HealthSettings, checks: Checks) -> Cases:
     return {
-        case_name(check=name): _verdict(name, faults)
-        for name, faults in checks.items()
+        case_name(check=name): _verdict(name, found)
+        for name, found in checks.items()
         if name not in settings.ignore
     }
 
 
-def _verdict(check: str, faults: Faults) -> CaseSamples:
-    if faults is None:
-        why = _UNKNOWN.get(check, "the driver does not report it for this GPU")
-        return CaseSamples(status=Status.SKIPPED, reason=f"unknown: {why}")
-    if faults:
-        return CaseSamples(status=Status.FAILED, reason="; ".join(faults))
-    return CaseSamples(findings=Findings(metrics={"faults": 0}))
+def _verdict(check: str, found: Checked | None) -> CaseSamples:
+    found = found or Checked(unknown=[_UNKNOWN.get(check, _NOT_REPORTED)])
+    if found.faults:
+        return CaseSamples(status=Status.FAILED, reason="; ".join(found.faults))
+    if found.unknown:
+        return CaseSamples(status=Status.SKIPPED, reason=f"unknown: {'; '.join(found.unknown)}")
+    texts = {"warning": "; ".join(found.warnings)} if found.warnings else {}
+    return CaseSamples(findings=Findings(metrics={"faults": 0}, texts=texts))
 
 
+_NOT_REPORTED = "the driver does not report it for this GPU"
 _UNKNOWN = {
     "adapters": "there is no InfiniBand or RoCE adapter",
     "gpus": "NVML lists none of the GPUs",

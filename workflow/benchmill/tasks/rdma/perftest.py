@@ -18,7 +18,9 @@ class Result(NamedTuple):
     """The mean time for each message: its latency, or its bytes over the bandwidth."""
 
 
-def command(settings: RdmaSettings, port: Port, tcp_port: int, gpu: int | None) -> list[str]:
+def command(
+    settings: RdmaSettings, port: Port, tcp_port: int, gpu: int | None, dmabuf: bool = False
+) -> list[str]:
     """Return the server's command. The client's has the server's address after it."""
     size = settings.message_size
     return [
@@ -31,7 +33,7 @@ def command(settings: RdmaSettings, port: Port, tcp_port: int, gpu: int | None) 
         "--CPU-freq",  # Or it complains wherever a core's clock is below its maximum.
         *["--bidirectional"] * settings.bidirectional,
         *([] if settings.gid_index is None else [f"--gid-index={settings.gid_index}"]),
-        *([] if gpu is None else [f"--use_cuda={gpu}"]),
+        *([] if gpu is None else [f"--use_cuda={gpu}", *["--use_cuda_dmabuf"] * dmabuf]),
     ]
 
 

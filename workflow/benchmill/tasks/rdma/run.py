@@ -4,7 +4,7 @@ import os
 import socket
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from typing import TypeVar, cast
@@ -14,6 +14,7 @@ import psutil
 from benchmill.machine import adapters, host, numa, ranks
 from benchmill.machine.adapters import Port
 from benchmill.machine.cuda_probe import list_gpus
+from benchmill.machine.fabric import Fabric, fault_of, find_fabric, named_ports
 from benchmill.machine.gpus import Gpu
 from benchmill.results.samples import CaseSamples, Findings
 from benchmill.results.status import Skipped, TargetError
@@ -36,21 +37,22 @@ def measure(job: MeasureJob, spawn: Spawn) -> dict[str, CaseSamples]:
         settings.adapter is None or job.target.smoke
     ):
         raise Skipped("there is no InfiniBand or RoCE adapter")
+    fabrics = _on_all_nodes(lambda: _chosen_ports(settings))
     gpus = _on_all_nodes(lambda: _prepare(job, settings, spawn))[ranks.rank()]
-    chosen = _on_all_nodes(lambda: _chosen_ports(settings))
-    pair, cases = _Pair(settings, spawn, gpus), {}
+    fabric = fabrics[ranks.rank()]
+    pair, cases = _Pair(settings, spawn, fabric, gpus), {}
     sizes = _ALL_SIZES if settings.message_size == "all" else [settings.message_size]
-    for name in dict.fromkeys(name for names in chosen for name in names):
-        # A position may stand for another name on each node.
-        own = name if settings.adapter is None else chosen[ranks.rank()][0]
+    # A position may stand for another name on each node.
+    by_position = isinstance(settings.adapter, int)
+    names = (p.name for each in fabrics[: 1 if by_position else None] for p in each.ports)
+    for name in dict.fromkeys(names):
+        own = fabric.ports[0].name if by_position else name
         try:
             measured = pair.measure(own, sizes)
         except TargetError as error:
             measured = [ended(error) for _ in sizes]
         for size, case in zip(sizes, measured, strict=True):
             cases[case_name(adapter=name, bytes=size)] = case
-        if settings.adapter is not None:
-            break
     return cases
 
 
@@ -80,26 +82,39 @@ def _prepare(job: MeasureJob, settings: RdmaSettings, spawn: Spawn) -> tuple[Gpu
         raise Skipped("GPUDirect needs a GPU")
     if settings.gpu is not None and settings.gpu >= len(found.usable):
         raise TargetError(f"gpu: {settings.gpu} was asked for, but there are {len(found.usable)}")
-    if "--use_cuda" not in spawn([settings.program, "--help"]).communicate()[0]:
+    options = spawn([settings.program, "--help"]).communicate()[0]
+    if "--use_cuda" not in options:
         raise TargetError(
             f"this {settings.program} was built without CUDA, as Debian's is; put the perftest of "
             "NVIDIA's DOCA or OFED on the PATH, or build one with CUDA_H_PATH"
         )
+    if not adapters.has_peer_memory() and "--use_cuda_dmabuf" not in options:
+        raise Skipped(
+            f"GPUDirect needs the kernel module nvidia-peermem, which is not loaded, or an "
+            f"{settings.program} that has --use_cuda_dmabuf"
+        )
     return found.usable if settings.gpu is None else (found.usable[settings.gpu],)
 
 
-def _chosen_ports(settings: RdmaSettings) -> list[str]:
-    ports = adapters.ports()
-    listed = ", ".join(f"{port.name} ({port.state})" for port in ports) or "none"
-    if settings.adapter is None:
-        fabric = [port for port in ports if port.link_layer == "InfiniBand"] or ports
-        if not (active := [port.name for port in fabric if port.active]):
-            raise TargetError(f"no port of the fabric is active; the node has {listed}")
-        return active
-    for position, port in enumerate(ports):
-        if settings.adapter in (position, port.name):
-            return [port.name]
-    raise TargetError(f"there is no adapter {settings.adapter}; the node has {listed}")
+def _chosen_ports(settings: RdmaSettings) -> Fabric:
+    ports, wanted = adapters.ports(), settings.adapter
+    if wanted is None:
+        fabric = find_fabric(ports)
+    elif isinstance(wanted, str):
+        fabric = named_ports(ports, wanted)
+    else:
+        fabric = Fabric(tuple(ports[wanted : wanted + 1]))
+    if fabric.missing or not fabric.ports:
+        listed = ", ".join(f"{port.name} ({port.state})" for port in ports) or "none"
+        lack = f"there is no adapter {', '.join(fabric.missing) or wanted}"
+        lack = "no port of the fabric is active" if wanted is None else lack
+        raise TargetError(f"{lack}; the node has {listed}")
+    if (first := fabric.ports[0]).link_layer not in ("InfiniBand", "Ethernet"):
+        raise Skipped(
+            f"{first.name} is neither InfiniBand nor RoCE. AWS's EFA has no reliable connections, "
+            "which this test needs; `collective` with `nodes: 2` measures it"
+        )
+    return fabric
 
 
 @dataclass(frozen=True)
@@ -108,10 +123,11 @@ class _Pair:
 
     settings: RdmaSettings
     spawn: Spawn
+    fabric: Fabric
     gpus: tuple[Gpu, ...]
 
     def measure(self, name: str, sizes: list[int]) -> list[CaseSamples]:
-        port = _on_all_nodes(lambda: _active_port(name))[ranks.rank()]
+        port = _on_all_nodes(lambda: self._active_port(name))[ranks.rank()]
         servers: list[subprocess.Popen[str]] = []
         with ExitStack() as cleanup:
             tcp_port = _on_all_nodes(lambda: self._serve(port, servers, cleanup))[0]
@@ -170,7 +186,8 @@ class _Pair:
     def _start(
         self, port: Port, tcp_port: int, role: str, cleanup: ExitStack
     ) -> "subprocess.Popen[str]":
-        command = perftest.command(self.settings, port, tcp_port, self._gpu(port, role))
+        gpu, dmabuf = self._gpu(port, role), not adapters.has_peer_memory()
+        command = perftest.command(self.settings, port, tcp_port, gpu, dmabuf)
         if role == "client":
             command.append(os.environ["MASTER_ADDR"] if ranks.count() > 1 else "127.0.0.1")
         cpus = None if port.numa_node is None else numa.nodes().get(port.numa_node)
@@ -183,14 +200,29 @@ class _Pair:
         memory = self.settings.memory.split("-to-")[0 if role == "client" else -1]
         if memory == "host":
             return None
-        return max(self.gpus, key=lambda gpu: port.shared_bridges(gpu.pci_address)).index
+        nearest = _nearest(port, self.gpus)
+        alike = [p.name for p in self.fabric.ports if _nearest(p, self.gpus) == nearest]
+        place = alike.index(port.name) * len(nearest) // len(alike) if port.name in alike else 0
+        return nearest[place].index
+
+    def _active_port(self, name: str) -> Port:
+        port = next((port for port in adapters.ports() if port.name == name), None)
+        if port is None or not port.active:
+            raise TargetError(f"{name} is {port.state if port else 'missing'}")
+        if name in (broken.name for broken in self.fabric.broken) and self.fabric.linked:
+            raise TargetError(fault_of(port, self.fabric))
+        return port
 
 
-def _active_port(name: str) -> Port:
-    port = next((port for port in adapters.ports() if port.name == name), None)
-    if port is None or not port.active:
-        raise TargetError(f"{name} is {port.state if port else 'missing'}")
-    return port
+def _nearest(port: Port, gpus: Sequence[Gpu]) -> list[Gpu]:
+    """Return the GPUs that are nearest to a port. In a VM, all may be on the same bus."""
+
+    def nearness(gpu: Gpu) -> tuple[int, bool]:
+        node = adapters.numa_node_of(adapters.pci_path(gpu.pci_address))
+        return port.shared_bridges(gpu.pci_address), node == port.numa_node
+
+    best = max(map(nearness, gpus))
+    return sorted((gpu for gpu in gpus if nearness(gpu) == best), key=lambda gpu: gpu.pci_address)
 
 
 def _listens(pid: int, tcp_port: int) -> bool:

@@ -38,10 +38,11 @@ class RdmaSettings(Reported, Ranked):
     bidirectional: bool = False
     """Send both ways at once, and add the two."""
     adapter: Index | Name | None = None
-    """A name such as `mlx5_0`, or its position among the node's adapters. By default each active
-    InfiniBand port in turn, or each active RoCE port where there is no InfiniBand."""
+    """A name such as `mlx5_0`, several such as `mlx5_[0-3],mlx5_8`, or a position among the node's
+    adapters. By default each port of the compute fabric, which is found as for `health`."""
     gpu: Index | None = None
-    """The GPU whose memory is used. By default, the nearest to each adapter on the PCI bus."""
+    """The GPU whose memory is used. By default, the nearest to each adapter on the PCI bus, or
+    else in its NUMA node. Adapters with the same choice take the GPUs in order."""
     gid_index: Index | None = None
     """The GID to use, which RoCE may need. By default perftest chooses."""
     command_timeout: Positive = 120.0
