@@ -15,6 +15,7 @@ from benchmill.config.native import Native, to_suite
 from benchmill.config.printing import to_yaml
 from benchmill.config.quick import model_config, quick_matrix, sets_any
 from benchmill.config.spelling import spelled
+from benchmill.data.texts import holds_text
 from benchmill.machine.fingerprint import this_machine
 from benchmill.models.catalog import BUILT_IN, FAMILIES
 from benchmill.models.hub import hub_config
@@ -62,7 +63,7 @@ def load_argument(
         return Argument(load_suite(find_config(text), overrides))
     if named := overrides.get(spelled("task", overrides) or ""):
         task = spelled(str(named.value), TASKS) or task
-    keys = _usable({"task": task, "boundary": "host"} | _length(model, overrides), task)
+    keys = _usable({"task": task} | _boundary(overrides) | _length(model, overrides), task)
     if not {"onnx", "pt2"}.isdisjoint(model.keys) and not spelled("dims", overrides):
         model, keys = _fitted_to_file(model, keys)
     if matrix:
@@ -84,6 +85,15 @@ def _usable(keys: Mapping[str, Any], task: str) -> dict[str, Any]:
         if key in fields
         and (get_origin(fields[key]) is not Literal or value in get_args(fields[key]))
     }
+
+
+def _boundary(overrides: Mapping[str, Node]) -> dict[str, Any]:
+    """Time the copies too. The user's texts and images are timed from the raw input, by default."""
+    defaults = overrides["defaults"].entries("defaults") if "defaults" in overrides else {}
+    given = {**defaults, **overrides}
+    files = (given[key].value for key in given if spelled(key, ["data_file"]))
+    raw = sets_any(overrides, "data_dir") or any(holds_text(Path(str(file))) for file in files)
+    return {} if raw else {"boundary": "host"}
 
 
 def _length(model: ModelArgument, overrides: Mapping[str, Node]) -> dict[str, Any]:

@@ -172,7 +172,7 @@ def has_random_weights(m: Measurement) -> bool:
 def untimed_copies(m: Measurement) -> bool:
     """Tell whether the time to move a request to or from a GPU is missing from its row."""
     applies = serves(m) and "boundary" in m.task.model_fields and m.row.device != "cpu"
-    return applies and m.settings.get("boundary") != "host"
+    return applies and m.settings.get("boundary") not in ("host", "raw")
 
 
 def needs_data(m: Measurement) -> bool:
