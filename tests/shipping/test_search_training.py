@@ -10,6 +10,7 @@ from benchmill.deploy.tune.space import Space
 from benchmill.deploy.tune.start import Started
 from benchmill.deploy.tune.tuner import Tuner
 from benchmill.machine.gpus import Gpus
+from benchmill.planning.plan import Plan
 from benchmill.results.rows import plan_columns
 from benchmill.runner.pauses import active_time
 from benchmill.table.bounds import NO_BOUNDS, Bounds
@@ -151,6 +152,14 @@ def test_a_gpu_gets_the_precisions_that_it_has(tune, capability, precisions):
     gpu = GPU.model_copy(update={"capability": capability})
     tune(rounds := Rounds(), gpu=gpu, model="lm", facts={"flops": 10, "linear_flops": 9})
     assert {x.precision for x in rounds.measured} == precisions
+
+
+def test_candidates_with_a_loader_take_turns_so_that_their_speed_up_is_paired(tune, tmp_path):
+    keys = {"task": "training", "model": "net", "data": "net.py:load", "workers": [0, 2]}
+    config = {"device": "cpu", "interleave": True, "results": str(tmp_path / "results")}
+    config |= {"models": {"net": {"factory": "net.py:build"}}, "benchmarks": {"b": keys}}
+    first, second = Plan(load_mapping(config, tmp_path, {}), MACHINE).selected
+    assert first.group and first.group == second.group
 
 
 def test_no_change_is_advised_where_nothing_gains(tune):

@@ -19,7 +19,7 @@ def form_groups(jobs: Sequence[MeasureJob], suite: Suite, memory_mib: int) -> li
     A member's result depends on no other member, so one can be added, or measured again, alone.
     """
     members: dict[Path, MeasureJob] = {}
-    able = (j for j in jobs if suite.interleaves(j.device) and j.alternates and not j.skip)
+    able = (j for j in jobs if _takes_turns(j, suite) and not j.skip)
     for alike in group_by(able, lambda j: (workload_key(j), j.target.effort.repeats)).values():
         first, *others = plainest_first(alike)
         for number, part in enumerate(_parts(first, others, memory_mib)):
@@ -27,6 +27,14 @@ def form_groups(jobs: Sequence[MeasureJob], suite: Suite, memory_mib: int) -> li
             baseline = members.setdefault(first.folder, _member(first, first, group, None))
             members |= {job.folder: _member(job, first, group, baseline) for job in part}
     return [members.get(job.folder, job) for job in jobs]
+
+
+def _takes_turns(job: MeasureJob, suite: Suite) -> bool:
+    """With `interleave: true`, a target whose loader cannot pause alternates whole processes."""
+    settings = job.target.settings
+    alone = not settings.launch.launched and (job.device == "cpu" or job.target.gpus == 1)
+    whole = suite.interleave and alone and settings.driver == "workload" and not settings.can_pause
+    return bool(whole) or (suite.interleaves(job.device) and job.alternates)
 
 
 def _member(

@@ -113,7 +113,7 @@ def _record(
     m, error = each.measurement, result.space.rules.error_metric
     return {
         "stage": stage,
-        "candidate": each.name,
+        "candidate": result.space.label(each.target) or each.name,
         "verdict": "winner" if each is result.winner else each.verdict,
         "speedup": round(each.speed / baseline.speed, 3) if baseline and each.option else None,
         "latency_mean": m.value("latency_mean"),

@@ -12,6 +12,7 @@ from benchmill.spec.target import Suite, Target
 from benchmill.spec.task import Contradiction, Task
 from benchmill.table.bounds import NO_BOUNDS, Bounds
 from benchmill.table.measurements import list_text
+from benchmill.table.words import setting_text
 from benchmill.tasks.search import CAPACITY, SearchRules, Values, rules_of_task
 
 Goal = str
@@ -131,7 +132,14 @@ class Space:
         keys = (key for key in sorted(self._searched) if key.partition(".")[0] in applied)
         found = {key: x for key in keys if (x := value_of(target, key)) != value_of(own, key)}
         fixed = {k: x for k, x in self.rules.fixed.items() if x != value_of(self._given[0], k)}
-        return found | fixed if found else {}
+        return found | fixed if self.rules.size_key in found else found
+
+    def label(self, target: Target) -> str:
+        """Where the user's own set-up is tuned, name a candidate by what it changes."""
+        if not self.rules.tunes_own:
+            return ""
+        changes = ((k, x) for k, x in self.changes(target).items() if k not in self.rules.fixed)
+        return ", ".join(setting_text(k.rpartition(".")[2], x) for k, x in changes) or "your set-up"
 
     def answer(self, winner: Target) -> Target:
         """Return the user's own target with the winner's keys, and none of the search's."""

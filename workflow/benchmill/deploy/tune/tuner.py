@@ -1,7 +1,7 @@
 """Spend a budget: screen candidates in rounds, and then measure the finalists afresh."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 
@@ -22,7 +22,7 @@ from benchmill.results.status import TargetError
 from benchmill.runner.pauses import active_time
 from benchmill.spec.target import Target
 from benchmill.table.bounds import Bounds
-from benchmill.table.choices import Advice, advise, data_note
+from benchmill.table.choices import Advice, Option, advise, data_note
 from benchmill.table.measurements import pluralize
 from benchmill.table.ratios import MARGIN, Ratio, paired_ratio
 from benchmill.tasks.search import Values
@@ -138,7 +138,8 @@ class Tuner:
         baseline = baseline_among(self._search.screened.values(), own := self._space.own)
         words = "your set-up" if own else "fp32"
         gain = f", at {best.speed / baseline.speed:.2f} times {words}" if baseline else ""
-        return f"; the best so far is {best.name}{gain}"
+        gain *= baseline is not best
+        return f"; the best so far is {self._space.label(best.target) or best.name}{gain}"
 
     def _final(self) -> list[Candidate]:
         """Measure the finalists interleaved with the baseline, as thoroughly as the time allows."""
@@ -183,12 +184,8 @@ class Tuner:
             judged = unconfirmed if any(c.fits for c in unconfirmed) else finalists
         by_option = {c.option: c for c in self._eligible(judged) if c.option}
         advice = advise(Advice("", "", "", "", list(by_option)), self._bounds)
-        own = baseline_among(by_option.values(), self._space.own) if self._space.own else None
-        if advice.best and own and own.option in advice.tied:
-            assert own.option
-            if advice.best.over(own.option).value < 1 + MARGIN:  # No change is worth a tie.
-                advice.tied = [advice.best, *(x for x in advice.tied if x is not own.option)]
-                advice.best = own.option
+        if self._space.own:
+            self._prefer_fewer_changes(advice, by_option)
         winner = by_option[advice.best] if advice.best else None
         if unchecked := [c.option for c in fastest_first(screened) if c.option and c.needs_data]:
             self._notes.append(f"{data_note(unchecked)}. Give real ones with --data")
@@ -198,6 +195,14 @@ class Tuner:
                 "from the screening that chose it, and were not confirmed"
             )
         return TuneResult(screened, finalists, winner, advice, self._notes, self._space)
+
+    def _prefer_fewer_changes(self, advice: Advice, by_option: Mapping[Option, Candidate]) -> None:
+        """Advise no change to the user's set-up that gains only what noise could."""
+        if (best := advice.best) is None:
+            return
+        near = [best, *(option for option in advice.tied if best.over(option).value < 1 + MARGIN)]
+        advice.best = min(near, key=lambda x: len(self._space.changes(by_option[x].target)))
+        advice.tied = [option for option in (best, *advice.tied) if option is not advice.best]
 
     def _eligible(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         """Leave out a baseline that the user's keys rule out, and what needs real inputs."""
