@@ -8,11 +8,11 @@ from typing import Literal
 
 from benchmill.accept.findings import Finding, Kind
 from benchmill.accept.fleet import Inspection
-from benchmill.accept.verdicts import host_list
+from benchmill.accept.verdicts import host_list, untested_list
 from benchmill.report.advice import Answer, answer_to, title_of
 from benchmill.report.charts.drawing import Machines
 from benchmill.report.listings import Failure
-from benchmill.report.verdicts import sensitivity_text, tally_text
+from benchmill.report.verdicts import sensitivity_text, tally_text, untested_text
 from benchmill.results.rows import Row
 from benchmill.table.ceilings import peak_share
 from benchmill.table.choices import Advice, data_note, untimed_copies
@@ -49,12 +49,16 @@ class Sentence:
 def about_verdicts(runs: Sequence[tuple[str, Inspection]]) -> Iterator[Sentence]:
     for source, inspection in runs:
         lead = f"{source}: " * bool(source) + tally_text(inspection.verdicts)
+        untested = untested_list(inspection.verdicts)
         if failed := host_list(inspection.verdicts):
             yield Sentence("problem", f"{lead}:", _brief(failed, 2 * _LONGEST_REASON), "verdicts")
-        elif not inspection.judged:
+        elif not (untested or inspection.judged):
             yield Sentence("caution", f"{lead},", "but no speed was judged.", "verdicts")
-        else:
+        elif not untested:
             yield Sentence("result", f"{lead}.", "", "verdicts")
+        if untested:
+            lead = f"{source}: " * bool(source) + untested_text(inspection.verdicts)
+            yield Sentence("problem", f"{lead}:", _brief(untested, 2 * _LONGEST_REASON), "verdicts")
 
 
 def about_failures(failures: Sequence[Failure]) -> Iterator[Sentence]:
