@@ -27,9 +27,10 @@ from benchmill.tasks.training.step import MIN_LOSS_SCALE, TrainingStep
 
 T = TypeVar("T")
 
-# For each precision: the limit, and the relative noise in the weights that stands for its rounding.
+# For each precision: the limit, and the relative noise that stands for its rounding. That of fp32
+# is large enough to flip a ReLU wherever rounding might.
 LIMITS = {
-    "fp32": (1e-3, 2**-18),
+    "fp32": (1e-3, 2**-13),
     "tf32": (0.05, 2**-10),
     "amp-fp16": (0.05, 2**-10),
     "fp16": (0.05, 0.0),
@@ -38,15 +39,16 @@ LIMITS = {
     "fp8": (0.5, 2**-4),
 }
 # A model that magnifies rounding may be off by this many times what that noise does to it.
-_SENSITIVITY_MARGIN = 3
-# Such a model still keeps the size of its gradients. A sum over two ranks doubles it.
-_MAX_SCALE = 1.5
+_SENSITIVITY_MARGIN = 4
+# It still keeps the size of its steadiest gradients, which a sum over two ranks doubles.
+_MAX_SCALE, _STEADY_PARAMETERS = 1.5, 3
 # An error is relative to at least this share of the median parameter's gradient, for each element.
 _FLOOR = 0.1
 _MAX_PARAMETERS, _KEPT_BLOCKS = 500_000_000, 2
 # Two batches on each rank show whether they are accumulated rightly.
 _MAX_PARTS = 2
 _ZERO_WEIGHT_DEVIATION = 0.01
+_ABSENT = torch.zeros(())
 
 
 def check(
@@ -171,8 +173,8 @@ def _tested(step: TrainingStep, batches: list[Labelled]) -> Gradients:
     found = {}
     for name, parameter in step.module.named_parameters():
         if parameter.requires_grad and parameter in trained:
-            gradient = torch.zeros(()) if parameter.grad is None else sharding.whole(parameter.grad)
-            found[name] = torch.zeros(()) if ranks.rank() else gradient.cpu()
+            gradient = _ABSENT if parameter.grad is None else sharding.whole(parameter.grad)
+            found[name] = _ABSENT if ranks.rank() else gradient.cpu()
     return found
 
 
@@ -195,6 +197,8 @@ def _errors(found: Gradients, expected: Gradients) -> dict[str, float]:
         name: _norm(expected[name] - found[name].to_dense()) / size
         for name, size in _sizes(expected).items()
     }
+    absent = (name for name in errors if found[name] is _ABSENT and _norm(expected[name]))
+    errors |= dict.fromkeys(absent, 1.0)  # However small it should have been.
     return {name: error if math.isfinite(error) else math.inf for name, error in errors.items()}
 
 
@@ -206,18 +210,18 @@ def _unexplained(
     sensitivities: dict[str, float],
     limit: float,
 ) -> str:
-    """Describe what is wrong, beyond what the model makes of a little noise in its weights."""
+    """Describe what is wrong, beyond what the model makes of a little noise."""
     if not errors:
         return ""
     over = sorted((x for x in errors if errors[x] > limit), key=errors.__getitem__, reverse=True)
     for name in over:
         if not _norm(tested[name]) and _norm(noisy[name]):
             return f"the gradient of {name} is lost"
-    sized = [name for name in errors if _norm(noisy[name])]
+    steadiest = sorted((x for x in errors if _norm(noisy[x])), key=sensitivities.__getitem__)
+    sizes = _sizes(expected)
+    sized = [x for x in steadiest if _norm(expected[x]) == sizes[x]][:_STEADY_PARAMETERS]
     scale = median([_norm(tested[x]) / _norm(noisy[x]) for x in sized] or [1.0])
-    drift = median([_norm(expected[x]) / _norm(noisy[x]) for x in sized] or [1.0])
-    most = _MAX_SCALE * max(drift, 1 / drift) if drift else math.inf
-    if not 1 / most < scale < most:
+    if not 1 / _MAX_SCALE < scale < _MAX_SCALE:
         return f"the gradients are {scale:.2g} times as large"
     typical = median(sensitivities.values())
     for name in over:

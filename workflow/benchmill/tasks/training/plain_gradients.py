@@ -61,7 +61,7 @@ class PlainStep:
             module.train()
 
     def gradients(self, merge: bool = False, noise: float = 0.0, half: bool = False) -> Gradients:
-        """`merge` joins batches in pairs. `noise` and `half` change the weights for good."""
+        """`merge` joins batches in pairs. `noise` and `half` change the model for good."""
         batches, module = self._all_batches(), self._module
         if module is None:
             for _ in batches:
@@ -69,8 +69,8 @@ class PlainStep:
             return {}
         module.zero_grad()
         store.seed_all(bool(noise))  # What randomness is left then counts as noise too.
-        for parameter in module.parameters() if noise else ():
-            parameter.data = parameter.data * (1 + noise * torch.randn_like(parameter))
+        if noise:
+            _add_noise(module, noise)
         for layer in module.half().modules() if half else ():
             if isinstance(layer, _BatchNorm):
                 layer.float()
@@ -136,6 +136,23 @@ class PlainStep:
                 stack.callback(setattr, switches, name, getattr(switches, name))
                 setattr(switches, name, False)
         return stack
+
+
+def _add_noise(module: nn.Module, share: float) -> None:
+    """Disturb the weights, and the gradient that each layer receives, as rounding does."""
+
+    def noisy(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor * (1 + share * torch.randn_like(tensor))
+
+    def watch(_: nn.Module, __: Any, output: Any) -> None:
+        if isinstance(output, torch.Tensor) and output.requires_grad and not output.is_sparse:
+            output.register_hook(lambda gradient: None if gradient is None else noisy(gradient))
+
+    for parameter in filter(torch.is_floating_point, module.parameters()):
+        parameter.data = noisy(parameter.data)
+    for layer in module.modules():
+        if not (isinstance(layer, torch.jit.ScriptModule) or list(layer.children())):
+            layer.register_forward_hook(watch)
 
 
 def _has_rows(value: Any, count: int) -> bool:
