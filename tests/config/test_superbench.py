@@ -205,7 +205,7 @@ def test_a_cudnn_call(load):
         ),
         (entry("kernel-lunch"), "Did you mean 'kernel-launch'", 0),
         (models("llama2-7b, lstm"), "no built-in model llama2-7b", 2),
-        (models("bert-base", "precision: [float16, fp8_hybrid]"), "in fp8_hybrid", 1),
+        (models("bert-base", "precision: [fp8_e4m3], model_action: [inference]"), "in fp8_e4m3", 0),
         (models("lstm", "", f"{EACH}, frameworks: [tf2]"), "not in tf2", 0),
         (entry("nccl-bw", "", ONE), "nobody to exchange data with", 0),
         (entry("nccl-bw", "ngpus: 2, data_type: uint32", ONE), "uint32", 0),
@@ -218,6 +218,12 @@ def test_what_we_lack_is_announced_and_gets_a_row(load, text, reason, others):
     assert reason in found
     assert [note for note in suite.notes if found in note]
     assert len(suite.targets) == 1 + others
+
+
+def test_transformers_train_in_both_formats_of_fp8(load):
+    suite = load(models("bert-base, gpt2-small", "precision: [float16, fp8_hybrid, fp8_e4m3]"))
+    found = [(t.settings.precision, t.settings.fp8_format) for t in suite.targets]
+    assert sorted(found) == sorted([("fp16", "hybrid"), ("fp8", "hybrid"), ("fp8", "e4m3")] * 2)
 
 
 @pytest.mark.parametrize(

@@ -99,8 +99,10 @@ def _with_tail(name: str, mean: float, values: np.ndarray) -> Metrics:
 
 def _training(measured: Measured) -> Metrics:
     step = measured.calls_ms().mean()
-    yield f"{measured.precision}_train_step_time", step
-    yield f"{measured.precision}_train_throughput", (measured.row.batch_size or 1) * 1e3 / step
+    name = measured.precision
+    name += f"_{measured.setting('fp8_format')}" if name == "fp8" else ""
+    yield f"{name}_train_step_time", step
+    yield f"{name}_train_throughput", (measured.row.batch_size or 1) * 1e3 / step
 
 
 def _inference(measured: Measured) -> Metrics:

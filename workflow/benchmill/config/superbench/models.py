@@ -41,6 +41,7 @@ _SIZES = {
     | {"layers": "num_layers"},
     "cnn": {"image_size": "image_size"},
 }
+_FP8 = {"fp8_hybrid": "hybrid", "fp8_e4m3": "e4m3"}
 _IMAGE_SIZE = 224
 _NO_LOADER = "fetching a batch is not timed, so benchmill needs no loader"
 
@@ -103,21 +104,37 @@ def model_benchmarks(entry: Entry) -> None:
     entry.ignore(**dict.fromkeys(sorted(unused), f"no model of {entry.key} is sized by it"))
     for kind, names in kinds.items():
         ours = [name for name in parameters.precision if name in ("fp32", "fp16", "bf16")]
-        for name in (name for name in parameters.precision if name not in ours):
-            if not ours or (name.startswith("fp8") and kind in ("bert", "gpt2")):
-                for model in names:
-                    reason = f"benchmill cannot run {model} in {name}"
-                    entry.unsupported(reason, f"/pytorch-{model}")
-            else:
+        fp8 = [x for x in parameters.precision if x in _FP8 and kind in ("bert", "gpt2")]
+        for name in (name for name in parameters.precision if name not in (*ours, *fp8)):
+            if ours or fp8:
                 entry.note(f"{name} is left out, as in SuperBench", at="precision")
-        for action in dict.fromkeys(parameters.model_action) if ours else ():
-            _add_models(entry, parameters, kind, names, ours, action)
+            else:
+                _unsupported(entry, names, f"in {name}")
+        for action in dict.fromkeys(parameters.model_action):
+            if ours:
+                keys = precision_keys(entry, ours, parameters.force_fp32)
+                _add_models(entry, parameters, kind, names, keys, action)
+            if fp8 and action == "training":
+                keys = {"precision": "fp8", "fp8_format": [_FP8[name] for name in fp8]}
+                _add_models(entry, parameters, kind, names, keys, action)
+            elif fp8:
+                _unsupported(entry, names, f"in {' or '.join(fp8)} for inference in PyTorch")
+
+
+def _unsupported(entry: Entry, models: list[str], how: str) -> None:
+    for model in models:
+        entry.unsupported(f"benchmill cannot run {model} {how}", f"/pytorch-{model}")
 
 
 def _add_models(
-    entry: Entry, given: _Models, kind: str, names: list[str], precisions: list[Any], action: str
+    entry: Entry,
+    given: _Models,
+    kind: str,
+    names: list[str],
+    precision: dict[str, Any],
+    action: str,
 ) -> None:
-    keys = {"task": action, "model": names, **precision_keys(entry, precisions, given.force_fp32)}
+    keys = {"task": action, "model": names, **precision}
     keys["memory_format"] = "contiguous"  # As in SuperBench, which captures no CUDA graph either.
     if action == "inference":
         keys |= scenario_keys(given.batch_size) | {"cuda_graph": False}

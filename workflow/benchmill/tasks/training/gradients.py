@@ -179,9 +179,11 @@ def _tested(step: TrainingStep, batches: list[Labelled]) -> Gradients:
 
 
 def _norm(tensor: torch.Tensor) -> float:
-    """Squares are summed in fp64, since gradients of 1e-20 occur."""
-    wide = torch.complex128 if tensor.is_complex() else torch.float64
-    return float(torch.linalg.vector_norm(tensor.to_dense(), dtype=wide))
+    """Gradients of 1e-20 occur, whose squares need fp64. That is slower."""
+    values = tensor.to_dense()
+    values = torch.view_as_real(values) if values.is_complex() else values
+    norm = float(torch.linalg.vector_norm(values.float()))
+    return norm if 1e-12 < norm < 1e12 else float(torch.linalg.vector_norm(values.double()))
 
 
 def _sizes(expected: Gradients) -> dict[str, float]:

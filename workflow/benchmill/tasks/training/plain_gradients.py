@@ -83,7 +83,7 @@ class PlainStep:
         return {
             name: torch.zeros(x.shape)
             if x.grad is None
-            else x.grad.to_dense().cpu() / max(total, 1)
+            else x.grad.to_dense().cpu().float() / max(total, 1)
             for name, x in module.named_parameters()
             if name in self._trained
         }

@@ -9,7 +9,7 @@ from benchmill.models.catalog import FAMILIES, SEQ_LEN
 from benchmill.models.decoders import context_of
 from benchmill.runtimes.registry import lacks_precision
 from benchmill.spec.calls import CallSize
-from benchmill.spec.metrics import METRICS, Metric, standard
+from benchmill.spec.metrics import Metric, standard
 from benchmill.spec.model import Columns, ModelInstance, ModelSpec
 from benchmill.spec.settings import Effort
 from benchmill.spec.task import Artifacts, Builder, Contradiction, Display, Launch
@@ -31,11 +31,12 @@ from benchmill.tasks.ranked import Ranked
 from benchmill.tasks.training.file_check import check_file
 
 _FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+# None is a measure of speed by itself, so `throughput` stays the headline.
 _OWN_METRICS = {
-    "token_throughput": Metric("tokens/s", "higher"),
+    "token_throughput": Metric("tokens/s"),
     **dict.fromkeys(
         ("forward_time", "backward_time", "communication_time", "optimizer_time"),
-        METRICS["step_time"],
+        Metric("ms"),
     ),
     "gradient_error": Metric(combine="max"),
     "mfu": Metric(),
