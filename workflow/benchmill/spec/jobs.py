@@ -137,6 +137,8 @@ class EngineJob(_Job):
     timing_cache: Path
     sized_by: StoredModel | None = None
     """Where one graph serves all sequence lengths, the model whose length the engine is for."""
+    buckets: int = 1
+    """The most lengths that it is built for, among those of that model's texts."""
 
     products = (ENGINE_FILE, BUILD_FILE)
 
