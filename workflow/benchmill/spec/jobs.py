@@ -104,6 +104,8 @@ class ExportJob(_Job):
     """The runtime whose own `build` makes the graph, if PyTorch's exporter does not."""
     device: DeviceKind = "cpu"
     """The kind of device that such a runtime builds it for."""
+    quantization: Quantization = Quantization()
+    """How such a runtime quantizes the weights."""
 
     products = (GRAPH_FILE, FUSED_FILE, WEIGHTS_FILE)
 
