@@ -12,6 +12,7 @@ import weakref
 from dataclasses import dataclass, field
 from enum import Enum
 from importlib.machinery import ModuleSpec
+from itertools import product
 from types import ModuleType
 
 import numpy as np
@@ -322,13 +323,12 @@ class Builder:
             return _refuse("the network has no output")
         if not network._typed:
             return _refuse("this double builds only strongly typed networks")
-        given = config._profiles[0]._ranges if config._profiles else {}
-        ranges = {}
-        for value in network._inputs:
+        profiles = [dict(profile._ranges) for profile in config._profiles] or [{}]
+        for ranges, value in product(profiles, network._inputs):
             shape = _shape(value)
-            ranges[value.name] = bounds = given.get(value.name, (shape, shape))
-            if not all(_fits(bound, shape) for bound in bounds):
+            if not all(_fits(x, shape) for x in ranges.setdefault(value.name, (shape, shape))):
                 return _refuse(f"no optimization profile fits the input {value.name}")
+        ranges = profiles[0]
 
         cache = config.get_timing_cache()
         assert cache or not config._cache, "the timing cache was freed before the build"
@@ -338,7 +338,7 @@ class Builder:
         _state.builds.append({"tf32": tf32, "ranges": ranges, "timed": len(wanted - timed)})
         timed |= wanted
         model, layers = network._model.SerializeToString(), _layers(network._model.graph)
-        return _host_memory("engine", (model, ranges, layers, config.profiling_verbosity.name))
+        return _host_memory("engine", (model, profiles, layers, config.profiling_verbosity.name))
 
 
 def _fits(bound, shape):
@@ -390,8 +390,9 @@ class Runtime:
 
 
 class ICudaEngine:
-    def __init__(self, runtime, model, ranges, layers, verbosity):
-        self._runtime, self._ranges, self._layers = weakref.ref(runtime), ranges, layers
+    def __init__(self, runtime, model, profiles, layers, verbosity):
+        self._runtime, self._profiles, self._layers = weakref.ref(runtime), profiles, layers
+        self._ranges = profiles[0]
         self._verbosity = ProfilingVerbosity[verbosity]
         graph = onnx.load_from_string(model).graph
         self._outputs = [value.name for value in graph.output]
@@ -426,16 +427,31 @@ class ICudaEngine:
 
 
 class IExecutionContext:
-    __slots__ = ("_addresses", "_engine", "_shapes", "_warm", "nvtx_verbosity", "profiler")
+    __slots__ = (
+        "_addresses",
+        "_engine",
+        "_ranges",
+        "_shapes",
+        "_warm",
+        "nvtx_verbosity",
+        "profiler",
+    )
 
     def __init__(self, engine):
         self._engine, self._shapes, self._addresses, self._warm = engine, {}, {}, False
         self.nvtx_verbosity, self.profiler = engine._verbosity, None
+        self._ranges = engine._ranges
+
+    def set_optimization_profile_async(self, profile_index, stream_handle):
+        if not 0 <= profile_index < len(self._engine._profiles):
+            return _refuse(f"there is no profile {profile_index}", False)
+        self._ranges, self._shapes = self._engine._profiles[profile_index], {}
+        return True
 
     def set_input_shape(self, name, shape):
         if name not in self._engine._ranges:
             return _refuse(f"{name} is not an input", False)
-        least, most = self._engine._ranges[name]
+        least, most = self._ranges[name]
         if len(shape) != len(least) or not all(
             low <= size <= high for low, size, high in zip(least, shape, most, strict=True)
         ):

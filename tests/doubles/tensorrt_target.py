@@ -44,14 +44,14 @@ class Device(Cpu):
 class Target:
     """Graphs are shared by all tests. The engine and the timing cache start out absent."""
 
-    def __init__(self, tmp_path_factory, model="nets:convnet", smoke=False, **keys):
+    def __init__(self, tmp_path_factory, model="nets:convnet", smoke=False, models=None, **keys):
         folder = tmp_path_factory.getbasetemp() / "tensorrt"
         folder.mkdir(exist_ok=True)
         gpus = Gpus(usable=(GPU,), driver="580")
         machine = this_machine(look_for_gpus=False).model_copy(update={"gpus": gpus})
         keys = {"runtime": "tensorrt", "scenario": "offline", "batch_size": 3, **keys}
         benchmarks = {"b": {"task": "inference", "model": model, **keys}}
-        plan = plan_of(write_config(folder, benchmarks, "cuda", smoke=smoke), machine)
+        plan = plan_of(write_config(folder, benchmarks, "cuda", models, smoke=smoke), machine)
         (self.job,) = plan.selected
         self.engine = self.job.engines[GPU.name]
         self.engine_job = plan.jobs[self.engine.parent]
@@ -71,8 +71,8 @@ class Target:
         return inference.load(self.job, Device(import_module("tensorrt").state), 1)
 
 
-def ship(request, folder, monkeypatch):
-    """Pack an engine. Returns the pack, a function that loads it, and the GPU which that finds."""
+def fake_cuda(monkeypatch):
+    """Fake what a package's loader needs of torch.cuda. Returns the GPU which that finds."""
     state, gpu = import_module("tensorrt").state, SimpleNamespace(name=GPU.name)
 
     class Graph(list):
@@ -97,6 +97,13 @@ def ship(request, folder, monkeypatch):
     }
     for name, fake in fakes.items():
         monkeypatch.setattr(torch.cuda, name, fake)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor.clone())
+    return gpu
+
+
+def ship(request, folder, monkeypatch):
+    """Pack an engine. Returns the pack, a function that loads it, and the GPU which that finds."""
+    gpu = fake_cuda(monkeypatch)
     packed = import_module("benchmill.runtimes.tensorrt.ship").pack(request, folder)
     manifest = {
         "inputs": [tensor.model_dump() for tensor in packed.inputs],

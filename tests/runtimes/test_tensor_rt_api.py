@@ -10,11 +10,13 @@ import pytest
 from benchmill.machine.gpus import Gpus
 from benchmill.results.status import TargetError
 from benchmill.runtimes import trial
+from benchmill.runtimes.loading import at_length
 from benchmill.runtimes.tensorrt.session import _TORCH_TYPES
 from tests.doubles import tensorrt as double
 from tests.doubles.tensorrt_api import Bindings
 from tests.doubles.tensorrt_target import GPU, Target, ship
 from tests.doubles.tensorrt_watch import Use, Watch, sources
+from tests.shipping.test_encode import text_model
 
 # The types that pybind11 converts for a parameter, beside the parameter's own.
 CONVERTED = {
@@ -106,6 +108,21 @@ def test_every_use_of_tensorrt_fits_the_real_bindings(real, monkeypatch, tmp_pat
     packed, load, _ = ship(request, tmp_path_factory.mktemp("package"), monkeypatch)
     monkeypatch.setattr("torch.Tensor.pin_memory", lambda tensor: tensor.clone())
     load()({packed.inputs[0].name: request.inputs[0].numpy()})
+    _, models = text_model(folder := tmp_path_factory.mktemp("texts"))
+    models["m"]["onnx"] = str(folder / models["m"]["onnx"])
+    keys = {"data_file": str(folder / "pairs.csv"), "calibration_samples": 1, "cuda_graph": False}
+    request = Target(tmp_path_factory, "m", models=models, **keys).build().load().request
+    packed, load, _ = ship(request, folder, monkeypatch)
+    artifact, manifest, _ = load.args
+    manifest["settings"] |= packed.settings
+    manifest["pipeline"] = {
+        "per_token": {"inputs": [x.name for x in packed.inputs[:4]], "outputs": []}
+    }
+    packed.loader(artifact, at_length(manifest, 8), True)
+    assert (
+        Use("call", "IExecutionContext.set_optimization_profile_async", ("int", "int"))
+        in watch.uses
+    )
 
     assert watch.unchecked() == [], "extend this test so that it reaches these"
     assert [use for use in watch.uses if not holds(use, real.api)] == []

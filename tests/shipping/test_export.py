@@ -67,6 +67,8 @@ def test_it_gives_the_models_answers_by_name_or_position_at_another_batch_size(p
         assert list(outputs) == ["scores", "best"]
         np.testing.assert_allclose(outputs["scores"], expected["scores"].detach(), atol=1e-5)
     assert package.manifest.check["output_error"] < 1e-5
+    figures = {name: figure.value for name, figure in package.manifest.figures.items()}
+    assert figures["package_throughput"] == pytest.approx(1000 / figures["package_latency"])
 
 
 def test_a_package_of_arrays_says_why_it_has_no_encode(package):

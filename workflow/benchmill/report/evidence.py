@@ -14,6 +14,7 @@ from benchmill.results.samples import (
     MONITOR_FILE,
     DeviceSamples,
     Reading,
+    Trial,
     read_monitor,
     read_samples,
 )
@@ -62,8 +63,13 @@ class Evidence:
     def calls_ms(self, m: Measurement) -> list[float]:
         """In order of length."""
         repeats = (repeat for record in self._records(m) for repeat in record.repeats)
-        series = filter(None, (repeat.whole.series.get("calls") for repeat in repeats))
+        timed = (repeat.whole.series for repeat in repeats)
+        series = filter(None, (each.get("latency") or each.get("calls") for each in timed))
         return sorted(call / 1e6 for each in series for call in each.values)
+
+    def trials(self, m: Measurement) -> list[Trial]:
+        """Return every rate that the processes of a `server` target tried."""
+        return [x for record in self._records(m) for r in record.repeats for x in r.whole.trials]
 
     def operator_ms(self, m: Measurement) -> dict[str, float]:
         """Return the time of each operator in a call: by `profile`, or else by the run itself."""

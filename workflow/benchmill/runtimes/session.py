@@ -51,6 +51,8 @@ class Request:
     facts: Facts
     shapes_vary: bool = False
     """The shape of an output depends on the input's values."""
+    any_shape: bool = False
+    """The session's `run_on` will be given other shapes than those of `inputs`."""
 
     @property
     def flops(self) -> float:
@@ -66,6 +68,8 @@ class Session(Protocol):
     If it has `profile(calls)`, that returns the mean time of each kernel, and only `inspect` is
     called afterwards.
     If it has `mode`, a timed loop enters `mode()` once around all of its calls.
+    If its module's `takes_any_shape(settings)` is true, it has `run_on(inputs)`, for tensors on the
+    CPU, and `another` may be asked for another length.
     One that quantizes the PyTorch model says in `calibrated` whether it used samples for that.
     """
 

@@ -1,23 +1,34 @@
-"""Find the highest arrival rate at which a single server holds a bound on p99 latency."""
+"""Find the highest arrival rate at which a server holds a bound on p99 latency."""
 
 import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from benchmill.timing.intervals import nearest_rank
+from benchmill.timing.intervals import MIN_SAMPLES, nearest_rank
 
 # Shares of the server's capacity. Near 1 the queue grows without end, which a short trial cannot
 # show. Below the least, one trial of a slow model would take hours.
 MIN_LOAD = 0.01
 MAX_LOAD = 0.95
 RESOLUTION = 1.05
-_FIRST_STEP = 1.2
+_FIRST_STEP = 1.1
+# Past its time, the search still narrows a bracket that is wider than this.
+_COARSEST = 1.25
+# In a trial of so many times the bound, 5% more than the capacity builds a queue that misses it.
+_BOUNDS_IN_A_TRIAL = 20
+_MOST_QUERIES = 20_000
 _SIMULATED_QUERIES = 20_000
 
 
 def capacity(service_ns: Sequence[int]) -> float:
     return 1e9 / float(np.mean(service_ns))
+
+
+def trial_queries(rate: float, bound_seconds: float) -> int:
+    """Return enough queries for a p99, and to show a queue that keeps growing."""
+    lasting = min(rate * bound_seconds * _BOUNDS_IN_A_TRIAL, _MOST_QUERIES)
+    return max(MIN_SAMPLES[99], math.ceil(lasting))
 
 
 def first_guess(service_ns: Sequence[int], bound_ns: float) -> float:
@@ -41,7 +52,8 @@ def highest_rate(
 ) -> float | None:
     """Bracket the rate, then bisect. `most` is the server's capacity.
 
-    The search goes on past its time until some rate has held. It returns None if none does.
+    The search goes on past its time until a rate has held, near one that missed. It returns None
+    if none holds.
     """
     floor, ceiling = MIN_LOAD * most, MAX_LOAD * most
     held: float | None = None
@@ -56,7 +68,9 @@ def highest_rate(
             if rate <= floor:
                 return None
             rate = max(rate / step, floor)
-        elif out_of_time() or held * RESOLUTION >= (missed or ceiling):
+        elif held * RESOLUTION >= (missed or ceiling) or (
+            out_of_time() and held * _COARSEST >= (missed or held)
+        ):
             return held
         elif missed is None:
             rate = min(rate * step, ceiling)

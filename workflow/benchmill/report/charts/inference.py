@@ -56,6 +56,13 @@ def sections(
         [chart for ms in alone if (chart := _trade_off(ms, machines))],
     )
     yield Section(
+        "arrivals",
+        "Latency under load",
+        "Each point is one trial of Poisson arrivals, and an open one missed the dashed bound. A "
+        "trial ends once it has missed, so its p99 would have risen further.",
+        [chart for ms in alone if (chart := _under_load(ms, machines, evidence))],
+    )
+    yield Section(
         "speed-up",
         "Speed-up against output error",
         "Each point is set against the fastest plain fp32. Up and to the left is better. The "
@@ -134,6 +141,34 @@ def _trade_off(measurements: Sequence[Measurement], machines: Machines) -> Chart
     }
     data = [ring, *_points(ms, x.values(), y.values(), hovers)]
     return Chart(model_text(ms[0]), machines.note(ms[0]), data, layout)
+
+
+def _under_load(
+    measurements: Sequence[Measurement], machines: Machines, evidence: Evidence
+) -> Chart | None:
+    served = [m for m in measurements if m.row.scenario == "server"]
+    best = sorted(served, key=lambda m: -m.positive("throughput"))[: len(drawing.COLOURS)]
+    tried = {m: trials for m in best if (trials := evidence.trials(m))}
+    if not tried:
+        return None
+    named, data = drawing.names([*tried], without=workload_keys(best[0])), list[Trace]()
+    for index, (m, trials) in enumerate(tried.items()):
+        shape = SHAPES[index % len(SHAPES)]
+        symbols = [shape if trial.held else f"{shape}-open" for trial in trials]
+        marker = {"color": drawing.colour_of(index), "symbol": symbols, "size": 8}
+        x, y = [trial.rate for trial in trials], [trial.p99_ns / 1e6 for trial in trials]
+        data.append(drawing.dots(x, y, marker, name=drawing.text(named[m]), showlegend=True))
+    rates = [rate for trace in data for rate in trace["x"]]
+    for bound in sorted({m.settings["max_latency"] for m in tried}):
+        ends = [min(rates) / 2, max(rates) * 2]
+        data.append(drawing.guide(f"max_latency {bound:g}", ends, [bound, bound]))
+    layout = {
+        "height": 380,
+        "xaxis": drawing.log_axis("requests/s", rates),
+        "yaxis": drawing.log_axis("p99 latency, ms", [y for trace in data for y in trace["y"]]),
+    }
+    cut = f"the fastest {len(best)} of {len(served)}" * (len(best) < len(served))
+    return Chart(model_text(best[0]), machines.note(best[0], cut), data, layout)
 
 
 def _speed_up(

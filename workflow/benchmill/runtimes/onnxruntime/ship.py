@@ -33,7 +33,11 @@ def _on_cpu(artifact: Path, manifest: dict[str, Any], specialised: bool) -> Call
     options.intra_op_num_threads = settings["threads"]
     level = getattr(ort.GraphOptimizationLevel, settings["optimization_level"])
     options.graph_optimization_level = level
-    session = ort.InferenceSession(artifact, options, ["CPUExecutionProvider"])
+    # Streams share a session, and so the weights, unless each needs a pool of threads.
+    shared = manifest.get("shared", {}) if settings["threads"] == 1 else {}
+    if "session" not in shared:
+        shared["session"] = ort.InferenceSession(artifact, options, ["CPUExecutionProvider"])
+    session = shared["session"]
     types = {item["name"]: item["runtime_dtype"] for item in manifest["inputs"]}
 
     def run(feed: dict[str, Any]) -> list[Any]:
@@ -59,7 +63,9 @@ def _on_cuda(artifact: Path, manifest: dict[str, Any], specialised: bool) -> Cal
             if isinstance(axis, str):
                 options.add_free_dimension_override_by_name(axis, size)
     graphed = {"enable_cuda_graph": str(int(specialised and settings["cuda_graph"]))}
-    providers = [("CUDAExecutionProvider", settings["provider_options"] | graphed)]
+    index = manifest["device"].get("index", 0)
+    place, chosen = torch.device("cuda", index), {"device_id": str(index)}
+    providers = [("CUDAExecutionProvider", settings["provider_options"] | graphed | chosen)]
     # That pass makes int32 biases, which overflow in fp16 and have no kernel on a GPU.
     unwanted = ["WeightBiasQuantization"]
     session = ort.InferenceSession(
@@ -78,17 +84,17 @@ def _on_cuda(artifact: Path, manifest: dict[str, Any], specialised: bool) -> Cal
     def buffer_for(name: str, shape: Any) -> Any:
         if name not in buffers or buffers[name].shape != tuple(shape):
             dtype = getattr(torch, items[name]["runtime_dtype"])
-            buffers[name] = torch.empty(shape, dtype=dtype, device="cuda:0")
+            buffers[name] = torch.empty(shape, dtype=dtype, device=place)
         return buffers[name]
 
     def bind(method: Callable[..., None], name: str) -> None:
         kind, buffer = onnx_types[items[name]["runtime_dtype"]], buffers[name]
-        method(name, "cuda", 0, kind, list(buffer.shape), buffer.data_ptr())
+        method(name, "cuda", index, kind, list(buffer.shape), buffer.data_ptr())
 
     def run(feed: dict[str, Any]) -> list[Any]:
         for name, array in feed.items():
             # Torch keeps its pinned buffers for the next call. The last copy casts, on the GPU.
-            staged = torch.from_numpy(array).pin_memory().to("cuda:0", non_blocking=True)
+            staged = torch.from_numpy(array).pin_memory().to(place, non_blocking=True)
             buffer_for(name, array.shape).copy_(staged)
         torch.cuda.current_stream().synchronize()
         for name, array in feed.items():  # One that a CPU kernel reads is copied now.

@@ -13,6 +13,7 @@ import torch
 
 from benchmill.machine.imports import import_torchao_quietly
 from benchmill.models import store
+from benchmill.models.tensors import Tensors
 from benchmill.results.profile import LayerTime
 from benchmill.results.samples import Findings
 from benchmill.runtimes import torch_modes
@@ -41,6 +42,10 @@ def prepare(job: MeasureJob) -> None:
         require_share(precision, facts.linear_flops / (facts.flops or math.inf), "linear layers")
 
 
+def takes_any_shape(settings: RunOptions) -> bool:
+    return settings.precision not in EIGHT_BIT  # Those are exported at the shapes of their inputs.
+
+
 class TorchSession:
     def __init__(self, request: Request) -> None:
         settings, device = request.settings, request.device
@@ -54,7 +59,7 @@ class TorchSession:
         module = int8.quantized(request, self.inputs) if self._quantized else self._load()
         self._layouts = Counter() if self._quantized else _conv_layouts(module)
         compiled = settings.compile or self._quantized
-        self._forward = torch.compile(module, dynamic=False) if compiled else module
+        self._forward = torch.compile(module, dynamic=request.any_shape) if compiled else module
         self._eager = None if compiled else module
         self._start(request)
 
@@ -65,6 +70,13 @@ class TorchSession:
         other._start(request)
         return other
 
+    def run_on(self, inputs: Tensors) -> Any:
+        self.inputs = torch_modes.place_inputs(inputs, *self._layout, copy=False)
+        return self.run()
+
+    def _call_on_inputs(self) -> Any:
+        return self._forward(*self.inputs)
+
     def _load(self) -> torch.nn.Module:
         module = store.load_module(self._request.job.model, self._request.settings.batch_size)
         return torch_modes.place_module(module, *self._layout)
@@ -74,6 +86,8 @@ class TorchSession:
         torch_modes.set_switches(settings.precision, request.threads, settings.deterministic)
         torch.set_grad_enabled(False)
         call: Callable[[], Any] = partial(self._forward, *self.inputs)
+        if request.any_shape:
+            call = self._call_on_inputs
         if settings.precision.startswith("amp-"):
             call = torch_modes.autocast(settings.precision, device)(call)
         if self._eager is None:

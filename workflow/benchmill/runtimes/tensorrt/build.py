@@ -12,6 +12,7 @@ from benchmill.graphs.axes import input_shapes
 from benchmill.machine.cuda_probe import list_gpus
 from benchmill.machine.device import Cuda
 from benchmill.models import store
+from benchmill.models.buckets import buckets_of
 from benchmill.results.files import atomic, write_text
 from benchmill.results.status import TargetError
 from benchmill.runtimes.tensorrt.library import Library, load_library
@@ -26,6 +27,8 @@ class BuildRecord(BaseModel):
     """Timings from earlier builds can shorten a build many times over."""
     tf32: bool
     """The builder's own flag."""
+    lengths: list[int] = []
+    """With length buckets, that of each optimization profile, the longest first."""
 
 
 def build(job: EngineJob) -> None:
@@ -51,7 +54,7 @@ def build_engine(job: EngineJob) -> None:
         config.set_flag(trt.BuilderFlag.TF32)
     else:
         config.clear_flag(trt.BuilderFlag.TF32)
-    _fix_shapes(library, builder, network, config, job)
+    lengths = _fix_shapes(library, builder, network, config, job)
     _cache, reused = _attach_timing_cache(library, config, job)  # Must live through the build.
 
     start = time.perf_counter()
@@ -60,6 +63,7 @@ def build_engine(job: EngineJob) -> None:
         seconds=time.perf_counter() - start,
         timing_cache="reused" if reused else "new",
         tf32=config.get_flag(trt.BuilderFlag.TF32),
+        lengths=lengths,
     )
     write_text(job.folder / BUILD_FILE, record.model_dump_json())
     _share_timings(library, config, job.timing_cache)
@@ -77,19 +81,30 @@ def _share_timings(library: Library, config: Any, path: Path) -> None:
             partial.write_bytes(library.need(own.serialize(), "save its timing cache"))
 
 
-def _fix_shapes(library: Library, builder: Any, network: Any, config: Any, job: EngineJob) -> None:
-    """An engine for one batch size and one length is tuned for them."""
+def _fix_shapes(
+    library: Library, builder: Any, network: Any, config: Any, job: EngineJob
+) -> list[int]:
+    """A profile for one batch size and one length is tuned for them. Return the lengths."""
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
     if not (dynamic := [tensor for tensor in inputs if -1 in tuple(tensor.shape)]):
-        return
+        return []
     like = store.ensure(job.sized_by).input_shapes if job.sized_by else None
     shapes = input_shapes(onnx.load(job.graph, load_external_data=False), job.batch_size, like)
-    profile = builder.create_optimization_profile()
-    for tensor in dynamic:
-        shape = tuple(shapes[tensor.name])
-        profile.set_shape(tensor.name, shape, shape, shape)
-    if config.add_optimization_profile(profile) < 0:
-        raise library.failure("accept the input shapes")
+    lengths = (
+        buckets_of(job.sized_by, job.buckets)[::-1] if job.sized_by and job.buckets > 1 else []
+    )
+    free = [x.name for x in dynamic if tuple(x.shape)[1:2] == (-1,)]
+    per_token = [name for name in free if shapes[name][1] in lengths[:1]]
+    lengths = lengths if per_token else []
+    for length in lengths or [0]:
+        profile = builder.create_optimization_profile()
+        for tensor in dynamic:
+            batch, *rest = shapes[tensor.name]
+            shape = (batch, length, *rest[1:]) if tensor.name in per_token else (batch, *rest)
+            profile.set_shape(tensor.name, shape, shape, shape)
+        if config.add_optimization_profile(profile) < 0:
+            raise library.failure("accept the input shapes")
+    return lengths
 
 
 def _attach_timing_cache(library: Library, config: Any, job: EngineJob) -> tuple[Any, bool]:

@@ -7,39 +7,55 @@ from typing import Any
 
 from benchmill.runtimes.package import Packed, interface_of
 from benchmill.runtimes.session import Request
-from benchmill.spec.jobs import ENGINE_FILE
+from benchmill.runtimes.tensorrt.build import BuildRecord
+from benchmill.spec.jobs import BUILD_FILE, ENGINE_FILE
 
 
 def pack(request: Request, folder: Path) -> Packed:
     shutil.copyfile(request.job.engines[request.device.name], folder / ENGINE_FILE)
     inputs, outputs = ([tensor.fixed() for tensor in side] for side in interface_of(request))
-    return Packed(ENGINE_FILE, _open, inputs, outputs, ["tensorrt", "torch"])
+    record = request.job.engines[request.device.name].with_name(BUILD_FILE)
+    lengths = BuildRecord.model_validate_json(record.read_bytes()).lengths
+    settings = {"profile_lengths": lengths}
+    return Packed(
+        ENGINE_FILE, _open, inputs, outputs, ["tensorrt", "torch"], settings, bool(lengths)
+    )
 
 
 def _open(artifact: Path, manifest: dict[str, Any], specialised: bool) -> Callable[..., Any]:
     import tensorrt as trt
     import torch  # It holds the buffers and the stream.
 
-    gpu = torch.cuda.get_device_properties(0).name if torch.cuda.device_count() else "no GPU"
+    index, shared = manifest["device"].get("index", 0), manifest.get("shared", {})
+    gpu = torch.cuda.get_device_properties(index).name if torch.cuda.device_count() else "no GPU"
     if gpu != manifest["device"]["name"]:
         raise ValueError(f"the engine was built for {manifest['device']['name']}, but found {gpu}")
     if trt.__version__ != (version := manifest["versions"]["tensorrt"]):
         raise ValueError(f"the engine needs TensorRT {version}, but this is {trt.__version__}")
-    logger = trt.Logger(trt.Logger.WARNING)
-    trt.init_libnvinfer_plugins(logger, "")
-    runtime = trt.Runtime(logger)
-    engine = runtime.deserialize_cuda_engine(artifact.read_bytes())
+    if "engine" not in shared:  # All streams and buckets share the weights.
+        logger = trt.Logger(trt.Logger.WARNING)
+        trt.init_libnvinfer_plugins(logger, "")
+        runtime = trt.Runtime(logger)
+        shared["engine"] = logger, runtime, runtime.deserialize_cuda_engine(artifact.read_bytes())
+    logger, runtime, engine = shared["engine"]
     if engine is None or (context := engine.create_execution_context()) is None:
         raise RuntimeError(f"TensorRT cannot load {artifact}; its log above says why")
     context.nvtx_verbosity = trt.ProfilingVerbosity.NONE
+    place, buffers = torch.device(manifest["device"]["kind"], index), {}
+    stream = torch.cuda.Stream(place)
+    # A context starts with the first profile, which is that of the measured length.
     for item in manifest["inputs"]:
-        context.set_input_shape(item["name"], tuple(item["shape"]))
-    place, buffers = torch.device(manifest["device"]["kind"], 0), {}
+        if item["measured_shape"] != item["shape"]:
+            profile = manifest["settings"]["profile_lengths"].index(item["measured_shape"][1])
+            if not context.set_optimization_profile_async(profile, stream.cuda_stream):
+                raise RuntimeError("TensorRT cannot choose a profile; its log above says why")
+            break
+    for item in manifest["inputs"]:
+        context.set_input_shape(item["name"], tuple(item["measured_shape"]))
     for item in (*manifest["inputs"], *manifest["outputs"]):
         dtype = getattr(torch, item["runtime_dtype"])
-        buffers[item["name"]] = torch.zeros(item["shape"], dtype=dtype, device=place)
+        buffers[item["name"]] = torch.zeros(item["measured_shape"], dtype=dtype, device=place)
         context.set_tensor_address(item["name"], buffers[item["name"]].data_ptr())
-    stream = torch.cuda.Stream(place)
 
     def enqueue() -> None:
         if not context.execute_async_v3(stream.cuda_stream):

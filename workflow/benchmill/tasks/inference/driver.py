@@ -1,134 +1,125 @@
-"""The `server` scenario: MLPerf LoadGen sends Poisson arrivals, and one worker answers in turn."""
+"""The `server` scenario: search for the highest rate of Poisson arrivals that holds the bound."""
 
-import json
 import os
 import time
+from collections import deque
 from collections.abc import Callable
-from pathlib import Path
+from concurrent.futures import Future
 from typing import Any, cast
 
-import mlperf_loadgen as loadgen
+import numpy as np
 
 from benchmill.results.samples import CaseSamples, Series, Trial
-from benchmill.results.status import TargetError
 from benchmill.runner.deadline import pulsing
 from benchmill.runner.drivers.closed_loop import Round
-from benchmill.runner.drivers.workload import inspect, load, time_workload
+from benchmill.runner.drivers.workload import Loaded, inspect, load, time_workload
+from benchmill.runtimes.pipeline import MAX_QUEUE
+from benchmill.tasks.inference.arrivals import Arrivals, OneWorker, Submit
+from benchmill.tasks.inference.raw import RawInference
 from benchmill.tasks.inference.spec import InferenceSettings
 from benchmill.timing import rate_search
-from benchmill.timing.intervals import MIN_SAMPLES, nearest_rank
+from benchmill.timing.intervals import nearest_rank
 from benchmill.timing.loop import Loop
 from benchmill.timing.stopping import MIN_REPEATS
 
 __all__ = ["inspect", "run_round"]
 
+# A pipeline's capacity is timed for so long, with so many batches waiting for each stream.
+_SATURATED_SECONDS, _BATCHES_WAITING = 0.5, 4
+_SINGLE_CALLS = 20
+
 
 class _NoRate(Exception):
-    """No rate of arrivals holds the bound."""
+    """No rate of arrivals holds the bound. Its arguments are why, and the least p99 in ns."""
 
 
 def run_round(turn: Round) -> dict[str, CaseSamples]:
     """A round in which no rate holds counts as a rate of 0, and keeps the reason."""
     loaded = load(turn)
-    case = time_workload(turn, loaded)
-    service_ns, case.series, case.energy = case.series["calls"].values, {}, None
+    case = _time_singly(turn, loaded)
+    alone_ns, case.series, case.energy = case.series["calls"].values, {}, None
     start = time.perf_counter()
     try:
-        with pulsing(turn.job, loaded.loop) as loop, loaded.loop.mode():
-            case.rate, latencies = _serve(turn, loop, service_ns, case.trials)
+        with pulsing(turn.job, loaded.loop) as loop:
+            case.rate, latencies = _serve(turn, loaded, loop, alone_ns, case.trials)
         case.series = {"calls": Series.of(latencies)}
     except _NoRate as error:
-        case.rate, case.reason = 0.0, str(error)
+        case.rate, case.reason = 0.0, error.args[0]
+        case.findings.metrics["latency_p99"] = error.args[1] / 1e6
     turn.seconds += time.perf_counter() - start
     case.ended = time.time()
     case.findings.metrics |= loaded.workload.check()
     return {"": case}
 
 
+def _time_singly(turn: Round, loaded: Loaded) -> CaseSamples:
+    """These calls only guide the search, so few will do where `steps` counts a trial's queries."""
+    job, effort = turn.job, turn.job.target.effort
+    few = effort.model_copy(update={"steps": effort.steps and min(effort.steps, _SINGLE_CALLS)})
+    turn.job = job.model_copy(update={"target": job.target.model_copy(update={"effort": few})})
+    try:
+        return time_workload(turn, loaded)
+    finally:
+        turn.job = job
+
+
 def _serve(
-    turn: Round, loop: Loop, service_ns: list[int], trials: list[Trial]
+    turn: Round, loaded: Loaded, loop: Loop, alone_ns: list[int], trials: list[Trial]
 ) -> tuple[float, list[int]]:
     """Return the highest rate that held the bound, and its latencies. Fill in `trials`."""
     job, settings = turn.job, cast("InferenceSettings", turn.job.target.settings)
     effort, bound_ms = job.target.effort, settings.max_latency or 0
-    seed = settings.seed + turn.number
     # A smoke run on a slow machine must still reach LoadGen.
     bound_ns = float("inf") if job.target.smoke else bound_ms * 1e6
-    if (alone := nearest_rank(service_ns, 50)) > bound_ns:
-        raise _NoRate(
-            f"no rate holds max_latency: {bound_ms:g} ms, since one call takes {alone / 1e6:.3g} ms"
-        )
-    deadline = time.perf_counter() + effort.budget / (
-        MIN_REPEATS if effort.repeats == "auto" else effort.repeats
-    )
-    folder = job.scratch / f"loadgen-{os.getpid()}"
-    folder.mkdir()
+    if (alone := nearest_rank(alone_ns, 50)) > bound_ns:
+        why = f"no rate holds max_latency: {bound_ms:g} ms, since one call takes"
+        raise _NoRate(f"{why} {alone / 1e6:.3g} ms", nearest_rank(alone_ns, 99))
+    share = effort.budget / (MIN_REPEATS if effort.repeats == "auto" else effort.repeats)
+    deadline = time.perf_counter() + share
+    (folder := job.scratch / f"loadgen-{os.getpid()}").mkdir()
+    worker, most = OneWorker(loop), rate_search.capacity(alone_ns)
+    submit: Submit = worker.submit
+    serve: Callable[[Future[Any]], object] = worker.serve
+    if isinstance(raw := loaded.workload, RawInference):
+        serve = Future.result
+
+        def submit(number: int) -> Future[Any]:
+            loop.stage()  # It shows that the job is alive.
+            return raw.submit(number)
+
+        waiting = _BATCHES_WAITING * settings.batch_size * settings.streams
+        most = _saturated(submit, waiting, 0 if job.target.smoke else _SATURATED_SECONDS)
     latencies: dict[float, list[int]] = {}
 
     def holds(rate: float) -> bool:
-        latencies[rate] = _trial(loop, rate, effort.steps or MIN_SAMPLES[99], seed, folder)
-        p99 = nearest_rank(latencies[rate], 99)
-        trials.append(Trial(rate=rate, p99_ns=int(p99), held=p99 <= bound_ns))
-        return trials[-1].held
+        queries = effort.steps or rate_search.trial_queries(rate, bound_ms / 1000)
+        # Each trial has arrivals of its own, or one lucky schedule would decide them all.
+        seed = settings.seed + 1000 * turn.number + len(trials)
+        latencies[rate], held = Arrivals(submit, rate, queries, bound_ns).run(seed, folder, serve)
+        trials.append(Trial(rate=rate, p99_ns=int(nearest_rank(latencies[rate], 99)), held=held))
+        return held
 
-    rate = rate_search.highest_rate(
-        holds,
-        rate_search.first_guess(service_ns, bound_ns),
-        rate_search.capacity(service_ns),
-        out_of_time=lambda: time.perf_counter() > deadline,
-    )
+    # The guess is for one worker of the same capacity. The rest of a request's time is a delay.
+    service_ns = np.multiply(alone_ns, min(rate_search.capacity(alone_ns) / most, 1))
+    guess = rate_search.first_guess(service_ns.tolist(), bound_ns - alone + np.median(service_ns))
+    rate = rate_search.highest_rate(holds, guess, most, lambda: time.perf_counter() > deadline)
     if rate is None:
         raise _NoRate(
             f"no rate holds max_latency: {bound_ms:g} ms; even at {trials[-1].rate:.3g} queries a "
-            f"second, p99 was {trials[-1].p99_ns / 1e6:.3g} ms"
+            f"second, p99 was {trials[-1].p99_ns / 1e6:.3g} ms",
+            trials[-1].p99_ns,
         )
     return rate, latencies[rate]
 
 
-def _trial(loop: Loop, rate: float, queries: int, seed: int, folder: Path) -> list[int]:
-    """Each query's latency in ns, counted from the time that it was scheduled to arrive."""
-    errors: list[Exception] = []
-
-    def attempt(*steps: Callable[[], object]) -> None:
-        try:
-            for step in () if errors else steps:
-                step()
-        except Exception as error:  # LoadGen would wait for ever for a query left unanswered.
-            errors.append(error)
-
-    def answer(arrived: list[Any]) -> None:
-        for query in arrived:
-            attempt(loop.stage, loop.call, loop.synchronize)
-            loadgen.QuerySamplesComplete([loadgen.QuerySampleResponse(query.id, 0, 0)])
-
-    settings = loadgen.TestSettings()
-    settings.scenario = loadgen.TestScenario.Server
-    settings.mode = loadgen.TestMode.PerformanceOnly
-    settings.server_target_qps = rate
-    settings.server_target_latency_ns = 2**62  # We judge the latencies ourselves.
-    settings.min_query_count = queries
-    settings.min_duration_ms = 0
-    settings.schedule_rng_seed = seed
-    log = loadgen.LogSettings()
-    log.log_output.outdir = str(folder)
-    log.log_output.copy_summary_to_stdout = False
-    log.log_mode = loadgen.LoggingMode.EndOfTestOnly
-    log.enable_trace = True  # The only place where it reports single queries.
-
-    system = loadgen.ConstructSUT(answer, lambda: None)
-    library = loadgen.ConstructQSL(1, 1, lambda _: None, lambda _: None)
-    try:
-        # The last argument keeps it from obeying an audit.config in the working folder.
-        loadgen.StartTestWithLogSettings(system, library, settings, log, str(folder / "none"))
-    finally:
-        loadgen.DestroyQSL(library)
-        loadgen.DestroySUT(system)
-    if errors:
-        raise errors[0]
-    # Line by line, since LoadGen leaves quotes unescaped in some of its other events.
-    lines = (folder / "mlperf_log_trace.json").read_text(errors="replace").splitlines()
-    events = [json.loads(line.rstrip(",")) for line in lines if line.startswith('{"name":"Sample"')]
-    latencies = [event["args"]["complete_ns"] for event in events if "args" in event]
-    if len(latencies) < queries:
-        raise TargetError(f"LoadGen reported {len(latencies)} of {queries} queries")
-    return latencies
+def _saturated(submit: Submit, waiting: int, seconds: float) -> float:
+    """Return the requests that a pipeline answers each second, when its queue is never empty."""
+    futures, sent, start = deque[Future[Any]](), 0, time.perf_counter()
+    while sent < 2 * waiting or time.perf_counter() < start + seconds:
+        futures.append(submit(sent))
+        sent += 1
+        if len(futures) >= min(waiting, MAX_QUEUE):
+            futures.popleft().result()
+    for future in futures:
+        future.result()
+    return sent / (time.perf_counter() - start)

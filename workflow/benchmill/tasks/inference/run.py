@@ -120,7 +120,8 @@ class Inference(Workload):
         self._feeder = self._feeders[0]
         wait = self._device.synchronize
         together = StreamsLoop(nothing, synchronize=wait, streams=loops, threads=self._threads)
-        self.streams_loop = together if streams > 1 else None
+        self._stream_loops = loops
+        self.streams_loop: Loop | None = together if streams > 1 else None
         self._expected: dict[int, tuple[Tensors, Masks]] = {}
         self._errors: dict[tuple[int, int], torch.Tensor] = {}
         """By stream and batch."""
@@ -171,7 +172,7 @@ class Inference(Workload):
         inspected = json.loads(file.read_bytes()) if file.exists() else [0.0] * BATCHES
         for (stream, number), error in self._errors.items():
             if not float(error) <= max(self.limit, 2 * inspected[number]):
-                if self.streams_loop:
+                if len(self._feeders) > 1:
                     raise self._wrong_stream(stream, float(error))
                 raise self._invalid(Worst(float(error), Part(0)))
         return {}
@@ -214,8 +215,8 @@ class Inference(Workload):
             hint = "; a CUDA graph replays no work of the CPU's, so try `cuda_graph: false`"
             raise Invalid(stale + hint * self.request.settings.cuda_graph)
         usual = [max(errors)] * BATCHES if reference.reruns else errors
-        if self.streams_loop:
-            self._check_streams(self.streams_loop.streams, usual)
+        if len(self._feeders) > 1:
+            self._check_streams(self._stream_loops, usual)
             findings.evidence["streams"] = len(self._feeders)
         write_text(self._errors_file, json.dumps(usual))
         findings.metrics["output_error"] = worst.error

@@ -16,18 +16,25 @@ from benchmill.spec.quantization import EIGHT_BIT
 from benchmill.spec.target import Target
 from benchmill.spec.values import DeviceKind
 from benchmill.tasks.inference.spec import LIMITS
-from benchmill.tasks.search import SearchKey, SearchRules, Values
+from benchmill.tasks.search import CAPACITY, SearchKey, SearchRules, Values
 
 _FIRST_BATCH = {"cpu": 4, "cuda": 32}
 _LARGEST_BATCH = {"cpu": 128, "cuda": 2048}
 _GPU_STREAMS = (1, 2, 4)
+# Texts at their own lengths are short, and so need larger batches.
+_TEXT_BATCH_FACTOR = 4
+_DELAY_SHARES = (0, 0.05, 0.2)
+_BATCHED = ("throughput", CAPACITY)
+_SCREENING_QUERIES = 150
 
 
 class InferenceSearch(SearchRules):
     goals: ClassVar[dict[str, Values]] = {
         "latency": {"scenario": "online"},
         "throughput": {"scenario": "offline"},
+        CAPACITY: {"scenario": "server", "boundary": "raw"},
     }
+    bound_keys: ClassVar[Mapping[str, str]] = {"latency": "max_latency"}
     family_keys, size_key, layers_key = ("runtime", "precision"), "batch_size", "float_layers"
     halves = ({"scored_half": "first"}, {"scored_half": "second"})
     uncalibrated: ClassVar[Values] = {"quantization": "dynamic"}
@@ -35,6 +42,12 @@ class InferenceSearch(SearchRules):
 
     def __init__(self, like: Target, device: DeviceKind, machine: Machine, facts: Values) -> None:
         self._device, self._has_layouts = device, facts.get("channels_last")
+        factor = (
+            _TEXT_BATCH_FACTOR
+            if dict(like.settings)["seq_len"] is None and like.instance.texts
+            else 1
+        )
+        self._first_batch = _FIRST_BATCH[device] * factor
         self._suited = suited_precisions(machine, device, like.instance.spec.family == "onnx")
         on_cpu, cpus = device == "cpu", machine.cpus
         batches = [2**n for n in range(_LARGEST_BATCH[device].bit_length())]
@@ -46,10 +59,13 @@ class InferenceSearch(SearchRules):
         )
         self.keys = {
             "cuda_graph": SearchKey(4.0),  # `auto` captures whatever can be captured.
-            "batch_size": SearchKey(1.3, batches, int, reach=2, goal="throughput"),
+            "batch_size": SearchKey(1.3, batches, int, reach=2, goal=_BATCHED),
             "threads": SearchKey(1.1, threads, lambda count: -(count or 2**20)),  # None is all.
             # On many cores, a stream for each is often the best, and is many steps away.
-            "streams": SearchKey(1.2, streams, int, jumps=True, goal="throughput"),
+            "streams": SearchKey(1.2, streams, int, jumps=True, goal=_BATCHED),
+            # A busy CPU fills its batches unasked, and gains little from a larger one when idle.
+            "max_delay": SearchKey(1.05 if on_cpu else 1.3, order=float, goal=CAPACITY),
+            "buckets": SearchKey(1.2, [] if on_cpu else [None, 8]),
             "memory_format": SearchKey(1.2),
             "compile": SearchKey(1.5, [False, True] if has_compiler else []),
             "quantization": SearchKey(1.1, [] if has_convolutions else ["static", "dynamic"]),
@@ -78,7 +94,7 @@ class InferenceSearch(SearchRules):
 
     def first_values(self, values: Mapping[str, Sequence[Any]], small: bool) -> list[Values]:
         batches = values["batch_size"]
-        usual = [batch for batch in batches if batch <= _FIRST_BATCH[self._device]]
+        usual = [batch for batch in batches if batch <= self._first_batch]
         first = usual[-1] if usual and not small else batches[0]
         return [{"batch_size": first, "threads": values["threads"][0]}, {"batch_size": batches[0]}]
 
@@ -91,7 +107,10 @@ class InferenceSearch(SearchRules):
         return [(own.get(x, like), plain | {"runtime": x}) for x in (BASELINE, ONNX_BASELINE)]
 
     def values_for(self, target: Target, key: str) -> Sequence[Any]:
-        """A search starts at `auto`, so only the layout that this does not give is left to try."""
+        """A search starts at the layout `auto`, so only the other one is left to try."""
+        if key == "max_delay":
+            bound = dict(target.settings)["max_latency"] or 0
+            return [round(share * bound, 3) for share in _DELAY_SHARES]
         if key != "memory_format":
             return super().values_for(target, key)
         runtime, precision = (target.settings.columns()[name] for name in self.family_keys)
@@ -99,6 +118,12 @@ class InferenceSearch(SearchRules):
             return []
         usual = best_memory_format(runtime, precision, self._device, convnet=True)
         return ["contiguous" if usual == "channels_last" else "channels_last"]
+
+    def screening_effort(self, target: Target) -> Values:
+        """Short trials cannot vouch for a p99, but do rank the candidates."""
+        brief = {"repeats": 1, "steps": _SCREENING_QUERIES}
+        serves = target.settings.columns()["scenario"] == "server"
+        return {**super().screening_effort(target), **(brief if serves else {})}
 
     def build_cost(self, target: Target) -> int:
         keys = dict(target.settings)

@@ -13,7 +13,7 @@ from benchmill.runtimes.registry import (
     runtimes_with,
 )
 from benchmill.spec.calls import CallSize
-from benchmill.spec.metrics import standard
+from benchmill.spec.metrics import Metric, standard
 from benchmill.spec.model import Columns, ModelInstance, ModelSpec
 from benchmill.spec.quantization import EIGHT_BIT, Calibrator, Method, Quantization
 from benchmill.spec.task import Artifacts, Builder, Contradiction, Display
@@ -48,6 +48,9 @@ class InferenceSettings(ModelTask):
     """`fp32` has TF32 off. `fp16` and `bf16` cast the weights; `amp-*` is PyTorch's autocast."""
     scenario: Literal["online", "offline", "server"] = "online"
     """One sample at a time, whole batches, or Poisson arrivals under `max_latency`."""
+    batch_size: Count = 32
+    """Samples in each call, and with `boundary: raw` the most. `online` always uses 1. So does
+    `server`, unless it has `boundary: raw` and you set this."""
     streams: Count = 1
     """Calls in flight at once, each with its own buffers, for `offline`, and for `server` with
     `boundary: raw`. On a CPU they divide the threads."""
@@ -60,7 +63,7 @@ class InferenceSettings(ModelTask):
     `boundary: raw`. Requests that arrive while all streams are busy are batched even at 0."""
     buckets: Count | None = None
     """Pad your texts to at most this many lengths, chosen for the least padding, and run only whole
-    batches, with `boundary: raw`. By default 4 on TensorRT and under a CUDA graph, and elsewhere
+    batches, with `boundary: raw`. By default 4 in an engine and under a CUDA graph, and elsewhere
     each batch has the length of its longest text."""
     device_clock: Literal["call", "model"] = "call"
     """What `device_time` covers on a GPU: all that is timed, or the model without the copies."""
@@ -97,7 +100,7 @@ class InferenceSettings(ModelTask):
     metrics = standard(
         *_LATENCIES, *MODEL_METRICS, "output_error", "int8_share", "fp8_share", "agreement",
         "cosine", "neighbor_recall",
-    )  # fmt: skip
+    ) | {"preprocess_time": Metric("ms")}  # fmt: skip
     display = Display(section="inference")
     deployment_keys = (
         "runtime", "precision", "scenario", "batch_size", "threads", *_RUNTIME_KEYS, "cuda_graph",
@@ -131,6 +134,8 @@ class InferenceSettings(ModelTask):
         runtime, scenario = RUNTIMES[values.get("runtime", BASELINE)], values.get("scenario")
         unused = _RUNTIME_KEYS - set(runtime.keys)
         texts = holds_text(Path(values.get("data_file") or ""))
+        if texts or values.get("data_dir"):
+            values.setdefault("boundary", "raw")
         raw = values.get("boundary") == "raw"
         if values.get("boundary", "device") in ("device", "raw"):
             unused |= {"pin_memory", "device_clock"}
@@ -284,9 +289,15 @@ class InferenceSettings(ModelTask):
         precision = "fp32" if self.precision in RUNTIMES[self.runtime].casts else self.precision
         graph = builder.graph(precision, images or file, self.quantization_options)
         engines = (
-            builder.engines(graph, self.precision, self.batch_size) if takes == "engine" else {}
+            builder.engines(graph, self.precision, self.batch_size, self.bucket_count)
+            if takes == "engine"
+            else {}
         )
         return Artifacts(scored[0], graph=graph, engines=engines, data_file=scored[1])
+
+    @property
+    def run_module(self) -> str:
+        return "benchmill.tasks.inference." + ("raw" if self.boundary == "raw" else "run")
 
     @property
     def driver(self) -> str:
