@@ -120,6 +120,8 @@ class Task(Frozen):
     deployable: ClassVar[bool] = False
     """Its targets are ways to serve a model's forward pass: `recommend`, `tune` and `export` choose
     among them, and their speed-ups are against plain fp32."""
+    ship_part: ClassVar[str] = "ship"
+    """The module of a runtime that packs such a target."""
     supported: ClassVar[bool] = True
     has_profile: ClassVar[bool] = False
     """Its run module has `profile(job, gpu, threads)`, which `benchmill profile` calls."""

@@ -23,6 +23,7 @@ from benchmill.table.sources import Source
 from benchmill.table.words import FLAG_MEANINGS, matching
 
 _WORKER = "benchmill.deploy.export.worker:write_package"
+_GENERATOR_WORKER = "benchmill.deploy.export.generator:write_package"
 
 
 def find_exportable(source: Source, part: str) -> Measurement:
@@ -42,10 +43,11 @@ def find_exportable(source: Source, part: str) -> Measurement:
 
 def why_not_exportable(m: Measurement) -> str | None:
     """Say what in its row keeps a target from being exported."""
-    row = m.row
-    shipping = [name for name, runtime in RUNTIMES.usable.items() if runtime.has("ship")]
-    if not task_named(row.task).deployable or row.runtime not in shipping:
-        return f"{row.target} is not inference on one of {', '.join(shipping)}"
+    row, task = m.row, task_named(m.row.task)
+    shipping = [name for name, runtime in RUNTIMES.usable.items() if runtime.has(task.ship_part)]
+    if not task.deployable or row.runtime not in shipping:
+        kind = row.task if task.deployable else "inference"
+        return f"{row.target} is not {kind} on one of {', '.join(shipping)}"
     if row.status != Status.OK:
         return f"{row.target} is {row.status}, so it is not exported: {row.reason}"
     if m.smoke:
@@ -102,9 +104,10 @@ def export(
 def _write_and_check(job: MeasureJob, package: Path) -> None:
     # The target's timeout is for measuring, and must not cut off a compilation here.
     job = job.model_copy(update={"folder": package.parent, "timeout": None})
+    worker = _GENERATOR_WORKER if job.model.instance.generates else _WORKER
     # A GPU in the exclusive compute mode has room for one process, so packing ends first.
     for steps in [("pack", "check")] if job.device == "cpu" else [("pack",), ("check",)]:
-        ended = execute.call(_WORKER, job, package, *steps, purpose=f"exports {job.target.name}")
+        ended = execute.call(worker, job, package, *steps, purpose=f"exports {job.target.name}")
         if ended.status != Status.OK:
             reason = failures.on_full_disk(ended, package).reason
             raise TargetError(f"{job.target.name} was not exported: {reason}")
@@ -122,8 +125,11 @@ def _describe(
     job = job.model_copy(update={"target": job.target.applying(record.findings.applied)})
     evidence, settings = record.findings.evidence, job.target.settings
     chosen = settings.model_dump(mode="json", include={*settings.deployment_keys, "boundary"})
+    if job.model.instance.generates:  # Most of its keys are for servers.
+        applied = settings.applied(job.target.model)
+        chosen = {key: value for key, value in chosen.items() if key in applied}
     chosen |= {key: evidence[key] for key in evidence.keys() & {"inference_mode"}}
-    streams, raw = chosen["streams"], chosen["boundary"] == "raw"
+    streams, raw = chosen.get("streams", 1), chosen.get("boundary") == "raw"
     threads = streams * evidence["threads"] if evidence.get("threads") else settings.threads or 1
     # Those streams shared their weights and were fed in place. The package times its own.
     left_out = {"speedup", *(("throughput", "flops") if streams > 1 and not raw else ())}

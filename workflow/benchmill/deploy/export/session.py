@@ -15,6 +15,7 @@ from benchmill.results.samples import Findings
 from benchmill.results.status import TargetError
 from benchmill.runner.lifetime import die_with_parent
 from benchmill.runtimes.session import Request
+from benchmill.spec.jobs import MeasureJob
 
 _SERVE = """
 import sys
@@ -70,6 +71,12 @@ while True:
 _KEPT = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES")
 
 
+def users_environment(job: MeasureJob) -> dict[str, str]:
+    """A user's process has neither the target's `env` nor a worker's settings for malloc."""
+    ours = {*job.target.placement.env, "GLIBC_TUNABLES"} - {*_KEPT}
+    return {k: v for k, v in os.environ.items() if k not in ours and k[:7] != "MALLOC_"}
+
+
 class PackageSession:
     """The process starts with the first call."""
 
@@ -104,15 +111,12 @@ class PackageSession:
         return Findings()
 
     def _start(self) -> tuple[subprocess.Popen[bytes], Connection]:
-        # A user's process has neither the target's `env` nor a worker's settings for malloc.
-        ours = {*self._job.target.placement.env, "GLIBC_TUNABLES"} - {*_KEPT}
-        environment = {k: v for k, v in os.environ.items() if k not in ours and k[:7] != "MALLOC_"}
         near, far = socket.socketpair()
         with far, self._log.open("wb") as log:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-B", "-c", _SERVE, self._folder, str(far.fileno())],
                 pass_fds=[far.fileno()],
-                env=environment,
+                env=users_environment(self._job),
                 stdout=log,
                 stderr=log,
                 preexec_fn=die_with_parent,

@@ -8,6 +8,22 @@ from benchmill.table.measurements import number_text
 
 
 def show_package(manifest: Manifest, folder: Path) -> None:
+    out = console()
+    say(out, f"Package: {folder}, of {manifest.target}", "bold")
+    for line in _about_arrays(manifest) if manifest.inputs else _about_text(manifest):
+        say(out, line, indent=2)
+
+
+def _about_text(manifest: Manifest) -> list[str]:
+    chats = (manifest.preprocess or {}).get("chat_template")
+    return [
+        f"`load()` returns `generate({'messages_or_text' if chats else 'text'}, max_new_tokens)`",
+        *(f"flag {flag}: {meaning}" for flag, meaning in manifest.flags.items()),
+        "predict.py ran in a fresh process without benchmill, and gave the target's own replies",
+    ]
+
+
+def _about_arrays(manifest: Manifest) -> list[str]:
     error, figures = number_text(manifest.check["output_error"]), manifest.figures
     latency = number_text(figures["package_latency"].value)
     speed = f"a call takes {latency} ms, from the caller's arrays to the answer"
@@ -28,10 +44,7 @@ def show_package(manifest: Manifest, folder: Path) -> None:
         lines[-1] = f"`load_pipeline` answers a list at {rate} samples/s, from the raw input"
     elif (streams := manifest.settings["streams"]) > 1:
         lines.append(f"`load_streams` keeps {streams} calls in flight, at {rate} samples/s")
-    out = console()
-    say(out, f"Package: {folder}, of {manifest.target}", "bold")
-    for line in lines:
-        say(out, line, indent=2)
+    return lines
 
 
 def _about_encode(manifest: Manifest) -> list[str]:

@@ -33,7 +33,7 @@ def write_package(job: MeasureJob, package: Path | str, *steps: str) -> Manifest
     """Complete the manifest that the folder holds, and put all other files beside it."""
     folder, steps = Path(package), steps or ("pack", "check")
     manifest = Manifest.model_validate_json((folder / MANIFEST_FILE).read_bytes())
-    device = _device_for(job, manifest) if "pack" in steps else Cpu()
+    device = device_for(job, manifest) if "pack" in steps else Cpu()
     job.scratch.mkdir(exist_ok=True)
     inference.preload(job)
     inference.prepare(job)
@@ -54,12 +54,17 @@ def write_package(job: MeasureJob, package: Path | str, *steps: str) -> Manifest
     if data := job.data_file:
         rows = sorted(row for row, _ in open_dataset(job.model, data).held_out)
         manifest.scored = {"file": data.path.name, "samples": rows}
-    for file in sorted(folder.iterdir()):
-        if file.name != MANIFEST_FILE:
-            with file.open("rb") as content:
-                manifest.checksums[file.name] = hashlib.file_digest(content, "sha256").hexdigest()
-    write_text(folder / MANIFEST_FILE, manifest.model_dump_json(indent=1) + "\n")
+    seal(manifest, folder)
     return manifest
+
+
+def seal(manifest: Manifest, folder: Path) -> None:
+    """Write the manifest, with the checksum of each other file."""
+    for file in sorted(filter(Path.is_file, folder.rglob("*"))):
+        if (name := str(file.relative_to(folder))) != MANIFEST_FILE:
+            with file.open("rb") as content:
+                manifest.checksums[name] = hashlib.file_digest(content, "sha256").hexdigest()
+    write_text(folder / MANIFEST_FILE, manifest.model_dump_json(indent=1) + "\n")
 
 
 def _pack(
@@ -96,7 +101,7 @@ def predict_source(packed: Packed) -> str:
     return whole.replace(inspect.getsource(predict.open_runtime), loader)
 
 
-def _device_for(job: MeasureJob, manifest: Manifest) -> Device:
+def device_for(job: MeasureJob, manifest: Manifest) -> Device:
     if job.device == "cpu":
         return Cpu()
     name, gpus = manifest.device["name"], list_gpus().usable
