@@ -162,6 +162,15 @@ def test_candidates_with_a_loader_take_turns_so_that_their_speed_up_is_paired(tu
     assert first.group and first.group == second.group
 
 
+def test_a_short_budget_goes_first_to_the_users_own_set_up_and_the_likely_winner(tune):
+    rounds = Rounds()
+    rounds.seconds = lambda label, targets: 250 * len(targets)
+    tune(rounds, model="lm", data_file="texts.csv")
+    assert [(x.precision, x.batch_size) for x in rounds.measured[:2]] == [
+        ("fp32", 32), ("amp-bf16", 16),
+    ]  # fmt: skip
+
+
 def test_no_change_is_advised_where_nothing_gains(tune):
     result = tune(precision="fp32")
     assert changes(result) == {} and "that is your own set-up" in answer.sentences(result)

@@ -73,7 +73,7 @@ class Search:
         last = untried.pop(_UNLIKELY_ENGINE, []) if any(engines) else []
         baseline = None if self.screened else self._space.baseline(self.starts[0])
         for build in sorted(untried):
-            yield self._new([*untried[build], baseline])
+            yield self._new([self._space.own, *untried[build], baseline])
         inside = (c for c in self.screened.values() if self._space.holds(c.target))
         families = list(group_by(inside, self._family_of).values())
         stuck = [family for family in families if not any(c.promising for c in family)]

@@ -75,7 +75,7 @@ class TrainingSearch(SearchRules):
             narrow = ["amp-bf16"] if host.cpu_computes_in("bf16") else []
         else:
             narrow = ["amp-bf16", "tf32"] if self._has("bf16") else ["amp-fp16"]
-        families: list[Values] = [{"precision": x} for x in (self._own.precision, *narrow)]
+        families: list[Values] = [{"precision": x} for x in (*narrow, self._own.precision)]
         mostly_linear = self._facts.get("linear_flops", 1) > self._facts.get("flops", 0) / 2
         if self._device != "cpu" and self._has("fp8") and mostly_linear:
             families.append({"precision": "fp8", "compile": True})  # Eager fp8 is slower than bf16.
@@ -110,6 +110,10 @@ class TrainingSearch(SearchRules):
         if key != "workers" or not (step := metrics.get("step_time")):
             return super().max_gain(key, metrics)
         return step / max(step - metrics.get("data_time", 0), step / 1e3)
+
+    def screening_effort(self, target: Target) -> Values:
+        """A process makes at least three updates, and each may take seconds."""
+        return {**super().screening_effort(target), "repeats": 1}
 
     def build_cost(self, target: Target) -> int:
         return int(cast(TrainingSettings, target.settings).compile)
