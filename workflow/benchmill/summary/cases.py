@@ -12,6 +12,7 @@ from benchmill.spec.metrics import Metric
 from benchmill.timing.intervals import MIN_SAMPLES, Estimate, nearest_rank, pooled, student
 
 _MS = 1e-6
+_TAILS = ("latency_p99", "ttft_p99", "tpot_p99")
 _LOADER_BOUND = 0.1
 # The energy counter moves in steps of up to a tenth of a second.
 _MIN_ENERGY_SECONDS = 5
@@ -44,7 +45,10 @@ def _summarise(rounds: Sequence[CaseSamples], metrics: Mapping[str, Metric]) -> 
     if ended := [case for case in rounds if case.status != Status.OK]:
         return _failure(ended, len(rounds))
     if all(case.rate == 0 for case in rounds):
-        return Summary(Status.FAILED, rounds[0].reason)
+        # The tails at the lightest load say how near it came.
+        names = set.intersection(*({*case.findings.metrics} for case in rounds))
+        tails = {x: student([c.findings.metrics[x] for c in rounds]) for x in names if x in _TAILS}
+        return Summary(Status.FAILED, rounds[0].reason, tails)
     summary = Summary(flags={flag for case in rounds for flag in case.findings.flags})
     summary.texts = rounds[0].findings.texts.copy()
     if len({case.findings.texts.get("output_hash") for case in rounds}) > 1:
