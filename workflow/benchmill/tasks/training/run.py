@@ -1,5 +1,6 @@
 """Training. One call is one whole update, on one rank or on many, whoever launched them."""
 
+import gc
 import importlib
 import math
 import time
@@ -24,11 +25,10 @@ from benchmill.spec.jobs import MeasureJob
 from benchmill.spec.values import Gpu
 from benchmill.tasks.running import Workload, model_work
 from benchmill.tasks.training import gradients, linears, network, recipe, sharding, trial
-from benchmill.tasks.training.facts import SampleFlops
+from benchmill.tasks.training.facts import SampleFlops, StepFacts
 from benchmill.tasks.training.feeds import Feed, open_feed
 from benchmill.tasks.training.objective import Labelled
-from benchmill.tasks.training.own import naming_lines
-from benchmill.tasks.training.own_data import OwnFeed
+from benchmill.tasks.training.own import OwnFunction, naming_lines
 from benchmill.tasks.training.profiling import profile_updates
 from benchmill.tasks.training.spec import TrainingSettings
 from benchmill.tasks.training.step import MIN_LOSS_SCALE, TrainingStep
@@ -57,8 +57,11 @@ def profile(job: MeasureJob, gpu: Gpu | None, threads: int) -> Profile:
 
 
 class Training(Workload):
-    def __init__(self, job: MeasureJob, device: Device, threads: int) -> None:
-        self._job, self._device, self._facts = job, device, trial.read(job)
+    def __init__(
+        self, job: MeasureJob, device: Device, threads: int, facts: StepFacts | None = None
+    ) -> None:
+        """`facts` stand in for those of a trial at this batch size."""
+        self._job, self._device, self._facts = job, device, facts or trial.read(job)
         settings, facts = cast(TrainingSettings, job.target.settings), self._facts
         if settings.memory_format == "auto":
             convnet = facts.channels_last and settings.sharding != "fsdp"
@@ -70,7 +73,8 @@ class Training(Workload):
         self.module = network.load(job, settings.batch_size, mapped=sharded)
         linears.adapt(self.module, settings)
         self._feed = self.open_feed(self.trains)
-        self._data = self._feed.function if isinstance(self._feed, OwnFeed) else None
+        own = settings.functions.get("data")
+        self._data = OwnFunction("data", own) if own else None
         self.step = step = TrainingStep(settings, self.module, device, facts, self._data)
         self.optimizer = step.optimizer
         self.validation = None
@@ -159,11 +163,14 @@ class Training(Workload):
         if self._settings.epochs:
             self.start_epoch(0, endless=True)
         self.optimizer.zero_grad()
+        if not self.step.own_optimizer:  # Its state makes room for the check's copy of the model.
+            self.optimizer.state.clear()
         with naming_lines():
             findings |= gradients.check(
                 self._job, self._settings, self._facts, self._device, self._data, self._batches
             )
         if self._settings.launch.launched:  # This process goes on to be timed.
+            gc.collect()
             self._drain()
         else:
             self.call()

@@ -369,8 +369,8 @@ class TrainingSettings(ModelTask, Ranked):
         return super().can_pause and (self.data == "synthetic" or self.workers == 0)
 
     def call_size(self) -> CallSize:
-        """A step costs about three forward passes."""
-        return CallSize(3 * self.batch_size, compiled=self.compile)
+        """Each batch of an update costs about three forward passes."""
+        return CallSize(3 * self.batch_size * self.accumulation, compiled=self.compile)
 
     @property
     def driver(self) -> str:
