@@ -145,7 +145,8 @@ def test_the_server_scenario_counts_the_wait_and_reports_a_rate_that_held(tmp_pa
 
 
 def test_a_bound_below_one_call_has_no_rate(tmp_path):
-    job, (row,) = measure(tmp_path, model="nets:spins", scenario="server", max_latency=1)
+    job, (row, tail) = measure(tmp_path, model="nets:spins", scenario="server", max_latency=1)
+    assert tail.metric == "latency_p99" and tail.value >= 5  # It says how near it came.
     assert row.status == "failed"
     assert "no rate holds" in row.reason
     assert not (job.folder / "result.csv").exists()
