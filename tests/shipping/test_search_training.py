@@ -46,7 +46,7 @@ class Rounds:
     pace = 0.0
 
     def __init__(self, wait=0, fails=lambda settings: False):
-        self.measured, self._wait, self._fails = [], wait, fails
+        self.measured, self.calls, self._wait, self._fails = [], set(), wait, fails
 
     def seconds(self, label, targets):
         return len(targets)
@@ -55,6 +55,7 @@ class Rounds:
         rows = []
         for target in targets:
             self.measured.append(target.settings)
+            self.calls.add((target.effort.warmup_steps, target.effort.steps))
             columns = plan_columns(target) | {"device": "cpu"}
             del columns["target"]
             if self._fails(target.settings):
@@ -101,6 +102,7 @@ def test_it_finds_the_best_split_of_one_global_batch_and_pairs_it_with_the_users
         "optimizer_batch_size": 32,
     }  # fmt: skip
     assert {x.accumulation * x.batch_size for x in rounds.measured} == {32}
+    assert rounds.calls == {(1, 2)}  # So all of them time the same texts.
     assert not any(x.activation_checkpointing for x in rounds.measured)
     assert result.speedup[0] == "your set-up (pytorch fp32, batch 32)"
     assert result.speedup[1].value == pytest.approx(2 * (3 * 1.125) / (1.5 * 1.5))

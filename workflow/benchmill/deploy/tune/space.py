@@ -139,7 +139,8 @@ class Space:
         if not self.rules.tunes_own:
             return ""
         changes = ((k, x) for k, x in self.changes(target).items() if k not in self.rules.fixed)
-        return ", ".join(setting_text(k.rpartition(".")[2], x) for k, x in changes) or "your set-up"
+        words = (_short_setting(key.rpartition(".")[2], value) for key, value in changes)
+        return ", ".join(words) or "your set-up"
 
     def answer(self, winner: Target) -> Target:
         """Return the user's own target with the winner's keys, and none of the search's."""
@@ -203,6 +204,11 @@ class Space:
             return None
         update = {"benchmark": BENCHMARK, "settings": settings, "variant": {}}
         return target.model_copy(update=update).named()
+
+
+def _short_setting(key: str, value: object) -> str:
+    """A precision and a switch that is on need one word, which lets a row fit in its table."""
+    return key if value is True else str(value) if key == "precision" else setting_text(key, value)
 
 
 def _with_values(target: Target, changes: Values) -> Task:

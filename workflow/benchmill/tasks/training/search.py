@@ -12,6 +12,8 @@ from benchmill.spec.values import DeviceKind
 from benchmill.tasks.search import SearchKey, SearchRules, Values
 from benchmill.tasks.training.spec import TrainingSettings
 
+# About a second of work, on texts of a guessed length.
+_FLOPS_TIMED, _TOKENS, _MAX_STEPS = {"cpu": 2e11, "cuda": 1e14}, 128, 30
 _BATCH_NORM = (
     "the model has batch norm, whose statistics depend on the micro-batch, so only a `batch_size` "
     "that the config lists was tried"
@@ -26,7 +28,7 @@ class TrainingSearch(SearchRules):
 
     def __init__(self, like: Target, device: DeviceKind, machine: Machine, facts: Values) -> None:
         self._device, self._facts, self._gpus = device, facts, machine.gpus.usable
-        self._model = like.model
+        self._model, self._effort = like.model, like.effort
         here = like.settings.resolved(device, self._gpus, smoke=False)
         self._own = own = cast(TrainingSettings, like.settings.model_copy(update=here))
         self.fixed = {"ranks": own.ranks} | self.same_work(dict(own), own.world)
@@ -113,7 +115,20 @@ class TrainingSearch(SearchRules):
 
     def screening_effort(self, target: Target) -> Values:
         """A process makes at least three updates, and each may take seconds."""
-        return {**super().screening_effort(target), "repeats": 1}
+        return {**super().screening_effort(target), "repeats": 1, **self._same_updates()}
+
+    def final_efforts(self) -> Sequence[Values]:
+        same = {} if self._effort.steps else self._same_updates()
+        return [{**effort, **same} for effort in super().final_efforts()]
+
+    def _same_updates(self) -> Values:
+        """Texts differ in length, so a ratio is only sharp where both sides time the same ones."""
+        if not (own := self._own).has_texts:
+            return {}
+        tokens = own.accumulation * own.batch_size * min(own.seq_len or _TOKENS, _TOKENS)
+        flops = 6 * self._facts.get("parameters", 1e9) * tokens
+        steps = min(max(round(_FLOPS_TIMED[self._device] / flops), 2), _MAX_STEPS)
+        return {"steps": steps, "warmup_steps": max(steps // 3, 1)}
 
     def build_cost(self, target: Target) -> int:
         return int(cast(TrainingSettings, target.settings).compile)
