@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
+from rich.console import Console
+from rich.progress import track
 
 from benchmill.config import ConfigError
 from benchmill.machine.fingerprint import this_machine
@@ -40,7 +42,11 @@ def predict_fits(suite: Suite, size: int) -> Iterator[Fit]:
         own = suite.model_copy(update={"targets": tuple(map(_unweighted, able))})
         own = with_commits(own.model_copy(update={"results": Path(folder)}))
         maker, pinned = JobMaker(own, machine), iter(own.targets)
-        for target in suite.selected:
+        errors = Console(stderr=True)
+        quiet = not errors.is_terminal
+        for target in track(
+            suite.selected, "Tracing", console=errors, transient=True, disable=quiet
+        ):
             if target.settings.memory_predictor:
                 yield _predict(target, maker.measure(next(pinned)), size)
             else:

@@ -15,7 +15,8 @@ from benchmill.results.files import write_text
 from benchmill.results.memory import MEMORY_FILE, MemoryPrediction, Part
 from benchmill.results.status import Skipped
 from benchmill.spec.jobs import MeasureJob
-from benchmill.tasks.training import run
+from benchmill.tasks.training import run, trial
+from benchmill.tasks.training.facts import StepFacts
 from benchmill.tasks.training.feeds import Feed
 from benchmill.tasks.training.memory_feed import Replay, Sample
 from benchmill.tasks.training.memory_gpu import gpu_kernels
@@ -26,7 +27,6 @@ from benchmill.tasks.training.spec import TrainingSettings
 
 # The first update makes the optimizer's state, and a second part finds gradients in place.
 _UPDATES = _PARTS = 2
-_READING_SECONDS = 5
 
 
 def predict(job: MeasureJob, limit: str) -> None:
@@ -37,15 +37,17 @@ def predict(job: MeasureJob, limit: str) -> None:
     run.preload(job)
     with Weightless():
         run.prepare(_traced(job, settings.batch_size))
+    tracer = _Tracer(job, trial.read(_traced(job, settings.batch_size)))
     if settings.world > 1:
         dist.init_process_group("fake", rank=0, world_size=settings.world)
-    tracer = _Tracer(job)
     peak_at = cache(tracer.peak)
     found = MemoryPrediction(parts=peak_at(settings.batch_size))
     if settings.compile:
         found.notes.append("predicted without `compile`, which usually needs less")
-    if tracer.sample and not tracer.sample.surely_largest:
-        found.notes.append("predicted for the largest of the first batches, whose sizes vary")
+    if tracer.sample and (count := tracer.sample.largest_of) > 1:
+        found.notes.append(
+            f"its batches vary in size; this is for the largest of the first {count}"
+        )
     try:
         found.largest_batch = largest_batch(
             lambda batch: sum(peak_at(batch).values()), settings.batch_size, int(limit)
@@ -70,8 +72,8 @@ def _traced(job: MeasureJob, batch: int) -> MeasureJob:
 
 
 class _Tracer:
-    def __init__(self, job: MeasureJob) -> None:
-        self._job = job
+    def __init__(self, job: MeasureJob, facts: StepFacts) -> None:
+        self._job, self._facts = job, facts
         self.sample: Sample | None = None
 
     def peak(self, batch: int) -> dict[Part, int]:
@@ -91,7 +93,7 @@ class _Tracer:
             ledger.assign([x.grad for x in training.module.parameters()], "gradients")
 
         with gpu_kernels() if job.device == "cuda" else nullcontext(), ledger.recording():
-            training = Replaying(job, Cpu(), 1)
+            training = Replaying(job, Cpu(), 1, self._facts)
             module = training.module
             ledger.assign([*module.parameters(), *module.buffers()], "weights")
             training.optimizer.register_step_pre_hook(note_gradients)
