@@ -38,7 +38,8 @@ def show_profile(target: str, profile: Profile, csv: bool, trace: Path | None = 
         out.print(f"Under the profiler, {whole}'s operators take {number_text(total)} ms:")
         say(out, list_text(kinds, most=6), indent=2)
         numbers = (_STEP_COLUMNS if trains else _TIMES)[2:]
-        print_table(out, _lines(records, "ms", numbers), right=numbers)
+        shown = [x | {"operator": x["longest"]} for x in records] if trains else records
+        print_table(out, _lines(shown, "ms", numbers), right=numbers)
     if profile.errors:
         say(
             out,
@@ -59,6 +60,7 @@ def _records(profile: Profile) -> list[dict[str, Any]]:
         ms, operators = sum(time.ms for time in times), " ".join(by_operator(times))
         record = records.setdefault(layer, {"layer": layer})
         record |= {"operator": operators, "ms": ms, "time_share": ms / total}
+        record["longest"] = next(iter(by_operator(times)))
         if backward := sum(time.ms for time in times if time.backward):
             record |= {"forward_ms": ms - backward, "backward_ms": backward}
     return [

@@ -9,6 +9,7 @@ from benchmill.report.summary import Sentence
 from benchmill.table.measurements import Measurement, group_by, list_text
 
 _MAX_WORKLOADS = 4
+_WAITS, _LONG_WAIT = ("data_time", "communication_time"), 0.2
 
 
 class StepPhase(NamedTuple):
@@ -37,12 +38,23 @@ def phase_shares(m: Measurement) -> dict[str, float]:
 def bottlenecks(names: Mapping[Measurement, str]) -> Iterator[str]:
     """Give a sentence for each phase that is the longest of any of these targets of a workload."""
     shares = {m: own for m in names if not m.smoke and (own := phase_shares(m))}
-    groups = group_by(shares, lambda m: max(shares[m], key=shares[m].__getitem__))
-    for metric, ms in groups.items():
-        own, phase = [shares[m][metric] for m in ms], PHASES[metric]
-        extent = " to ".join(dict.fromkeys(f"{share:.0%}" for share in (min(own), max(own))))
+    for (longest, wait), ms in group_by(shares, lambda m: _worst(shares[m])).items():
         whose = f" of {list_text(names[m] for m in ms)}" * (len(ms) < len(names))
-        yield f"The bottleneck{whose} is {phase.noun}, at {extent} of a step; try {phase.remedy}."
+        extent = _extent([shares[m][longest] for m in ms])
+        text = f"The bottleneck{whose} is {PHASES[longest].noun}, at {extent} of a step"
+        if wait:
+            text += f", and {PHASES[wait].noun} takes {_extent([shares[m][wait] for m in ms])}"
+        yield f"{text}; try {PHASES[wait or longest].remedy}."
+
+
+def _worst(shares: Mapping[str, float]) -> tuple[str, str | None]:
+    """Return the longest phase, and beside one that computes, a wait that is long too."""
+    longest, wait = (max(metrics, key=shares.__getitem__) for metrics in (PHASES, _WAITS))
+    return longest, wait if wait != longest and shares[wait] >= _LONG_WAIT else None
+
+
+def _extent(shares: Sequence[float]) -> str:
+    return " to ".join(dict.fromkeys(f"{share:.0%}" for share in (min(shares), max(shares))))
 
 
 def about_bottlenecks(

@@ -59,8 +59,8 @@ def time_layers(
             operator = event.name.removeprefix("aten::")
             time = event.device_time_total if on_gpu else event.cpu_time_total
         else:
-            compiled = "compiled" in event.name.lower()
-            operator = "generated code" if compiled else event.name.removeprefix(_BACKWARD)
+            other = "python" if layer in _BESIDE_LAYERS else "autograd" if backward else event.name
+            operator = "generated code" if "compiled" in event.name.lower() else other
             time = event.self_device_time_total if on_gpu else event.self_cpu_time_total
         totals[layer, operator, backward] += time / 1e3 / calls
     return [
