@@ -1,6 +1,6 @@
 """A server on loopback with known timings, and the habits of the real ones.
 
-python -m tests.doubles.llm_server JSON    prints its URL, and serves until it is ended
+python -m tests.doubles.llm_server JSON [--HABIT JSON]...    prints its URL, and serves until ended
 
 A token is a word. `GET /truth` lists when each reply's tokens were really written.
 """
@@ -11,6 +11,7 @@ import sys
 import threading
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from itertools import accumulate
 from time import perf_counter
 from urllib.parse import urlsplit
 
@@ -78,6 +79,15 @@ class Habits:
     """Soon after a stream it closes the connection, and answers nothing more on it."""
     names_replies: bool = False
     """Each reply ends with its `id` in `GET /truth`."""
+    port: int = 0
+    loads_for: float = 0
+    """For so many seconds it answers 503."""
+    logs: bool = False
+    """It prints each request."""
+    speaks: object = None
+    """It takes a request, and returns the text of each of its tokens."""
+    swaps: bool = False
+    """A reply is that of the request before, while that one is in flight."""
 
 
 DIALECTS = {
@@ -118,7 +128,8 @@ class Server:
 
     async def start(self):
         self._slots = asyncio.Semaphore(self.habits.slots) if self.habits.slots else nullcontext()
-        self.listener = await asyncio.start_server(self._serve, "127.0.0.1", 0, backlog=4096)
+        port, self._ready = self.habits.port, perf_counter() + self.habits.loads_for
+        self.listener = await asyncio.start_server(self._serve, "127.0.0.1", port, backlog=4096)
         self.url = f"http://127.0.0.1:{self.listener.sockets[0].getsockname()[1]}/v1"
 
     async def _serve(self, reader, writer):
@@ -139,6 +150,8 @@ class Server:
         if path == "/truth":
             truth, self.truth = self.truth, []
             return _send(writer, 200, truth)
+        if arrived < self._ready:
+            return _send(writer, 503, {"error": "Loading"})
         if habits.redirect:
             return _send(writer, 307, {}, f"Location: {habits.redirect}\r\n")
         if habits.key and (given := headers.get("authorization")) != f"Bearer {habits.key}":
@@ -148,6 +161,8 @@ class Server:
         if path not in ("/v1/chat/completions", "/v1/completions"):
             return _send(writer, 404, {"detail": "Not Found"})
         self.requests.append(request := json.loads(body))
+        if habits.logs:
+            print("received", request, flush=True)
         if habits.refuses_unknown and (unknown := request.keys() - _STANDARD - {*habits.knows}):
             return _send(writer, habits.refuses_unknown, {"detail": f"Unexpected: {unknown}"})
         if habits.length_field not in request and not habits.overruns:
@@ -162,7 +177,7 @@ class Server:
         if request["model"] not in ("tiny", habits.deployment) and not habits.any_model:
             message = f"The model `{request['model']}` does not exist."
             return _send(writer, 404, {"object": "error", "message": message})
-        text = request["messages"][0]["content"] if "messages" in request else request["prompt"]
+        text = request.get("prompt") or " ".join(x["content"] for x in request["messages"])
         if habits.refusal and (refusal := habits.refusal(text)):
             return _send(writer, 422, refusal)
         length = len(text.split()) + TEMPLATE_TOKENS * ("messages" in request)
@@ -171,8 +186,11 @@ class Server:
             return _send(writer, 400, {"error": {"message": message}})
         if habits.rejects_beyond is not None and self.active >= habits.rejects_beyond:
             return _send(writer, 429, {"error": "Too many requests"})
-        cached = length - 1 if text in self.seen else TEMPLATE_TOKENS * ("messages" in request)
-        self.seen.add(text)
+        starts = {*accumulate(text.split(), lambda *x: hash(x))} if habits.caches else set()
+        cached = min(
+            len(starts & self.seen) + TEMPLATE_TOKENS * ("messages" in request), length - 1
+        )
+        self.seen |= starts
         while 0 < len(self.requests) - habits.gathers[0] < habits.gathers[1]:
             await asyncio.sleep(0.01)
         self.active += 1
@@ -183,6 +201,8 @@ class Server:
 
     async def _stream(self, request, length, cached, writer, arrived):
         habits, chat, number = self.habits, "messages" in request, len(self.requests)
+        spoken = self.requests[-2] if habits.swaps and self.active > 1 else request
+        said = habits.speaks and habits.speaks(spoken | {"max_tokens": request["max_tokens"]})
         faulty = number > habits.fault_from and number % habits.fault_every == 0
         fault = habits.fault if faulty else ""
         wants_usage = "stream_options" in request and habits.usage != "none"
@@ -230,7 +250,9 @@ class Server:
                     return await self._fail(fault, write, writer)
                 if not sent and habits.role == "apart":
                     await event(choice({"role": "assistant", "content": ""}))
-                delta = self._delta("café " * size, sent, chat)
+                delta = self._delta(
+                    "".join(said[sent : sent + size]) if said else "café " * size, sent, chat
+                )
                 sent += size
                 if sent <= habits.hidden_tokens and sent < count:
                     continue
@@ -330,8 +352,12 @@ def serving(**habits):
 async def _serve_for_ever(server):
     await server.start()
     print(server.url, flush=True)
-    await asyncio.Event().wait()
+    while not server.dead:
+        await asyncio.sleep(0.1)
+    sys.exit("out of memory")
 
 
 if __name__ == "__main__":
-    asyncio.run(_serve_for_ever(_server(**json.loads(sys.argv[1]))))
+    flags = zip(sys.argv[2::2], sys.argv[3::2], strict=True)
+    given = json.loads(sys.argv[1]) | {flag[2:]: json.loads(value) for flag, value in flags}
+    asyncio.run(_serve_for_ever(_server(**given)))

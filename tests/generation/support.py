@@ -12,9 +12,14 @@ SIZES = {"task": "generation", "prompt_len": 80, "output_len": 12}
 
 
 def served_job(folder, url, model=None, **keys):
-    models = {"m": {"endpoint": url, "served_model": "tiny", **(model or {})}}
+    """A `url` that is a list is the command that starts the server."""
+    where = {"serve" if isinstance(url, list) else "endpoint": url}
+    models = {"m": {**where, "served_model": "tiny", **(model or {})}}
+    if reference := models["m"].get("reference"):
+        models = {"m": models["m"] | {"reference": "r"}, "r": {"hf": str(reference)}}
     defaults = {"repeats": 1, "steps": 3}
-    return job_for(folder, models=models, defaults=defaults, model="m", **SIZES | keys)[1]
+    keys = {key: value for key, value in (SIZES | keys).items() if value is not None}
+    return job_for(folder, models=models, defaults=defaults, model="m", **keys)[1]
 
 
 def summary_of(job, repeats, findings=None):
@@ -32,9 +37,13 @@ def summary_of(job, repeats, findings=None):
 def measure_served(folder, url, model=None, **keys):
     job = served_job(folder, url, model, **keys)
     served.prepare(job)
-    turns = (SimpleNamespace(job=job, number=n) for n in range(job.target.effort.repeats))
+    turns = (
+        SimpleNamespace(job=job, number=n, threads=1) for n in range(job.target.effort.repeats)
+    )
     repeats = [Repeat(pid=0, measuring_seconds=0, cases=driver.run_round(x)) for x in turns]
-    return summary_of(job, repeats)
+    found = summary_of(job, repeats)
+    found.job, found.evidence = job, found.case.findings.evidence
+    return found
 
 
 def local_job(folder, source=None, weights="pretrained", **keys):

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from benchmill.tasks.generation.load import most_users
+from benchmill.tasks.generation.load import most_held
 from benchmill.tasks.generation.stream import Events, Reply, RequestFailed, words_of
 
 
@@ -42,6 +42,47 @@ def test_time_starts_at_the_first_text_and_ends_at_the_last():
     )
     assert (reply.ttft, reply.tpot, reply.latency) == (100, 10, 120)
     assert reply.first_answer - reply.sent == 120
+
+
+def part(kind, **fields):
+    return [{"type": kind, **fields}]
+
+
+@pytest.mark.parametrize(
+    "thought",
+    [
+        {"reasoning": "hm", "reasoning_content": "hm"},
+        {"reasoning_text": "hm", "content": None},
+        {"thinking": "hm", "content": ""},
+        {"reasoning_details": part("reasoning.text", text="hm")},
+        {"thinking_blocks": part("thinking", thinking="hm")},
+        {"content": part("thinking", thinking=part("text", text="hm"))},
+        {"content": part("reasoning", summary=part("summary_text", text="hm"))},
+        {"content": "<think></think>"},
+    ],
+)
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"content": part("text", text="ok")},
+        {"refusal": "no"},
+        {"function_call": {"arguments": "{}"}},
+    ],
+)
+def test_every_form_of_reasoning_and_answer_is_one_token(thought, answer):
+    reply = reply_to(
+        (100, chunk(**thought)), (110, chunk(**answer)), (120, chunk("stop", **answer))
+    )
+    assert (reply.ttft, reply.tpot, reply.tokens, reply.first_answer) == (100, 10, 3, 1110)
+
+
+def test_a_summary_of_reasoning_is_not_in_tpot():
+    """48 tokens of reasoning come as two short chunks at their end, and 16 of answer follow."""
+    summary = [(470 + n, chunk(reasoning="I think. ")) for n in range(2)]
+    answer = [(490 + 10 * n, chunk(content="word ")) for n in range(16)]
+    usage = {"completion_tokens": 64, "completion_tokens_details": {"reasoning_tokens": 48}}
+    reply = reply_to(*summary, *answer, (900, chunk("stop") | {"x_groq": {"usage": usage}}))
+    assert (reply.tpot, reply.hidden_tokens) == (10, 48)
 
 
 @pytest.mark.parametrize("counted_on_each", [True, False])
@@ -93,7 +134,7 @@ def test_a_reply_in_one_piece_has_no_tpot_but_a_bound_on_it(blanks):
         ([chunk("abort", content="a")], "'abort'"),
         ([{"object": "error", "message": "full"}], "full"),
         ([[1]], "not in OpenAI's format"),
-        ([chunk(content=[{"type": "text"}])], "not in OpenAI's format"),
+        ([chunk(content=[{"type": "text", "text": 7}])], "not in OpenAI's format"),
     ],
 )
 def test_what_is_no_success(events, words):
@@ -115,4 +156,4 @@ def test_the_search_ends_within_five_percent_below_the_truth(most):
         return users <= most
 
     truth = min(most, 1000)
-    assert truth / 1.05 <= asyncio.run(most_users(holds, 1000)) <= truth
+    assert truth / 1.05 <= asyncio.run(most_held(holds, 1000)) <= truth

@@ -9,10 +9,12 @@ from urllib.parse import urlsplit
 from pydantic import JsonValue, TypeAdapter, ValidationError
 
 from benchmill.config.document import Node
-from benchmill.spec.endpoint import LENGTH_FIELDS, Endpoint
+from benchmill.spec.endpoint import LENGTH_FIELDS, PORT, Endpoint
 from benchmill.spec.model import ModelSpec
 
-ENDPOINT_KEYS = ("served_model", "tokenizer", "api_key_env", "proxy", "extra_body")
+SERVE_KEYS = ("served_model", "reference", "tokenizer", "api_key_env", "extra_body")
+ENDPOINT_KEYS = (*SERVE_KEYS, "proxy")
+_SECRET_FLAG = re.compile(r"-hft|-*[\w-]*(api.?key|hf.token|password|secret)(?==|$)", re.IGNORECASE)
 _EXAMPLES = {"endpoint": "http://127.0.0.1:8000/v1", "proxy": "http://127.0.0.1:3128"}
 _ROUTE = re.compile(r"(/chat)?/completions$")
 _OWN_FIELDS = ("model", "messages", "prompt", "stream", "n")
@@ -21,7 +23,7 @@ _OWN_FIELDS = ("model", "messages", "prompt", "stream", "n")
 def read_endpoint(name: str, keys: Any, entries: Mapping[str, Node], base: Path) -> ModelSpec:
     """`keys` are the model's validated keys. No message repeats a value that may be a secret."""
     if keys.served_model is None:
-        raise entries["endpoint"].error(
+        raise entries["serve" if keys.serve else "endpoint"].error(
             f"the model {name!r} needs a `served_model`: the name that the server knows it by"
         )
     if keys.api_key_env and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", keys.api_key_env):
@@ -30,13 +32,30 @@ def read_endpoint(name: str, keys: Any, entries: Mapping[str, Node], base: Path)
             "OPENAI_API_KEY, and not the key itself"
         )
     endpoint = Endpoint(
-        url=_base_url("endpoint", keys.endpoint, entries),
+        url="" if keys.serve else _base_url("endpoint", keys.endpoint, entries),
+        command=keys.serve or (),
+        folder=base if keys.serve else None,
         proxy=keys.proxy and _base_url("proxy", keys.proxy, entries),
         tokenizer=keys.tokenizer and _tokenizer(keys.tokenizer, entries["tokenizer"], base),
         api_key_env=keys.api_key_env,
         extra_body=_extra_body(keys.extra_body, entries["extra_body"]) if keys.extra_body else {},
     )
+    if endpoint.command:
+        _check_command(endpoint, entries["serve"])
     return ModelSpec(name=name, family="endpoint", source=keys.served_model, endpoint=endpoint)
+
+
+def _check_command(endpoint: Endpoint, node: Node) -> None:
+    example = '[llama-server, --model, smol.gguf, --host, 127.0.0.1, --port, "{port}"]'
+    if not isinstance(node.value, list) or any("\0" in word for word in endpoint.command):
+        raise node.error(f"serve runs with no shell, so it is a list of words, such as {example}")
+    if PORT not in endpoint.placeholders:
+        raise node.error(f'serve needs "{{{PORT}}}" where the port goes, as in {example}')
+    if flag := next(filter(None, map(_SECRET_FLAG.match, endpoint.command)), None):
+        raise node.error(
+            f"serve is saved with the results, so it may not hold {flag[0]}; give the server its "
+            "secrets in environment variables"
+        )
 
 
 def _base_url(key: str, text: str, entries: Mapping[str, Node]) -> str:

@@ -66,7 +66,11 @@ class Matrix:
     def size(self) -> int:
         """Its combinations, before equal and excluded ones are dropped."""
         axes = self._entries.keys() & self._defaults.keys() - set(self._settings.list_keys)
-        return math.prod(len(self._entries[key].each()) for key in axes)
+        sizes = [len(self._entries[key].each()) for key in axes - {*self._settings.table_keys}]
+        for key in axes & {*self._settings.table_keys}:
+            tables = (node.entries(key).values() for node in self._entries[key].each())
+            sizes.append(sum(math.prod(len(x.each()) for x in table) for table in tables))
+        return math.prod(sizes)
 
     def targets(self) -> list[Target]:
         """Return a target for each point. They have no names yet, and some may be equal."""
@@ -93,6 +97,7 @@ class Matrix:
                 settings.check(model)
             except Contradiction as error:
                 raise self._entries.get(error.key, self._node).error(str(error)) from None
+            self._context.notes += (f"{self._node.where}: {note}" for note in settings.notes())
             unused_keys -= values.keys()
             placed = placement if settings.launch.on_ray else without_ray
             if settings.launch.ranks == "all" and placed.ray_address:
@@ -165,7 +170,20 @@ class Matrix:
             return [value_of(self._settings, key, node)]
         if not node.each():
             raise node.error(f"{key} is an empty list, which leaves {self._name!r} an empty matrix")
+        if key in self._settings.table_keys:
+            return [self._value(key, x) for item in node.each() for x in self._points(key, item)]
         return [self._value(key, item) for item in node.each()]
+
+    def _points(self, key: str, table: Node) -> list[Node]:
+        """Expand a mapping's lists. A word such as `on` or `1.10` stays as it was typed."""
+        axes = {name: node.each() for name, node in table.entries(key).items()}
+        for name in (name for name, items in axes.items() if not items):
+            raise table.error(f"{name} is an empty list, which leaves an empty matrix")
+        typed = [
+            [x if str(x.text).lower() == str(x.value).lower() else x.as_typed() for x in items]
+            for items in axes.values()
+        ]
+        return [Node(dict(zip(axes, x, strict=True)), table.where) for x in product(*typed)]
 
     def _value(self, key: str, node: Node) -> Any:
         value = value_of(self._settings, key, node)

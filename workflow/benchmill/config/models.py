@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmill.config.document import Node
-from benchmill.config.endpoints import ENDPOINT_KEYS, read_endpoint
+from benchmill.config.endpoints import ENDPOINT_KEYS, SERVE_KEYS, read_endpoint
 from benchmill.config.fields import validate
 from benchmill.config.model_inputs import check_against_file, read_inputs
 from benchmill.config.spelling import choice, known_entries, respelled, spelled
@@ -61,8 +61,14 @@ class ModelKeys(Frozen):
     `endpoint` does not. By default, the model's own."""
     endpoint: Name | None = None
     """The base URL of an OpenAI-compatible server, such as `http://127.0.0.1:8000/v1`."""
+    serve: tuple[str, ...] | None = None
+    """In place of `endpoint`, the command that starts such a server, as a list of words. It runs
+    with no shell in the config's folder, once for each repeat, and must listen on 127.0.0.1 at
+    `"{port}"`. Any other `"{name}"` is filled in from `serve_args`."""
     served_model: Name | None = None
-    """The name by which the `endpoint` knows the model."""
+    """The name by which the server knows the model."""
+    reference: Name | None = None
+    """The name of an `hf` model under `models`, whose fp32 logits judge the server's tokens."""
     api_key_env: Name | None = None
     """The environment variable that holds the `endpoint`'s API key."""
     proxy: Name | None = None
@@ -83,6 +89,7 @@ _KEYS_OF = {
     "hf": ("weights", "revision", "num_classes"),
     "torchvision": ("weights", "num_classes"),
     "endpoint": ENDPOINT_KEYS,
+    "serve": SERVE_KEYS,
 }
 
 
@@ -93,8 +100,15 @@ def read_models(section: Node, base: Path) -> dict[str, ModelSpec]:
         for name, entry in BUILT_IN.items()
     }
     models |= {name: ModelSpec(name=name, family="decoder", source=name) for name in DECODERS}
-    for name, node in section.entries("models").items():
-        models[name] = _read_model(name, node, base)
+    nodes = section.entries("models")
+    models |= {name: _read_model(name, node, base) for name, node in nodes.items()}
+    for name, node in nodes.items():
+        given = respelled(node.entries(name), ModelKeys.model_fields).get("reference")
+        if given and given.value is not None:
+            reference = models[choice(given, nodes, "reference")]
+            if reference.family != "hf" or reference.random_weights:
+                raise given.error("reference must name an `hf` model with its trained weights")
+            models[name] = models[name].model_copy(update={"reference": reference})
     return models
 
 
@@ -126,13 +140,16 @@ def resolve_path(text: str | Path, base: Path, node: Node | None = None) -> Path
 def _read_model(name: str, node: Node, base: Path) -> ModelSpec:
     entries = respelled(node.entries(f"the model {name!r}"), ModelKeys.model_fields)
     others = {key: entry for key, entry in entries.items() if key != "inputs"}
+    for word in entries["serve"].each() if "serve" in entries else ():
+        if isinstance(word.value, dict):
+            raise word.error('a placeholder in serve needs quotes, as in "{port}"')
     keys = validate(ModelKeys, others, f"the model {name!r}")
     families = [family for family in _KEYS_OF if getattr(keys, family)]
     if len(families) != 1:
         raise node.error(f"the model {name!r} needs exactly one of {', '.join(_KEYS_OF)}")
     (family,) = families
-    if family == "endpoint":
-        known_entries(entries, (family, *ENDPOINT_KEYS), "a model given by `endpoint`")
+    if family in ("endpoint", "serve"):
+        known_entries(entries, (family, *_KEYS_OF[family]), f"a model given by `{family}`")
         return read_endpoint(name, keys, entries, base)
     known_entries(entries, (family, *_KEYS_OF[family], *_SHARED), f"a model given by `{family}`")
 

@@ -32,7 +32,9 @@ def preload() -> None:
 
 def download(model: ModelInstance) -> None:
     """Fetch the files of a hub's model, once it is known to generate text."""
-    if model.spec.family == "hf":
+    if model.spec.reference:
+        download(model.model_copy(update={"spec": model.spec.reference}))
+    elif model.spec.family == "hf":
         read_config(model)
         folder_of(model.spec, weights=model.spec.weights == "pretrained")
 

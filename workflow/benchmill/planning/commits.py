@@ -15,7 +15,8 @@ def with_commits(suite: Suite, required: bool = True) -> Suite:
     wanted = {target.model.name for target in suite.selected if target.model}
     for name, model in models.items():
         try:
-            models[name] = pinned(model)
+            reference = model.reference and pinned(model.reference)
+            models[name] = pinned(model).model_copy(update={"reference": reference})
         except TargetError as error:
             if required and name in wanted:
                 raise ConfigError(f"the model {name!r} cannot be loaded: {error}") from None

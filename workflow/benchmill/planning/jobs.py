@@ -114,7 +114,8 @@ class JobMaker:
             list(map(_plugin_digest, settings.code())),
             where,
         ]
-        if settings.remote:  # A server can change at any time, so each run measures it anew.
+        # A server can change at any time, so each run measures it anew.
+        if settings.remote or settings.starts_server:
             key.append(uuid4().hex)
         job = MeasureJob(
             folder=self._targets.joinpath(target.name, digest(key)),
@@ -149,7 +150,7 @@ class JobMaker:
         """A compute node may have no internet."""
         if self._placing == "here" or model is None:
             return None
-        spec = model.instance.spec
+        spec = model.instance.spec.reference or model.instance.spec
         from_hub = not spec.path and (spec.weights == "pretrained" or spec.family == "hf")
         if not (from_hub or spec.tokenizer):
             return None
@@ -266,12 +267,14 @@ class JobMaker:
         )
         return self._add(job, target).folder / GRAPH_FILE
 
-    def engine(self, target: Target, graph: Path, precision: str, batch: int, gpu: str) -> Path:
+    def engine(
+        self, target: Target, graph: Path, precision: str, batch: int, buckets: int, gpu: str
+    ) -> Path:
         runtime = target.settings.columns()["runtime"]
         versions, code = self._built_by(runtime, RUNTIMES[runtime].packages)
         built_by = [gpu, versions, self._machine.gpus.driver]
         model = self._model(target)
-        key = [graph.parent.name, model.folder.name, precision, batch, built_by, code]
+        key = [graph.parent.name, model.folder.name, precision, batch, buckets, built_by, code]
         label = f"{target.instance.spec.name}-{precision}-b{batch}"
         job = EngineJob(
             folder=self._folder("engines", label, key),
@@ -281,7 +284,8 @@ class JobMaker:
             tf32=precision == "tf32",
             gpu=gpu,
             timing_cache=self._folder("timings", gpu, built_by),
-            sized_by=model if _takes_any_length(model) else None,
+            sized_by=model if _takes_any_length(model) or buckets > 1 else None,
+            buckets=buckets,
         )
         self.builders.setdefault(job.folder, set()).add(self._machine.node)
         return self._add(job, target).folder / ENGINE_FILE
@@ -331,9 +335,14 @@ class _TargetBuilder:
         target, device = self.target, self.device
         return self.maker.graph(target, precision, device, self.model, images, quantization)
 
-    def engines(self, graph: Path, precision: str, batch_size: int) -> dict[str, Path]:
+    def engines(
+        self, graph: Path, precision: str, batch_size: int, buckets: int = 1
+    ) -> dict[str, Path]:
         names = dict.fromkeys(gpu.name for gpu in self.gpus) or ["unknown GPU"]
-        return {x: self.maker.engine(self.target, graph, precision, batch_size, x) for x in names}
+        return {
+            x: self.maker.engine(self.target, graph, precision, batch_size, buckets, x)
+            for x in names
+        }
 
 
 def _takes_any_length(model: StoredModel) -> bool:

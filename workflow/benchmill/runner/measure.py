@@ -50,7 +50,7 @@ def measure(job: MeasureJob) -> Samples:
     slots: list[Slot] = [(gpu, DeviceSamples(**columns_of([place_of(gpu)]))) for gpu in local]
     if settings.remote:
         slots = [(None, DeviceSamples.model_validate(job.target.server_columns))]
-    if launched:
+    if launched or settings.starts_server:
         slots = [(None, DeviceSamples(**columns_of([] if remote else list(map(place_of, local)))))]
     samples = Samples(
         node=host.node_name(),

@@ -55,6 +55,8 @@ class ModelSpec(Frozen):
     """What the family builds: an architecture, a hub id, or a factory's function."""
     endpoint: Endpoint | None = None
     """The server that runs it, and knows it by the name in `source`."""
+    reference: "ModelSpec | None" = None
+    """The model whose logits judge the server's tokens."""
     path: Path | None = None
     """The factory's file, the model's file, or a local Hugging Face folder."""
     weights: Literal["random", "pretrained"] | Path = Field("random", union_mode="left_to_right")

@@ -99,5 +99,12 @@ def asks_for_nothing(value: object, default: object) -> bool:
 
 def portable(spec: Frozen) -> dict[str, Any]:
     """Return the values that are set, defaults included, with each path cut to its last part."""
-    values = spec.model_dump(exclude_none=True)
-    return {key: value.name if isinstance(value, Path) else value for key, value in values.items()}
+    return _without_folders(spec.model_dump(exclude_none=True))
+
+
+def _without_folders(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_folders(item) for key, item in value.items()}
+    if type(value) is tuple:
+        return tuple(map(_without_folders, value))
+    return value.name if isinstance(value, Path) else value

@@ -15,8 +15,8 @@ PREFIX = "variant."
 COMMITS = ("commit", "tokenizer_commit")
 """They are looked up when a run starts, and so are in no name."""
 # `files` only decides when to measure again. A server's address is like a device's name.
-_NO_DEFINITION = ("name", "family", "path", "files", "endpoint")
-DEFINITION_KEYS = {*ModelSpec.model_fields, "extra_body"} - set(_NO_DEFINITION)
+_NO_DEFINITION = ("name", "family", "path", "files", "endpoint", "reference")
+DEFINITION_KEYS = {*ModelSpec.model_fields, "extra_body", "serve"} - set(_NO_DEFINITION)
 _MAX_SHOWN = 80
 
 
@@ -34,6 +34,8 @@ def definition_of(model: ModelSpec) -> dict[str, Any]:
         del values["weights"]
     if model.endpoint and model.endpoint.extra_body:
         values["extra_body"] = fingerprint(hidden(model.endpoint.extra_body))
+    if model.endpoint and model.endpoint.command:
+        values["serve"] = fingerprint(model.endpoint.command)
     return {key: fingerprint(value) if _is_long(value) else value for key, value in values.items()}
 
 

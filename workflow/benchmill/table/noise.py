@@ -24,7 +24,7 @@ def noisy(measurements: Sequence[Measurement]) -> Iterator[Measurement]:
     for narrow, wide in missing_speedups(timed):  # Does it really gain nothing?
         if _could_lose(speed_ratio(wide, narrow)):
             yield _noisier(narrow, wide)
-    models = (m for m in timed if m.row.model and m.row.scenario != "search")
+    models = (m for m in timed if m.row.model and m.row.scenario not in ("search", "capacity"))
     for rivals in group_by(models, lambda m: (m.place, m.row.case, m.workload_key)).values():
         for job in {(m.row.scenario, m.settings.get("max_latency")): m for m in rivals}.values():
             able = [m for m in rivals if can_replace(m, job)]

@@ -18,7 +18,7 @@ def sections(measurements: Sequence[Measurement], machines: Machines) -> Iterato
     charts = []
     for (model, _), alike in group_by(own, lambda m: (m.row.model, machines.name(m))).items():
         # A search has no one load, and its repeats may each have found another.
-        fixed = [m for m in alike if m.row.scenario != "search"]
+        fixed = [m for m in alike if m.row.scenario not in ("search", "capacity")]
         for title, ms in group_by(fixed, model_text).items():
             lines = _lines([m for m in ms if m.positive("tpot_mean")], _LOAD_KEYS)
             charts += [_trade_off(title, part, machines) for part in drawing.in_parts(lines)]

@@ -6,11 +6,12 @@ import os
 import re
 import resource
 from collections import deque
+from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from http.client import responses
 from time import perf_counter_ns, time
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import aiohttp
 
@@ -18,7 +19,8 @@ from benchmill.results.status import TargetError
 from benchmill.spec.endpoint import LENGTH_FIELDS
 from benchmill.spec.model import ModelSpec
 from benchmill.spec.secrets import secrets_in
-from benchmill.tasks.generation.redaction import safe_words
+from benchmill.tasks.generation.prompts import Prompt
+from benchmill.tasks.generation.redaction import safe_words, texts_in
 from benchmill.tasks.generation.spec import GenerationSettings
 from benchmill.tasks.generation.stream import (
     Events,
@@ -40,6 +42,9 @@ RATE_LIMITED = 429
 _FIRST_BACKOFF_SECONDS = 0.25
 _PAST_THE_END = ". If the model cannot go on past its end token, set ignore_eos: false"
 
+Forcing = Literal["ignore_eos", "min_new_tokens", ""]
+"""How to get all the tokens that were asked for. The second is `transformers serve`'s."""
+
 
 class Client:
     """Use it with `async with`. `fields` are added to every request.
@@ -57,8 +62,9 @@ class Client:
         self.url = f"{model.endpoint.url}/{_ROUTES[settings.api]}"
         self.fields: dict[str, Any] = {}
         self.length_field = LENGTH_FIELDS[0]
+        self.forcing: Forcing = ""
         self.prompts_are_private = False
-        self._recent_prompts: deque[str] = deque()
+        self._recent_prompts: deque[Prompt] = deque()
         """A server that batches requests may repeat one's prompt in another's error."""
         self._secrets = secrets_in(model.endpoint.extra_body)
         self._safe_words: dict[str, str] = {}
@@ -89,11 +95,14 @@ class Client:
         await self._session.close()
 
     async def generate(
-        self, prompt: str, tokens: int, scheduled: int | None = None, model: str = ""
+        self, prompt: Prompt, scheduled: int | None = None, last: Mapping[str, Any] | None = None
     ) -> Reply:
-        """Send one request. A failure is in the reply's `error`, and raises nothing."""
-        body = self._body(prompt, tokens, model or self._model)
-        reply, words, advice = Reply(sent=scheduled or perf_counter_ns()), "", ""
+        """Send one request, with the `last` word on some of its fields.
+
+        A failure is in the reply's `error`, and raises nothing.
+        """
+        body, tokens, words, advice = self._body(prompt, last or {}), prompt.tokens, "", ""
+        reply = Reply(scheduled or perf_counter_ns(), tokens, prompt.shared)
         self.in_flight += 1
         self.peak_in_flight = max(self.peak_in_flight, self.in_flight)
         if self.prompts_are_private:
@@ -109,7 +118,11 @@ class Client:
             reply.require_within(tokens)
         except RequestFailed as error:
             reply.error, words, reply.too_long = str(error), error.words, isinstance(error, TooLong)
-            if isinstance(error, StreamError) and reply.pieces and self._sends("ignore_eos"):
+            if (
+                isinstance(error, StreamError)
+                and reply.pieces
+                and self.sent_with(prompt).get("ignore_eos")
+            ):
                 advice = _PAST_THE_END
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             cause = os.strerror(error.errno) if error.errno and error.errno > 1 else error
@@ -133,11 +146,11 @@ class Client:
             self.server_closes |= self._transport is not None and self._transport.is_closing()
         return reply
 
-    async def generate_patiently(self, prompt: str, tokens: int, model: str = "") -> Reply:
+    async def generate_patiently(self, prompt: Prompt, **last: Any) -> Reply:
         """Outside a timed load, wait out a rate limit, for up to `stall_timeout` in all."""
         left, backoff = self._settings.stall_timeout, _FIRST_BACKOFF_SECONDS
         while True:
-            reply = await self.generate(prompt, tokens, model=model)
+            reply = await self.generate(prompt, last=last)
             busy = reply.status == RATE_LIMITED or (reply.status == 503 and reply.retry_after)
             wait = max(reply.retry_after or 0, backoff)
             if not busy or (left := left - wait) < 0:
@@ -158,25 +171,32 @@ class Client:
                 return [str(name) for x in listed for name in (x["id"], *(x.get("aliases") or ()))]
         return []
 
-    def safe(self, words: str, prompt: str = "") -> str:
+    def safe(self, words: str, prompt: Prompt | None = None) -> str:
         """Return a server's words without the key, `extra_body` and the user's prompts."""
         if words not in self._safe_words:
-            prompts = (prompt, *self._recent_prompts) if self.prompts_are_private else ()
+            sent = filter(None, (prompt, *self._recent_prompts)) if self.prompts_are_private else ()
+            prompts = (text for x in sent for text in texts_in([x.messages, x.fields]))
             self._safe_words[words] = safe_words(words, self._key, (*self._secrets, *prompts))
         return self._safe_words[words]
 
-    def _sends(self, field: str) -> bool:
-        return bool((self.fields | self._endpoint.extra_body).get(field))
+    def sent_with(self, prompt: Prompt) -> dict[str, Any]:
+        """Return the fields of a prompt's request, other than its text and its length."""
+        fields = {**self.fields, **prompt.fields}
+        if self.forcing == "ignore_eos":
+            fields["ignore_eos"] = True
+        elif self.forcing:
+            fields["generation_config"] = json.dumps({self.forcing: prompt.tokens})
+        return fields | self._endpoint.extra_body
 
-    def _body(self, prompt: str, tokens: int, model: str) -> bytes:
+    def _body(self, prompt: Prompt, last: Mapping[str, Any]) -> bytes:
         chat = self._settings.api == "chat"
         fields = {
-            "model": model,
-            **({"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}),
-            self.length_field: tokens,
+            "model": self._model,
+            **({"messages": prompt.messages} if chat else {"prompt": prompt.text}),
+            self.length_field: prompt.tokens,
             "stream": True,
-            **self.fields,
-            **self._endpoint.extra_body,
+            **self.sent_with(prompt),
+            **last,
         }
         return json.dumps({k: v for k, v in fields.items() if v is not None}).encode()
 

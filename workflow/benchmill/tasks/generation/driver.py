@@ -8,6 +8,7 @@ from benchmill.results.samples import CaseSamples, Findings
 from benchmill.runner.drivers import workload
 from benchmill.runner.drivers.closed_loop import Round
 from benchmill.tasks.generation.run import Generation, save_reference
+from benchmill.tasks.generation.spec import GenerationSettings
 
 
 def inspect(turn: Round) -> Findings:
@@ -22,4 +23,6 @@ def run_round(turn: Round) -> dict[str, CaseSamples]:
     loaded = workload.load(turn)
     case = workload.time_workload(turn, loaded)
     cast(Generation, loaded.workload).split_times(case)
+    if case.energy:  # It is given for each token.
+        case.energy.calls *= cast(GenerationSettings, turn.job.target.settings).output_tokens
     return {"": case}

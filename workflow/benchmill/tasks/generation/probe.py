@@ -1,15 +1,15 @@
 """Before any load is put on a server: find out its dialect, and that it can take the workload."""
 
-import json
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
 from benchmill.results.status import TargetError
 from benchmill.spec.endpoint import LENGTH_FIELDS
-from benchmill.tasks.generation.client import Client
-from benchmill.tasks.generation.prompts import MIN_WORDS, MadeUpPrompts
+from benchmill.tasks.generation.client import Client, Forcing
+from benchmill.tasks.generation.prompts import MIN_WORDS, MadeUpPrompts, Prompt
 from benchmill.tasks.generation.spec import GenerationSettings
 from benchmill.tasks.generation.stream import Reply
 
@@ -22,6 +22,14 @@ _USAGE_OPTIONS: tuple[dict[str, Any], ...] = (
     {"stream_options": {"include_usage": True}},
     {},
 )
+# A server may have penalties of its own by default, under either name.
+_GREEDY_OPTIONS: tuple[dict[str, Any], ...] = (
+    {"temperature": 0, "presence_penalty": 0, "repetition_penalty": 1, "repeat_penalty": 1},
+    {"temperature": 0, "repetition_penalty": 1},
+    {"temperature": 0, "frequency_penalty": 0},
+    {"temperature": 0},
+)
+_FORCINGS: tuple[Forcing, ...] = ("ignore_eos", "min_new_tokens", "")
 _PROBE_TOKENS = 8
 _MAX_SLOPE_WORDS = 64
 # A server that counts less than this share of a prompt's tokens has cut it.
@@ -35,14 +43,30 @@ class Dialect(BaseModel):
 
     length_field: str
     fields: dict[str, Any]
-    """What to add to each request: the fields that ask for `usage` and fix the length."""
-    words: int
-    """Words in a made-up prompt."""
+    """What to add to each request, to ask for `usage`."""
+    forcing: Forcing
+    greedy: dict[str, Any]
+    """The fields that make it choose the top-1 token, if it takes any."""
+    per_word: float
+    """The tokens of a made-up word."""
     template_tokens: int
     """The tokens that all prompts share, which a prefix cache may rightly hold."""
+    words: int
+    """Words in a made-up prompt of `prompt_len`."""
     answers_as: str
     keep_alive: bool
     """Whether the server leaves a connection open after a stream."""
+
+    def words_for(self, tokens: int) -> int:
+        return max(round((tokens - self.template_tokens) / self.per_word), 1)
+
+
+class Longest(NamedTuple):
+    """The longest request of the user's file: a chat, or a made-up prompt of so many tokens."""
+
+    where: str
+    prompt: Prompt | int
+    output_tokens: int
 
 
 async def probe(
@@ -50,77 +74,105 @@ async def probe(
     settings: GenerationSettings,
     served_model: str,
     count_tokens: CountTokens | None,
-    texts: Sequence[str] = (),
+    longest: Longest | None = None,
 ) -> Dialect:
-    """`texts` are the user's own prompts, if there are any."""
-    prompts = MadeUpPrompts(0 if texts else settings.prompt_tokens)
+    prompts = MadeUpPrompts(0 if longest else settings.prompt_tokens)
     tokens = min(_PROBE_TOKENS, settings.output_tokens)
 
-    async def length_of(words: int, tokens: int = tokens) -> int:
-        reply = _accepted(await client.generate_patiently(prompt := prompts.of(words), tokens))
-        return reply.prompt_tokens or (count_tokens(prompt) if count_tokens else words)
+    async def ask(**fields: Any) -> Reply:
+        return await client.generate_patiently(Prompt.of(prompts.of(MIN_WORDS), tokens), **fields)
 
-    async def negotiate(options: Sequence[dict[str, Any]]) -> tuple[int, Reply]:
-        """Keep the first of the options that the server takes, and return its index."""
-        known = client.fields
+    async def length_of(words: int, tokens: int = tokens) -> int:
+        reply = await client.generate_patiently(Prompt.of(text := prompts.of(words), tokens))
+        _require_room(_accepted(reply))
+        return reply.prompt_tokens or (count_tokens(text) if count_tokens else words)
+
+    async def first_taken(options: Sequence[dict[str, Any]]) -> tuple[dict[str, Any], Reply]:
         for fields in options:
-            client.fields = known | fields
-            reply = await client.generate_patiently(prompts.of(MIN_WORDS), tokens)
-            if reply.status not in _BAD_REQUEST:
-                break
-        return options.index(fields), reply
+            if (reply := await ask(**fields)).status not in _BAD_REQUEST:
+                return fields, reply
+        return {}, reply
 
     refusals = []
     for name in LENGTH_FIELDS:
-        client.length_field, client.fields = name, {}
-        _, reply = await negotiate(_USAGE_OPTIONS)
+        client.length_field = name
+        usage, reply = await first_taken(_USAGE_OPTIONS)
         if not (reply.status in _BAD_REQUEST or reply.too_long):
             break
         refusals.append(reply.error)
     else:  # The first refusal says what is wrong, unless it only asks for the second field.
         raise TargetError(refusals[LENGTH_FIELDS[1] in refusals[0]])
-    await _require_model(
-        client, served_model, _accepted(reply).model, prompts.of(MIN_WORDS), tokens
-    )
+    client.fields = usage
+    await _require_model(client, served_model, _accepted(reply).model, ask)
     answers_as = client.safe(reply.model)
-    asking_for_usage, lengthening = client.fields, {}
-    if settings.ignore_eos:
-        chosen, lengthened = await negotiate(_fixed_lengths(tokens))
-        _accepted(lengthened)
-        lengthening = _fixed_lengths(settings.output_tokens)[chosen]
+    for client.forcing in _FORCINGS if settings.ignore_eos else ():
+        if (reply := await ask()).status not in _BAD_REQUEST:
+            break
+    _accepted(reply)
+    greedy, _ = await first_taken(_GREEDY_OPTIONS)
 
     shortest = await length_of(MIN_WORDS)
     more = min(max(settings.prompt_tokens - shortest, 1), _MAX_SLOPE_WORDS)
     per_word = max((await length_of(MIN_WORDS + more) - shortest) / more, 1.0)
-    words = max(MIN_WORDS + round((settings.prompt_tokens - shortest) / per_word), MIN_WORDS)
 
-    client.fields = asking_for_usage | lengthening
-    if texts:
-        # The words in front keep the prompt itself out of the server's cache.
-        longest = f"{prompts.of(2)}\n{max(texts, key=len)}"
-        client.prompts_are_private = True
-        _accepted(await client.generate_patiently(longest, settings.output_tokens))
-    else:
-        counted = await length_of(words, settings.output_tokens)
-        if counted < _MIN_COUNTED_SHARE * settings.prompt_tokens:
+    async def words_for(wanted: int, output_tokens: int) -> int:
+        """Send a request of full size, and correct its words by the server's count."""
+        words = max(MIN_WORDS + round((wanted - shortest) / per_word), MIN_WORDS)
+        if (counted := await length_of(words, output_tokens)) < _MIN_COUNTED_SHARE * wanted:
             raise TargetError(
-                f"the server kept {counted:,} tokens of a prompt of {settings.prompt_tokens:,}, so "
-                "its context is too short; raise that, or lower prompt_len"
+                f"the server kept {counted:,} tokens of a prompt of {wanted:,}, so its context is "
+                "too short; raise that, or shorten the prompts"
             )
-        words = max(words + round((settings.prompt_tokens - counted) / per_word), MIN_WORDS)
+        return max(words + round((wanted - counted) / per_word), MIN_WORDS)
+
+    words = 0
+    try:
+        if longest is None:
+            words = await words_for(settings.prompt_tokens, settings.output_tokens)
+        elif isinstance(longest.prompt, int):
+            await words_for(longest.prompt, longest.output_tokens)
+        else:
+            await _require_chat(client, longest.prompt, prompts.of(2), count_tokens)
+    except TargetError as error:
+        where = f"{longest.where}, the longest request: " if longest else ""
+        raise TargetError(f"{where}{error}") from None
     return Dialect(
         length_field=client.length_field,
         fields=client.fields,
-        words=words,
+        forcing=client.forcing,
+        greedy=greedy,
+        per_word=per_word,
         template_tokens=max(round(shortest - MIN_WORDS * per_word), 0),
+        words=words,
         answers_as=answers_as,
         keep_alive=not client.server_closes,
     )
 
 
-def _fixed_lengths(tokens: int) -> list[dict[str, Any]]:
-    """The ways to get all the tokens that were asked for. The second is `transformers serve`'s."""
-    return [{"ignore_eos": True}, {"generation_config": json.dumps({"min_new_tokens": tokens})}, {}]
+async def _require_chat(
+    client: Client, prompt: Prompt, mark: str, count_tokens: CountTokens | None
+) -> None:
+    """The `mark` in front keeps the chat itself out of the server's cache."""
+    client.prompts_are_private = True
+    first, *rest = prompt.messages
+    marked = replace(prompt, messages=[{**first, "content": f"{mark}\n{first['content']}"}, *rest])
+    _require_room(reply := _accepted(await client.generate_patiently(marked)))
+    # No tokenizer in use makes fewer tokens than a text has words.
+    least = count_tokens(prompt.text) if count_tokens else len(prompt.text.split())
+    if reply.prompt_tokens and reply.prompt_tokens < _MIN_COUNTED_SHARE * least:
+        raise TargetError(
+            f"the server kept {reply.prompt_tokens:,} tokens of at least {least:,}, so its context "
+            "is too short"
+        )
+
+
+def _require_room(reply: Reply) -> None:
+    """llama.cpp takes a prompt that fits, and ends the reply when the context is full."""
+    if reply.hit_limit and (reply.counted_tokens or reply.asked) < reply.asked - 1:
+        raise TargetError(
+            f"the server stopped after {reply.counted_tokens:,} of {reply.asked:,} tokens, so its "
+            "context or its limit on a reply is too short"
+        )
 
 
 def _accepted(reply: Reply) -> Reply:
@@ -131,14 +183,14 @@ def _accepted(reply: Reply) -> Reply:
 
 
 async def _require_model(
-    client: Client, wanted: str, answered: str, prompt: str, tokens: int
+    client: Client, wanted: str, answered: str, ask: Callable[..., Awaitable[Reply]]
 ) -> None:
     """A server of one model, such as llama-server, answers to any name."""
     ours, theirs = wanted.casefold(), answered.casefold()
     if not theirs or ours in theirs or theirs in ours or wanted in await client.model_names():
         return
     # Azure takes a deployment's name, lists none, and answers with the model's.
-    other = await client.generate_patiently(prompt, tokens, model="benchmill-no-such-model")
+    other = await ask(model="benchmill-no-such-model")
     if other.status not in _NO_SUCH_MODEL:
         raise TargetError(
             f"the server does not list the model {wanted!r}, and answered as "

@@ -1,7 +1,7 @@
 """Make a server's words safe to save. It may repeat the key or a prompt, in any encoding."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 
 from benchmill.spec.secrets import masked
@@ -27,6 +27,16 @@ def safe_words(words: str, key: str, private: Iterable[str]) -> str:
     if texts := "".join(private).casefold().replace("\n", ""):
         words = _without(texts, words)
     return printable(words)
+
+
+def texts_in(value: object) -> Iterator[str]:
+    """Yield the user's own strings in messages or fields, which leaves out keys and roles."""
+    if isinstance(value, Mapping):
+        yield from texts_in([item for key, item in value.items() if key != "role"])
+    elif isinstance(value, list | tuple):
+        yield from (text for item in value for text in texts_in(item))
+    elif isinstance(value, str):
+        yield value
 
 
 def _parts(word: str) -> list[str]:

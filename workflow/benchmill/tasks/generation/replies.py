@@ -17,6 +17,8 @@ _MIN_OUTPUT_SHARE = 0.98
 _MAX_PROMPT_ERROR = 0.05
 # Beside the template, a first word or two can be another prompt's by chance.
 _CHANCE_TOKENS, _MAX_CACHED_SHARE = 2, 0.02
+# A share of the characters is only roughly that share of the tokens.
+_CHARACTERS_ERR = 1.25
 # Under arrivals, a queue grows if less is served than arrives, and the later requests wait longer.
 _MIN_SERVED_SHARE, _MAX_SLOWDOWN = 0.9, 1.5
 
@@ -56,11 +58,10 @@ def case_of(load: Load, settings: GenerationSettings, dialect: Dialect) -> CaseS
         "calls": [reply.latency for reply in timed],
         "ttft": [reply.ttft for reply in timed],
         "tpot": [tpot for reply in timed if (tpot := reply.tpot) is not None],
-        "first_answer": [x.first_answer - x.sent for x in timed if x.reasoned and x.first_answer],
+        "first_answer": [x.first_answer - x.sent for x in timed if x.thoughts and x.first_answer],
     }
     output_tokens = fmean(reply.tokens for reply in timed)
-    offered = sum(reply.tokens * weight for reply, weight in weighted)
-    tokens = _tokens_a_second(load.replies, *load.window) if load.window else offered
+    tokens = _tokens_a_second(load.replies, *load.window) if load.window else _offered(load)
     metrics = {
         "token_throughput": tokens,
         "throughput": tokens / output_tokens,
@@ -72,7 +73,7 @@ def case_of(load: Load, settings: GenerationSettings, dialect: Dialect) -> CaseS
     if counts := [reply.prompt_tokens for reply in timed if reply.prompt_tokens]:
         metrics["prompt_tokens"] = fmean(counts)
     flags = [*client_flags(load), *_doubts(timed, metrics, settings, dialect)]
-    if tokens < _MIN_SERVED_SHARE * offered and _slows_down(timed):
+    if is_overloaded(load):
         flags.append("overloaded")
         metrics["goodput"] = min(metrics["goodput"], metrics["throughput"])
     evidence = {
@@ -82,6 +83,7 @@ def case_of(load: Load, settings: GenerationSettings, dialect: Dialect) -> CaseS
         "requests": len(load.replies),
         "output_tokens": [reply.tokens for reply in timed],
         "tokens_per_chunk": output_tokens / fmean(len(reply.pieces) for reply in timed),
+        **_cached_shares(timed),
         **_server_timings(timed),
     }
     return CaseSamples(
@@ -90,6 +92,20 @@ def case_of(load: Load, settings: GenerationSettings, dialect: Dialect) -> CaseS
         work={"latency_mean": 1},
         findings=Findings(metrics=metrics, flags=flags, evidence=evidence),
     )
+
+
+def is_overloaded(load: Load) -> bool:
+    """Tell whether a queue was growing. At least one timed request must have succeeded."""
+    served = load.kept_up
+    if load.window:
+        served = _tokens_a_second(load.replies, *load.window) / _offered(load)
+    timed = [reply for reply in load.timed if not reply.error]
+    return served is not None and served < _MIN_SERVED_SHARE and _slows_down(timed)
+
+
+def _offered(load: Load) -> float:
+    pairs = zip(load.timed, load.weights, strict=True)
+    return sum(reply.tokens * weight for reply, weight in pairs if not reply.error)
 
 
 def _tokens_a_second(replies: Sequence[Reply], start: int, end: int) -> float:
@@ -120,10 +136,10 @@ def _doubts(
 ) -> Iterator[str]:
     prompt_tokens = metrics.get("prompt_tokens", settings.prompt_tokens)
     shared = dialect.template_tokens + _CHANCE_TOKENS
-    cached = [max(x.cached_tokens - shared, 0) for x in timed if x.cached_tokens is not None]
+    cached = (max((x.cached_tokens or 0) - shared - _repeated(x), 0) for x in timed)
     if metrics["error_rate"]:
         yield "failed-requests"
-    if metrics["output_tokens"] < _MIN_OUTPUT_SHARE * settings.output_tokens:
+    if metrics["output_tokens"] < _MIN_OUTPUT_SHARE * fmean(x.asked for x in timed):
         yield "short-output"
     if any(reply.hidden_tokens for reply in timed):
         yield "hidden-reasoning"
@@ -133,11 +149,24 @@ def _doubts(
         yield "unstreamed"
     if sum(cached) > _MAX_CACHED_SHARE * prompt_tokens * len(timed):
         yield "prefix-cache"
-    if (
-        not settings.data_file
-        and abs(prompt_tokens / settings.prompt_tokens - 1) > _MAX_PROMPT_ERROR
-    ):
+    if settings.prompt_len and abs(prompt_tokens / settings.prompt_len - 1) > _MAX_PROMPT_ERROR:
         yield "prompt-length"
+
+
+def _repeated(reply: Reply) -> float:
+    """Return the most tokens that the traffic itself repeats in a request's prompt."""
+    return _CHARACTERS_ERR * reply.shared * (reply.prompt_tokens or 0)
+
+
+def _cached_shares(timed: Sequence[Reply]) -> dict[str, float]:
+    """Set what the server took from its cache beside what the traffic repeats."""
+    told = [x for x in timed if x.cached_tokens is not None and x.prompt_tokens]
+    if not (total := sum(x.prompt_tokens or 0 for x in told)):
+        return {}
+    return {
+        "cached_share": sum(x.cached_tokens or 0 for x in told) / total,
+        "repeated_share": sum(x.shared * (x.prompt_tokens or 0) for x in told) / total,
+    }
 
 
 def _server_timings(timed: Sequence[Reply]) -> dict[str, list[float]]:

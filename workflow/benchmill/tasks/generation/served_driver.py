@@ -1,129 +1,256 @@
-"""Time a served model under one load, or search for the most users that it holds."""
+"""Time a served model under one load, or search for the most users or arrivals that it holds."""
 
 import asyncio
+import gc
+import math
 import time
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
-from benchmill.results.samples import CaseSamples
+from benchmill.machine.cuda_probe import list_gpus
+from benchmill.machine.gpus import Gpu
+from benchmill.results.samples import CaseSamples, Energy, Findings
 from benchmill.results.status import TargetError
 from benchmill.runner.drivers.closed_loop import Round
-from benchmill.tasks.generation import replies
+from benchmill.runner.servers import StartedServer, started
+from benchmill.spec.endpoint import LOOPBACK, PORT
+from benchmill.tasks.generation import replies, served, served_check
 from benchmill.tasks.generation.client import RATE_LIMITED
-from benchmill.tasks.generation.load import Extent, Load, arrivals, closed_loop, most_users
+from benchmill.tasks.generation.load import (
+    Extent,
+    GiveUp,
+    Load,
+    arrivals,
+    closed_loop,
+    most_held,
+    replay,
+)
 from benchmill.tasks.generation.served import Server
+from benchmill.tasks.generation.served_check import Probe, Tally
+from benchmill.tasks.generation.spec import MAX_USERS
+from benchmill.tasks.generation.stream import Reply
 from benchmill.timing.stopping import USUAL_REPEATS
 
 # A search tries several loads, and each gets this part of the time that a fixed load would.
 _TRIAL_SHARE = 0.5
 # Any one request may fail. So many in a row, with no other load, mean that the server is down.
 _ATTEMPTS = 3
+# The search for a rate starts at one request for each lone latency, and goes by this part of that.
+_RATE_STEPS = 32
+# A queue takes time to grow, so a trial has at least so many requests, and lone latencies.
+_MIN_TRIAL_REQUESTS, _MIN_TRIAL_LATENCIES = 32, 8
+
+
+class _Measured(NamedTuple):
+    case: CaseSamples
+    probes: Sequence[Probe] = ()
 
 
 def run_round(turn: Round) -> dict[str, CaseSamples]:
-    started, server = time.time(), Server(turn.job)
-    try:
-        case = asyncio.run(_round(turn, server))
-    finally:
-        if server.own_prompts:
-            server.own_prompts.save()
-    case.started, case.ended = started, time.time()
-    turn.seconds = case.ended - started
+    job, gpus = turn.job, list[Gpu]()
+    (model, settings), tally = served.parts(job), Tally.read(job.scratch)
+    assert model.endpoint
+    endpoint = model.endpoint
+    if endpoint.command:
+        if job.device == "cuda":
+            gpus += list_gpus().usable[: None if job.target.gpus == "all" else job.target.gpus]
+
+        def command(port: int) -> list[str]:
+            return endpoint.command_with({**(settings.serve_args or {}), PORT: port})
+
+        assert endpoint.folder
+        with started(job, command, endpoint.folder, gpus, served.log_filter(job)) as process:
+            case, probes = _measure(turn, process, tally)
+    else:
+        case, probes = _measure(turn, None, tally)
+    if model.reference and probes:  # By now the server has left its GPUs.
+        from benchmill.tasks.generation.served_reference import score
+
+        gpu = gpus[0].index if len(gpus) == 1 else None
+        scored = list(score(model.reference, probes, settings.api, gpu, turn.threads))
+        limit = job.target.effort.max_error or served_check.LIMITS[settings.precision]
+        case.findings |= served_check.judge_scores(scored, limit, tally)
+    loaded = case.findings.metrics.get("peak_concurrency", 0) > 1
+    if (model.reference or loaded) and not (tally.tokens or tally.compared):
+        case.findings.flags.append("unchecked-output")
+    tally.save(job.scratch)
     return {"": case}
 
 
-async def _round(turn: Round, server: Server) -> CaseSamples:
-    effort, settings = turn.job.target.effort, server.settings
-    share = effort.budget / (USUAL_REPEATS if effort.repeats == "auto" else effort.repeats)
-    async with server.client:
-        extent = Extent(share / 2, await _lone_ns(server), effort.steps, effort.warmup_steps)
+def _measure(turn: Round, process: StartedServer | None, tally: Tally) -> _Measured:
+    """Return the case, and the probes that are left for a reference."""
+    url = f"http://{LOOPBACK}:{process.port}/v1" if process else ""
+    server, has_reference = Server(turn.job, url, turn.number), served.parts(turn.job)[0].reference
+
+    async def measure() -> _Measured:
+        async with server.client:
+            began = time.time()
+            case, probes = await _Loads(turn, server, process).run()
+            case.started, case.ended = began, time.time()
+            turn.seconds = case.ended - began
+            if process:
+                case.findings.metrics["load_time"] = process.load_seconds
+                if memory := process.memory_mib():
+                    case.findings.metrics["peak_memory"] = memory
+            if case.findings.metrics.get("peak_concurrency", 0) > 1:
+                others = [x for x in probes if not (has_reference and x.is_plain)]
+                ask = partial(server.client.generate_patiently, **server.dialect.greedy)
+                case.findings |= await served_check.compare_with_idle(others, ask, tally)
+            return _Measured(case, [probe for probe in probes if probe.is_plain])
+
+    gc.freeze()  # A collection that went through the user's file would stall the client.
+    try:
+        return asyncio.run(measure())
+    finally:
+        if server.own_prompts:
+            server.own_prompts.save()
+
+
+class _Loads:
+    """The loads of one repeat."""
+
+    def __init__(self, turn: Round, server: Server, process: StartedServer | None) -> None:
+        self._server, self._settings, self._process = server, server.settings, process
+        self._target, self._seed = turn.job.target, server.settings.seed + turn.number
+        self._energy: Energy | None = None
+
+    async def run(self) -> _Measured:
+        effort, settings = self._target.effort, self._settings
+        share = effort.budget / (USUAL_REPEATS if effort.repeats == "auto" else effort.repeats)
+        extent = Extent(share / 2, await self._lone_ns(), effort.steps, effort.warmup_steps)
+        brief = replace(extent, seconds=_TRIAL_SHARE * extent.seconds)
         if settings.concurrency == "search":
-            return await _search(server, extent, turn.job.target.smoke)
-        if settings.request_rate:
-            seed = settings.seed + turn.number
-            load = await arrivals(server.ask, settings.request_rate, extent, seed)
+            trial = partial(self._users, extent=brief)
+            return await self._search(trial, "users", 1, 1, settings.max_concurrency)
+        if settings.request_rate == "search":
+            step = 1e9 / extent.lone_ns / _RATE_STEPS
+            most = _RATE_STEPS if self._target.smoke else math.ceil(MAX_USERS / step)
+            trial = partial(self._trial_at, extent=brief)
+            return await self._search(trial, "throughput", step, _RATE_STEPS, most)
+        if settings.concurrency:
+            load = await self._users(settings.concurrency, extent)
         else:
-            load = await closed_loop(server.ask, settings.concurrency or 1, extent)
-        await _require_alive(server, load)
-        if all(reply.error for reply in load.timed):
-            raise TargetError(f"every request failed: {replies.failure_of(load.timed)}")
-        return _case_of(server, load)
+            load = await self._arrivals(settings.request_rate, extent)
+        _require_a_reply(load)
+        return self._measured(load)
+
+    async def _users(self, users: float, extent: Extent) -> Load:
+        return await self._under(closed_loop(self._server.ask, round(users), extent))
+
+    async def _arrivals(
+        self, rate: float | None, extent: Extent, give_up: GiveUp | None = None
+    ) -> Load:
+        if self._settings.trace:
+            return await self._under(replay(self._server.traced(extent.requests, rate), give_up))
+        assert rate
+        return await self._under(arrivals(self._server.ask, rate, extent, self._seed, give_up))
+
+    async def _trial_at(self, rate: float, extent: Extent) -> Load:
+        """It has enough requests for the percentile, and ends once too many have missed."""
+        missing = 1 - self._settings.percentile / 100
+        seconds = max(extent.seconds, _MIN_TRIAL_LATENCIES * extent.lone_ns / 1e9)
+        enough = max(math.ceil(rate * seconds), round(1 / (missing or 0.01)), _MIN_TRIAL_REQUESTS)
+        count, missed = extent.requests or enough, 0
+
+        def give_up(reply: Reply) -> bool:
+            nonlocal missed
+            missed += not self._is_good(reply)
+            return 100 * (count - missed) < self._settings.percentile * count
+
+        return await self._arrivals(rate, replace(extent, requests=count), give_up)
+
+    async def _under(self, loading: Awaitable[Load]) -> Load:
+        server, joules = self._server, self._process.joules if self._process else lambda: None
+        server.begin_load()
+        before, start = joules(), time.perf_counter()
+        load = await loading
+        after, seconds = joules(), time.perf_counter() - start
+        for reply in load.replies:  # Each reply is tokenised whole, and only now.
+            if server.count_tokens and not reply.counted_tokens:
+                reply.retokenized = server.count_tokens("".join(reply.pieces))
+        tokens = sum(reply.tokens for reply in load.replies)
+        if before is not None and after is not None and tokens:
+            self._energy = Energy(joules=after - before, seconds=seconds, calls=tokens)
+        # A server that died must not pass for one that only refused too high a load.
+        if first := next((reply.error for reply in load.replies if reply.error), None):
+            await self._lone_ns(f"the server stopped answering. First, {first}; then, ")
+        return load
+
+    async def _search(
+        self,
+        trial: Callable[[float], Awaitable[Load]],
+        metric: str,
+        step: float,
+        first: int,
+        most: int,
+    ) -> _Measured:
+        """Try loads of so many `step`s. The case is that of the highest that held.
+
+        Where none did, it is that of the lightest, and its rate is 0.
+        """
+        settings, best, trials, flags = self._settings, _Measured(CaseSamples()), [], set()
+
+        async def holds(steps: int) -> bool:
+            nonlocal best
+            load = await trial(steps * step)
+            if steps == 1:
+                _require_a_reply(load)
+            good = sum(map(self._is_good, load.timed))
+            failed = sum(bool(reply.error) for reply in load.replies) / len(load.replies)
+            held = 100 * good >= settings.percentile * len(load.timed)
+            held = held and failed <= settings.max_error_rate
+            held = held and (self._target.smoke or not replies.is_overloaded(load))
+            found = {metric: steps * step, "requests": len(load.timed), "good": good, "held": held}
+            trials.append({**found, "error": replies.failure_of(load.replies)})
+            if held or steps == 1:
+                best = self._measured(load)
+            if not held:  # The client may be what broke the bounds.
+                flags.update(replies.client_flags(load))
+            if steps == 1 and not held:
+                lightest = "one user" if metric == "users" else f"{step:.3g} requests/s"
+                best.case.reason = f"not even {lightest} is held: {_why_not(load, good)}"
+            return held
+
+        steps = await most_held(holds, most, first)
+        best.case.rate, best.case.work[metric] = steps * step, 1
+        flags |= {"still-rising"} if steps == most else set()
+        best.case.findings |= Findings(flags=sorted(flags), evidence={"trials": trials})
+        return best
+
+    def _is_good(self, reply: Reply) -> bool:
+        """A smoke run on a slow server must still go through the search."""
+        return not reply.error if self._target.smoke else replies.is_good(reply, self._settings)
+
+    def _measured(self, load: Load) -> _Measured:
+        case = replies.case_of(load, self._settings, self._server.dialect)
+        case.findings.metrics["peak_concurrency"] = self._server.client.peak_in_flight
+        case.energy = self._energy
+        return _Measured(case, self._server.probes)
+
+    async def _lone_ns(self, context: str = "") -> int:
+        """Return the latency of a request with no other load, or raise if the server is down."""
+        for _ in range(_ATTEMPTS):
+            if not (reply := await self._server.ask_patiently()).error:
+                return reply.latency
+            if reply.status == RATE_LIMITED:
+                raise TargetError(
+                    f"the server's rate limit outlasts `stall_timeout`: {reply.error}"
+                )
+        raise TargetError(context + reply.error)
 
 
-async def _search(server: Server, extent: Extent, smoke: bool) -> CaseSamples:
-    """The case is that of the highest load that held. Where none did, its rate is 0."""
-    settings, extent = server.settings, replace(extent, seconds=_TRIAL_SHARE * extent.seconds)
-    best, trials, flags = CaseSamples(), [], set()
-
-    async def holds(users: int) -> bool:
-        nonlocal best
-        server.client.peak_in_flight = 0
-        load = await closed_loop(server.ask, users, extent)
-        await _require_alive(server, load)
-        if all(reply.error for reply in load.timed) and users == 1:
-            raise TargetError(f"every request failed: {replies.failure_of(load.timed)}")
-        _count_tokens(server, load)
-        # A smoke run on a slow server must still go through the search.
-        good = sum(not x.error if smoke else replies.is_good(x, settings) for x in load.timed)
-        failed = sum(bool(reply.error) for reply in load.replies) / len(load.replies)
-        held = 100 * good >= settings.percentile * len(load.timed)
-        held &= failed <= settings.max_error_rate
-        trial = {"users": users, "requests": len(load.timed), "good": good, "held": held}
-        trials.append({**trial, "error": replies.failure_of(load.replies)})
-        if held:
-            best = _case_of(server, load)
-        else:  # The client may be what broke the bounds.
-            flags.update(replies.client_flags(load))
-        if users == 1 and not held:
-            best.reason = _why_not_one(load, good)
-        return held
-
-    best.rate = await most_users(holds, settings.max_concurrency)
-    best.work["users"] = 1
-    if best.rate == settings.max_concurrency:
-        flags.add("still-rising")
-    best.findings.flags = sorted({*best.findings.flags, *flags})
-    best.findings.evidence["trials"] = trials
-    return best
+def _require_a_reply(load: Load) -> None:
+    if all(reply.error for reply in load.timed):
+        raise TargetError(f"every request failed: {replies.failure_of(load.timed)}")
 
 
-def _why_not_one(load: Load, good: int) -> str:
-    served = [reply for reply in load.timed if not reply.error]
-    ttft, tpot = max(x.ttft for x in served) / 1e6, max(x.tpot_at_most for x in served) / 1e6
+def _why_not(load: Load, good: int) -> str:
+    answered = [reply for reply in load.timed if not reply.error]
+    ttft, tpot = max(x.ttft for x in answered) / 1e6, max(x.tpot_at_most for x in answered) / 1e6
     failure = replies.failure_of(load.replies)
     return (
-        f"not even one user is held: {good} of {len(load.timed)} requests met the bounds, with "
-        f"TTFT up to {ttft:.4g} ms and TPOT up to {tpot:.4g} ms{failure and f'; {failure}'}"
+        f"{good} of {len(load.timed)} requests met the bounds, with TTFT up to {ttft:.4g} ms and "
+        f"TPOT up to {tpot:.4g} ms{failure and f'; {failure}'}"
     )
-
-
-def _case_of(server: Server, load: Load) -> CaseSamples:
-    _count_tokens(server, load)
-    case = replies.case_of(load, server.settings, server.dialect)
-    told = any(reply.cached_tokens is not None for reply in load.timed)
-    if server.own_prompts and server.own_prompts.repeated and not told:
-        case.findings.flags.append("unverified-cache")
-    case.findings.metrics["peak_concurrency"] = server.client.peak_in_flight
-    return case
-
-
-def _count_tokens(server: Server, load: Load) -> None:
-    """Tokenise each reply whole, and only once the load is over."""
-    for reply in load.replies:
-        if server.count_tokens and not (reply.counted_tokens or reply.retokenized):
-            reply.retokenized = server.count_tokens("".join(reply.pieces))
-
-
-async def _lone_ns(server: Server, context: str = "") -> int:
-    """Return the latency of a request with no other load, or raise if the server is down."""
-    for _ in range(_ATTEMPTS):
-        if not (reply := await server.ask_patiently()).error:
-            return reply.latency
-        if reply.status == RATE_LIMITED:
-            raise TargetError(f"the server's rate limit outlasts `stall_timeout`: {reply.error}")
-    raise TargetError(context + reply.error)
-
-
-async def _require_alive(server: Server, load: Load) -> None:
-    """A server that died must not pass for one that only refused too high a load."""
-    if first := next((reply.error for reply in load.replies if reply.error), None):
-        await _lone_ns(server, f"the server stopped answering. First, {first}; then, ")

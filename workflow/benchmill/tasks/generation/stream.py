@@ -11,7 +11,13 @@ _BUNDLED = 1.5
 # A server that does not obey the length may never stop. Some split a token into several chunks.
 _MAX_CHUNKS_PER_TOKEN, _SPARE_CHUNKS = 8, 64
 _MAX_TOKEN_LENGTH = 1024
-_FAILED_ENDINGS = ("error", "abort", "content_filter")
+_FAILED_ENDINGS = ("error", "abort", "content_filter", "insufficient_system_resource")
+# Where providers put reasoning. Some send the same text in two of these.
+_REASONING = (
+    "reasoning", "reasoning_content", "reasoning_text", "thinking", "reasoning_details",
+    "thinking_blocks",
+)  # fmt: skip
+_IN_PARTS = ("text", "thinking", "summary", "refusal")
 
 
 class RequestFailed(Exception):
@@ -64,6 +70,10 @@ class Reply:
 
     sent: int
     """Under arrivals, when it was scheduled to be sent."""
+    asked: int = 0
+    """The tokens that the request asked for."""
+    shared: float = 0.0
+    """The share of its prompt that a cache may rightly hold."""
     ended: int = 0
     error: str = ""
     too_long: bool = False
@@ -76,8 +86,14 @@ class Reply:
     """The first chunk that was no reasoning."""
     last_text: int = 0
     finished: int = 0
+    hit_limit: bool = False
+    """The server ended it for its length."""
     done: bool = False
-    reasoned: bool = False
+    thoughts: int = 0
+    """How many of the `pieces` were reasoning."""
+    thinking: bool = False
+    """It is inside `<think>`, which a server with no parser for reasoning leaves in the text."""
+    calls_tool: bool = False
     pieces: list[str] = field(default_factory=list)
     """The text of each chunk that had any."""
     characters: int = 0
@@ -115,28 +131,47 @@ class Reply:
         self.model = self.model or str(event.get("model") or "")
         choice = (event.get("choices") or [{}])[0]
         delta = choice.get("delta") or {}
-        answer = delta.get("content") or choice.get("text") or _tool_text(delta)
-        reasoning = delta.get("reasoning") or delta.get("reasoning_content") or ""
+        answer = delta.get("content") or choice.get("text") or ""
+        reasoning = ""
+        if not (isinstance(answer, str) and answer and len(delta) <= 1):  # Most chunks are.
+            reasoning, answer = self._parts(delta, answer)
+        if self.thinking or (not self.pieces and answer.lstrip().startswith("<think>")):
+            self.thinking = "</think>" not in "".join([*self.pieces[-3:], answer])
+            reasoning, answer = reasoning + answer, ""
         reason, before = choice.get("finish_reason"), (self.finished, self.counted_tokens)
         if text := reasoning + answer:
             self.pieces.append(text)
             self.characters += len(text)
             self.first, self.last_text = self.first or now, now
-            self.reasoned |= bool(reasoning)
+            self.thoughts += bool(reasoning)
             self.first_answer = self.first_answer or (now if answer else 0)
         elif choice and self.pieces and not (reason or self.finished):
             self.blanks += 1
         if reason:
             if reason in _FAILED_ENDINGS:
                 raise RequestFailed(f"the server ended the stream with finish_reason {reason!r}")
-            self.finished = self.finished or now
-        if usage := event.get("usage"):
+            self.finished, self.hit_limit = self.finished or now, reason == "length"
+        # Groq and Moonshot have places of their own for it.
+        if usage := event.get("usage") or choice.get("usage") or _groq_usage(event):
             self._read_usage(usage, is_first_chunk=bool(text) and len(self.pieces) == 1)
         if isinstance(timings := event.get("timings"), dict):
             self.server_timings = timings
             if self.cached_tokens is None and "cache_n" in timings:
                 self.cached_tokens = int(timings["cache_n"])
         return bool(text) or (self.finished, self.counted_tokens) != before
+
+    def _parts(self, delta: dict[str, Any], content: Any) -> tuple[str, str]:
+        """Return a chunk's reasoning and its answer."""
+        reasoning = next(filter(None, (_text_in(delta.get(key)) for key in _REASONING)), "")
+        answer = ""
+        for part in content if isinstance(content, list) else [content]:
+            if isinstance(part, dict) and part.get("type") in _REASONING:
+                reasoning += _text_in(part)
+            else:
+                answer += _text_in(part)
+        call = _tool_text(delta)
+        self.calls_tool |= bool(call)
+        return reasoning, answer + call + (delta.get("refusal") or "")
 
     def _read_usage(self, usage: dict[str, Any], is_first_chunk: bool) -> None:
         if count := usage.get("completion_tokens"):
@@ -178,14 +213,23 @@ class Reply:
 
     @property
     def hidden_tokens(self) -> int:
-        """The reasoning that was counted and not streamed. It comes before the first text."""
-        unseen = max(self.tokens - len(self.pieces), 0)
-        return 0 if self.reasoned else min(self.reasoning_tokens, unseen)
+        """The reasoning that was counted, and was not streamed or only summarised."""
+        if not (self.thoughts and self.reasoning_tokens):
+            return min(self.reasoning_tokens, max(self.tokens - len(self.pieces), 0))
+        shown = sum(map(len, self.pieces[: self.thoughts]))
+        per_token = (self.characters - shown) / max(self.tokens - self.reasoning_tokens, 1)
+        summarised = self.thoughts < self.reasoning_tokens > _BUNDLED * shown / max(per_token, 1)
+        return self.reasoning_tokens if summarised else 0
+
+    @property
+    def _timed_pieces(self) -> list[str]:
+        """Those that stand for the tokens of TPOT, which a summary of reasoning does not."""
+        return self.pieces[self.thoughts :] if self.thoughts and self.hidden_tokens else self.pieces
 
     @property
     def last(self) -> int:
         """When the last token came. One that has no text shows only in the chunk that finishes."""
-        every_token_seen = len(self.pieces) >= self.tokens - self.hidden_tokens
+        every_token_seen = len(self._timed_pieces) >= self.tokens - self.hidden_tokens
         return self.last_text if every_token_seen else max(self.last_text, self.finished)
 
     @property
@@ -199,11 +243,14 @@ class Reply:
     @property
     def tpot(self) -> int | None:
         """None where all of the text came in one chunk, or in one read."""
-        at_first = self._tokens_in_first_chunk()
+        if not (pieces := self._timed_pieces):
+            return None
+        first = self.first if pieces is self.pieces else self.first_answer
+        at_first = self._tokens_in_first_chunk(pieces)
         later = self.tokens - max(self.hidden_tokens + at_first, self.first_chunk_tokens or 0)
-        streamed = self.last_text > self.first or (self.blanks and at_first == 1)
-        timed = streamed and later > 0 and self.last > self.first
-        return round((self.last - self.first) / later) if timed else None
+        streamed = self.last_text > first or (self.blanks and at_first == 1)
+        timed = streamed and later > 0 and self.last > first
+        return round((self.last - first) / later) if timed else None
 
     @property
     def tpot_at_most(self) -> int:
@@ -212,13 +259,13 @@ class Reply:
             return tpot
         return self.latency // (self.tokens - 1) if self.tokens > 1 else 0
 
-    def _tokens_in_first_chunk(self) -> int:
+    def _tokens_in_first_chunk(self, pieces: list[str]) -> int:
         shown = self.tokens - self.hidden_tokens
-        if self.first_chunk_tokens or shown < _BUNDLED * (len(self.pieces) + self.blanks):
+        if self.first_chunk_tokens or shown < _BUNDLED * (len(pieces) + self.blanks):
             return 1  # `tpot` prefers the server's own count.
         in_text = shown - self.blanks
-        by_length = round(in_text * len(self.pieces[0]) / self.characters)
-        return min(max(by_length, 1), in_text - len(self.pieces) + 1)
+        by_length = round(in_text * len(pieces[0]) / sum(map(len, pieces)))
+        return min(max(by_length, 1), in_text - len(pieces) + 1)
 
 
 def words_of(body: bytes) -> str:
@@ -243,6 +290,20 @@ def _message(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def _text_in(value: Any) -> str:
+    """Mistral, OpenRouter and others send a list of parts in place of a string."""
+    if isinstance(value, list):
+        return "".join(map(_text_in, value))
+    if isinstance(value, dict):
+        return "".join(_text_in(value.get(key)) for key in _IN_PARTS)
+    return "" + (value or "")
+
+
+def _groq_usage(event: dict[str, Any]) -> dict[str, Any] | None:
+    return event["x_groq"].get("usage") if "x_groq" in event else None
+
+
 def _tool_text(delta: dict[str, Any]) -> str:
-    calls = (call.get("function") or {} for call in delta.get("tool_calls") or ())
+    calls = [call.get("function") or {} for call in delta.get("tool_calls") or ()]
+    calls.append(delta.get("function_call") or {})
     return "".join((call.get("name") or "") + (call.get("arguments") or "") for call in calls)
