@@ -289,7 +289,9 @@ class InferenceSettings(ModelTask):
         precision = "fp32" if self.precision in RUNTIMES[self.runtime].casts else self.precision
         graph = builder.graph(precision, images or file, self.quantization_options)
         engines = (
-            builder.engines(graph, self.precision, self.batch_size) if takes == "engine" else {}
+            builder.engines(graph, self.precision, self.batch_size, self.bucket_count)
+            if takes == "engine"
+            else {}
         )
         return Artifacts(scored[0], graph=graph, engines=engines, data_file=scored[1])
 
