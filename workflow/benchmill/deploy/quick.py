@@ -109,7 +109,8 @@ def _length(model: ModelArgument, overrides: Mapping[str, Node]) -> dict[str, An
         takes_text = "vocab_size" in config and "conv_dim" not in config
         longest = config.get("max_position_embeddings") or longest
     wanted = takes_text and not sets_any(overrides, "data_file")
-    return {"seq_len": min(_SEQ_LEN, longest)} if wanted else {}
+    generating = dict.fromkeys(("prompt_len", "output_len"), min(_SEQ_LEN, longest) // 2)
+    return generating | ({"seq_len": min(_SEQ_LEN, longest)} if wanted else {})
 
 
 def _fitted_to_file(
