@@ -17,7 +17,7 @@ from tests.doubles import cuda
 from tests.doubles.adapters import add_adapter
 from tests.doubles.nvml import Card, Nvml, bare_card
 from tests.hardware.support import failures, log_xid, run_once, values
-from tests.support import plan_of, write_config
+from tests.support import ROOT, plan_of, write_config
 
 
 def cards(node, count=2, **second):
@@ -115,6 +115,15 @@ def test_a_sound_node_passes_each_check_and_lists_its_inventory(health):
     gpu = values(rows, device="cuda:1")
     assert (gpu["nvlinks"], gpu["pcie_width"], gpu["pcie_slot"]) == (12, 16, "Gen4 x16")
     assert (gpu["power_limit"], gpu["gpu_memory"], gpu["nvlink_recoveries"]) == (400, 40960, 0)
+
+
+def test_the_released_versions_rows_get_todays_verdicts(tmp_path):
+    """1bd5422's `health` wrote them on fakes. Its `fleet` failed all three for slow copies."""
+    (marks := tmp_path / "marks.yaml").write_text("pass_marks: {gpus: 1}")
+    stored = ROOT / "tests/hardware/released-fleet.csv"
+    result = command("fleet", stored, "--pass-marks", marks, "--verdicts")
+    assert [line["verdict"] for line in records(result)] == ["pass", "fail", "untested"]
+    assert "only peers judge copy" in result.stderr
 
 
 def test_a_missing_gpu_is_named_by_the_command(health, tmp_path):

@@ -14,7 +14,7 @@ import psutil
 from benchmill.machine import adapters, host, numa, ranks
 from benchmill.machine.adapters import Port
 from benchmill.machine.cuda_probe import list_gpus
-from benchmill.machine.fabric import Fabric, fault_of, find_fabric, named_ports
+from benchmill.machine.fabric import Fabric, fault_of, find_fabric, named_ports, network_ports
 from benchmill.machine.gpus import Gpu
 from benchmill.results.samples import CaseSamples, Findings
 from benchmill.results.status import Skipped, TargetError
@@ -33,9 +33,8 @@ _SERVER_EXIT_SECONDS = 5
 
 def measure(job: MeasureJob, spawn: Spawn) -> dict[str, CaseSamples]:
     settings = cast(RdmaSettings, job.target.settings)
-    if not any(ranks.gather(bool(adapters.ports()))) and (
-        settings.adapter is None or job.target.smoke
-    ):
+    has_ports = any(ranks.gather(bool(network_ports(adapters.ports()))))
+    if not has_ports and (settings.adapter is None or job.target.smoke):
         raise Skipped("there is no InfiniBand or RoCE adapter")
     fabrics = _on_all_nodes(lambda: _chosen_ports(settings))
     gpus = _on_all_nodes(lambda: _prepare(job, settings, spawn))[ranks.rank()]
