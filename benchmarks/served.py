@@ -52,8 +52,8 @@ def accuracy() -> None:
 
 
 def ceiling() -> None:
-    """Double the streams of 50 tokens a second, until the client flags itself."""
-    for users in (256, 512, 1024, 2048, 4096):
+    """Add streams of 50 tokens a second, until the client flags itself."""
+    for users in (250, 500, 750, 1000, 2000, 4000):
         with _server() as url, job_on(url, output_len=100) as job:
             load, truth = _load(job, url, users)
         # Both processes read the same monotonic clock, and a reply's id says which it is.
@@ -73,13 +73,19 @@ def ceiling() -> None:
 
 
 @contextmanager
-def job_on(url: str, served_model: str = "tiny", **keys: Any) -> Iterator[MeasureJob]:
+def job_on(
+    url: str, served_model: str = "tiny", reference: str = "", **keys: Any
+) -> Iterator[MeasureJob]:
     """Yield a served target's job, once the server has been probed."""
     with tempfile.TemporaryDirectory(prefix="benchmill-") as folder:
+        models = {"m": {"endpoint": url, "served_model": served_model}}
+        if reference:
+            models = {"m": models["m"] | {"reference": "r"}, "r": {"hf": reference}}
+        sizes = {} if "trace" in keys else {"prompt_len": 128}
         config = {
             "results": folder,
-            "models": {"m": {"endpoint": url, "served_model": served_model}},
-            "benchmarks": {"b": {"task": "generation", "model": "m", "prompt_len": 128, **keys}},
+            "models": models,
+            "benchmarks": {"b": {"task": "generation", "model": "m", **sizes, **keys}},
         }
         (path := Path(folder, "served.yaml")).write_text(yaml.safe_dump(config))
         (job,) = Plan(load_suite(path, {}), this_machine(look_for_gpus=False)).selected

@@ -12,7 +12,7 @@ from benchmill.runner.lifetime import adopt_orphans, die_with_parent, kill_desce
 GRACE_SECONDS = 10
 
 
-def main(folder: str, *command: str) -> int | str:
+def main(folder: str, *command: str) -> int:
     """Return the program's exit code as a shell would."""
     os.setsid()  # The signal below then reaches the program's processes, and no others.
     adopt_orphans()
@@ -23,7 +23,8 @@ def main(folder: str, *command: str) -> int | str:
         code = program.wait()
         return 128 - code if code < 0 else code
     except OSError as error:
-        return f"{command[0]} cannot be run: {error.strerror}"
+        os.write(2, os.fsencode(f"{command[0]} cannot be run: {error.strerror}\n"))
+        return 127
     except KeyboardInterrupt:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         os.killpg(0, signal.SIGTERM)

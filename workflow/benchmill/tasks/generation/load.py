@@ -20,7 +20,7 @@ GiveUp = Callable[[Reply], bool]
 
 _MIN_TIMED, _MIN_ARRIVALS = 4, 16
 _LAG_INTERVAL_NS = 5_000_000
-_RESOLUTION = 1.05
+_RESOLUTION = 0.05
 
 
 @dataclass(frozen=True)
@@ -152,10 +152,12 @@ async def replay(requests: Iterable[tuple[float, Ask]], give_up: GiveUp | None =
     return load
 
 
-async def most_held(holds: Callable[[int], Awaitable[bool]], limit: int, first: int = 1) -> int:
+async def most_held(
+    holds: Callable[[int], Awaitable[bool]], limit: int, first: int = 1, within: float = 0.0
+) -> int:
     """Double the load until the bounds break, then bisect. Return 0 if not even 1 is held."""
-    held, missed = 0, None
-    while held < limit and (missed is None or missed > max(held + 1, held * _RESOLUTION)):
+    held, missed, resolution = 0, None, 1 + max(within, _RESOLUTION)
+    while held < limit and (missed is None or missed > max(held + 1, held * resolution)):
         load = min(2 * held or first, limit) if missed is None else math.ceil((held + missed) / 2)
         if await holds(load):
             held = load

@@ -19,9 +19,9 @@ from benchmill.tasks.generation.prompts import Prompt, common_start
 from benchmill.tasks.generation.stream import Reply
 
 # The limits on `served_error`. docs/generation.md has the measurements behind them.
-LIMITS = {"fp32": 0.02, "fp16": 0.02, "bf16": 0.02, "int8": 0.05, "int4": 0.6}
+LIMITS = {"fp32": 0.01, "fp16": 0.01, "bf16": 0.01, "int8": 0.05, "int4": 0.6}
 # One near tie must not decide, so a mean counts as one over at least so many tokens.
-_MIN_TOKENS = 64
+_MIN_TOKENS = 100
 # A single reply may be this many times worse than the limit on all of them.
 _ONE_REPLY = 4
 _MAX_IDLE_PROBES, _IDLE_TOKENS = 8, 32

@@ -128,7 +128,9 @@ class _Loads:
             step = 1e9 / extent.lone_ns / _RATE_STEPS
             most = _RATE_STEPS if self._target.smoke else math.ceil(MAX_USERS / step)
             trial = partial(self._trial_at, extent=brief)
-            return await self._search(trial, "throughput", step, _RATE_STEPS, most)
+            # So few requests cannot tell closer rates apart.
+            within = 0.5 / math.sqrt(effort.steps) if effort.steps else 0.0
+            return await self._search(trial, "throughput", step, _RATE_STEPS, most, within)
         if settings.concurrency:
             load = await self._users(settings.concurrency, extent)
         else:
@@ -185,6 +187,7 @@ class _Loads:
         step: float,
         first: int,
         most: int,
+        within: float = 0.0,
     ) -> _Measured:
         """Try loads of so many `step`s. The case is that of the highest that held.
 
@@ -213,7 +216,7 @@ class _Loads:
                 best.case.reason = f"not even {lightest} is held: {_why_not(load, good)}"
             return held
 
-        steps = await most_held(holds, most, first)
+        steps = await most_held(holds, most, first, within)
         best.case.rate, best.case.work[metric] = steps * step, 1
         flags |= {"still-rising"} if steps == most else set()
         best.case.findings |= Findings(flags=sorted(flags), evidence={"trials": trials})
