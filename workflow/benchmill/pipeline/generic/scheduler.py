@@ -28,6 +28,7 @@ from benchmill.planning.state import State
 from benchmill.results.files import write_text
 from benchmill.results.outcome import Outcome, read_outcome
 from benchmill.results.status import Cause, Status
+from benchmill.runner.lifetime import PARENT
 from benchmill.spec.jobs import Job, MeasureJob
 from benchmill.spec.target import Suite
 from benchmill.spec.text import print_note
@@ -139,7 +140,7 @@ class Scheduler:
         program = ["-m", "benchmill.machine.probe", answer, gpus, self._state.lock_file]
         lines = [
             f"cd {shlex.quote(str(Path.cwd()))} && {_exports()}",
-            "unset BENCHMILL_PARENT",
+            f"unset {PARENT}",
             f"{shlex.join(map(str, [*python, '-P', *program]))} >{shlex.quote(str(log))} 2>&1",
             # The whole node's, whatever this small job is confined to.
             "echo $(getconf _NPROCESSORS_ONLN) $(($(getconf _PHYS_PAGES) * $(getconf PAGESIZE)))"

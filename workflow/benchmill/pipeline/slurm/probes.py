@@ -16,6 +16,7 @@ from benchmill.pipeline.slurm.waiting import Waiting
 from benchmill.planning.site import Site
 from benchmill.planning.state import State
 from benchmill.results.files import write_text
+from benchmill.runner.lifetime import PARENT
 from benchmill.spec.hashing import digest, slug
 from benchmill.spec.text import print_note
 
@@ -109,7 +110,7 @@ class Prober:
         program = ["-m", "benchmill.machine.probe", str(self._file(label, "json"))]
         program += ["expect" if gpus else "none", str(self._state.lock_file)]
         return slurm.submit(
-            shlex.join([*self._python, "-P", *program]),
+            f"unset {PARENT}\n{shlex.join([*self._python, '-P', *program])}",
             *self._options(partition, nodes, gpus),
             f"--job-name={self._name}",
             f"--output={str(self._file(label, 'log')).replace('%', '%%')}",
