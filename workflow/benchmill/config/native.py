@@ -51,7 +51,7 @@ class TopLevel(Frozen):
     """Measure these nodes of the fleet again, and keep the rows of the others."""
     max_wait: Positive | None = None
     """Under Slurm, the seconds to wait for a job to start while none of the run's jobs is running.
-    By default 600 for a held job or a late node of a fleet, and otherwise no limit."""
+    By default 600 for a held job. One that only waits its turn has no limit."""
     max_job_time: Annotated[Positive, Field(ge=600)] | None = None
     """On a cluster, the most seconds that one job asks for. By default, all that Slurm allows."""
     container: Name | None = None
