@@ -2,10 +2,12 @@
 
 import resource
 
+import pytest
 import torch
 import torchvision
 
 from benchmill.models.weightless import Weightless
+from benchmill.results.status import TargetError
 
 
 def described(tensors):
@@ -32,6 +34,16 @@ def test_a_terabyte_takes_no_memory():
         assert layer.weight.grad.nbytes == 2**40
         assert layer.weight.grad[-1, -1].item() == 0
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 2**19  # KiB
+
+
+def test_a_cast_below_autograd_takes_no_memory():
+    with Weightless(), torch.inference_mode():  # As inside a tensor subclass, such as fp8's.
+        assert torch.zeros(2**20, 2**19).t().contiguous().half().nbytes == 2**40
+
+
+def test_an_operator_that_would_fill_the_memory_is_refused():
+    with Weightless(), pytest.raises(TargetError, match=r"values of a tensor of 2,048\.0 GiB"):
+        torch.zeros(2**10, 2**29)[torch.ones(2**10, dtype=torch.bool)]
 
 
 def test_masks_and_small_tensors_keep_their_values():

@@ -12,6 +12,7 @@ from torch.nn import functional
 from benchmarks.allocations import peak_bytes
 from benchmill.config import ConfigError
 from benchmill.deploy.fit import parse_size
+from benchmill.report.fit import Fit
 from benchmill.results.memory import MEMORY_FILE, Capacity, MemoryPrediction
 from benchmill.tasks.training import memory
 from benchmill.tasks.training.memory_gpu import FP32_ON_GPU, gpu_kernels
@@ -142,6 +143,16 @@ def test_the_margin():
     assert Capacity(12 * GIB, "cuda", 1).for_tensors == pytest.approx(10 * GIB)
     assert Capacity(13 * GIB, "cuda", 8).for_tensors == pytest.approx(10 * GIB)
     assert Capacity(GIB // 2, "cuda", 1).for_tensors == 0
+
+
+def test_a_compiled_step_is_not_refused_for_its_eager_activations():
+    def fits(weights, activations, compiled):
+        parts = {"weights": weights * GIB, "activations": activations * GIB}
+        found = MemoryPrediction(parts=parts, upper_bound=compiled)
+        return Fit(None, Capacity(12 * GIB, "cuda", 1), found).fits
+
+    assert [fits(4, 4, True), fits(4, 8, True), fits(11, 1, True)] == [True, None, False]
+    assert fits(4, 8, False) is False
 
 
 def test_sizes():

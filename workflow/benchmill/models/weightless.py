@@ -15,11 +15,15 @@ from torch._subclasses import fake_tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmill.results.status import TargetError
+
 # An operator really runs if none of its tensors has more elements. Code reads integers and
 # booleans to choose its path, so those may be larger.
-_SMALL_FLOATS, _SMALL_INTEGERS = 2**16, 2**26
+_SMALL_FLOATS, _SMALL_INTEGERS = 2**16, 2**24
 # FSDP resizes what it got from `empty`, and only the allocator's own memory can be resized.
 _MAX_RESIZABLE_BYTES = 2**32
+# An operator whose shapes depend on values really runs too, and must not fill the host's memory.
+_MAX_READ_BYTES = 2**31
 _MAP_NORESERVE = 0x4000  # Linux's. Without it, no tensor could be larger than the host's memory.
 _NEEDS_VALUES = (
     fake_tensor.DataDependentOutputException,
@@ -80,6 +84,9 @@ class Weightless(TorchDispatchMode):
 
     def run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Run or skip one operator on plain tensors."""
+        if func.is_view and func._can_decompose():  # `to`, `reshape` and their like may copy.
+            with self:
+                return func.decompose(*args, **kwargs)
         if func.is_view or torch.Tag.inplace_view in func.tags or func.namespace == "profiler":
             return func(*args, **kwargs)
         leaves, layout = pytree.tree_flatten((args, kwargs))
@@ -105,6 +112,11 @@ class Weightless(TorchDispatchMode):
             try:
                 results, result_layout = pytree.tree_flatten(func(*args, **kwargs))
             except _NEEDS_VALUES:
+                size = max((x.nbytes for x in leaves if isinstance(x, torch.Tensor)), default=0)
+                if size > _MAX_READ_BYTES:
+                    raise TargetError(
+                        f"{func} needs the values of a tensor of {size / 2**30:,.1f} GiB"
+                    ) from None
                 return None
         given, made = ([x for x in xs if isinstance(x, torch.Tensor)] for xs in (leaves, results))
         if not all(map(_is_plain, made)) or _are_small([*given, *made]):

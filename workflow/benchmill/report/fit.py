@@ -34,9 +34,14 @@ class Fit(NamedTuple):
     failed: bool = False
 
     @property
-    def fits(self) -> bool:
-        assert self.capacity and self.prediction
-        return self.prediction.total <= self.capacity.for_tensors
+    def fits(self) -> bool | None:
+        """None where it is not known."""
+        if not (self.capacity and (found := self.prediction)):
+            return None
+        excess = found.total - self.capacity.for_tensors
+        return (
+            None if found.upper_bound and 0 < excess < found.parts["activations"] else excess <= 0
+        )
 
     @property
     def notes(self) -> list[str]:
@@ -71,7 +76,8 @@ def _record(fit: Fit) -> dict[str, Any]:
     sizes = {_PARTS[part]: size for part, size in found.parts.items()}
     sizes["predicted_memory"] = found.total
     record |= {column: round(size / 2**20, 3) for column, size in sizes.items()}
-    return record | {"fits": str(fit.fits).lower(), "largest_batch": found.largest_batch}
+    fits = {True: "true", False: "false", None: ""}[fit.fits]
+    return record | {"fits": fits, "largest_batch": found.largest_batch}
 
 
 def _cells(fit: Fit) -> dict[str, str]:
@@ -82,7 +88,7 @@ def _cells(fit: Fit) -> dict[str, str]:
         "batch": str(fit.target.settings.columns()["batch_size"]),
         **{name: number_text(size / 2**20) * bool(size) for name, size in sizes.items()},
         "total": number_text(found.total / 2**20),
-        "fits": "yes" if fit.fits else "no",
+        "fits": {True: "yes", False: "no", None: "maybe"}[fit.fits],
         "max batch": "" if found.largest_batch is None else f"{found.largest_batch:,}",
     }
 

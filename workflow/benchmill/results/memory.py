@@ -20,6 +20,8 @@ class MemoryPrediction(BaseModel):
     """The bytes of each, at the moment when their sum is highest."""
     largest_batch: int | None = None
     """0 if no batch fits, and None if the model could not be tried at other sizes."""
+    upper_bound: bool = False
+    """The real activations may be much smaller, and so a larger batch may fit."""
     notes: list[str] = Field(default_factory=list)
 
     @property

@@ -41,17 +41,18 @@ def predict(job: MeasureJob, limit: str) -> None:
     if settings.world > 1:
         dist.init_process_group("fake", rank=0, world_size=settings.world)
     peak_at = cache(tracer.peak)
-    found = MemoryPrediction(parts=peak_at(settings.batch_size))
+    found = MemoryPrediction(parts=peak_at(settings.batch_size), upper_bound=settings.compile)
     if settings.compile:
-        found.notes.append("predicted without `compile`, which usually needs less")
+        found.notes.append("predicted without `compile`, which keeps fewer activations")
     if tracer.sample and (count := tracer.sample.largest_of) > 1:
         found.notes.append(
             f"its batches vary in size; this is for the largest of the first {count}"
         )
     try:
-        found.largest_batch = largest_batch(
+        largest = largest_batch(
             lambda batch: sum(peak_at(batch).values()), settings.batch_size, int(limit)
         )
+        found.largest_batch = largest or (None if found.upper_bound else 0)
     except Exception as error:
         traceback.print_exc()
         found.notes.append(f"it cannot be tried at another batch size: {described(error)}")
