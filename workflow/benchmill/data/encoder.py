@@ -41,6 +41,7 @@ class Encoder:
         self._inputs, self._how = {item["name"]: item for item in inputs}, how
         self._image, self._constants = how.get("image_input"), how.get("constants", {})
         self.takes_text = "tokenizer" in how
+        self.max_length: int = how.get("max_length", 0)
         self.takes_arrays = not (self.takes_text or self._image)
         if self.takes_text:
             from tokenizers import Tokenizer

@@ -28,6 +28,9 @@ _WINDOW, _CHUNK = 2048, 256
 _CHOICE = 96
 # The fixed cost of a call, in tokens. It decides how much padding a larger batch is worth.
 _CALL_TOKENS = {"cpu": 24, "cuda": 2048}
+# oneDNN builds and keeps kernels for each new total of tokens: 7 ms and 3 MiB for MiniLM. So a
+# total is a multiple of this, and takes only so many values between two powers of two.
+_TOKEN_STEP = 16
 
 
 class _Arrival(NamedTuple):
@@ -216,13 +219,19 @@ class Pipeline:
         for taken, place in enumerate(nearest, 1):
             tokens, longest = tokens + ready[place].length, max(longest, ready[place].length)
             rows = self._size if self._plan["full_batches"] else taken
-            if (gain := tokens / (self._call_tokens + rows * self._padded(longest))) >= best:
+            if (gain := tokens / (self._call_tokens + rows * self._padded(rows, longest))) >= best:
                 count, best = taken, gain
         return [ready.pop(place) for place in sorted(nearest[:count], reverse=True)]
 
-    def _padded(self, length: int) -> int:
-        buckets = self._plan["buckets"]
-        return buckets[n] if (n := bisect_left(buckets, length)) < len(buckets) else length
+    def _padded(self, rows: int, length: int) -> int:
+        """Return the length of a batch whose longest text has so many tokens."""
+        if buckets := self._plan["buckets"]:
+            return buckets[n] if (n := bisect_left(buckets, length)) < len(buckets) else length
+        if self._size == 1:
+            return length
+        step = max(_TOKEN_STEP, 2 ** (rows * length).bit_length() // (2 * _TOKEN_STEP))
+        multiple = step // math.gcd(rows, step)
+        return max(min(length + -length % multiple, self._encoder.max_length), length)
 
     def _prepare(self, arrivals: Sequence[_Arrival]) -> list[_Ready]:
         wanted = [x for x in arrivals if x.reply.set_running_or_notify_cancel()]
@@ -243,9 +252,8 @@ class Pipeline:
         self, samples: list[Prepared], length: int, predict: Callable[[Arrays], Arrays]
     ) -> list[Arrays]:
         spare = self._size - len(samples) if self._plan["full_batches"] else 0
-        outputs = predict(
-            self._encoder.collate(samples + samples[-1:] * spare, self._padded(length))
-        )
+        rows = samples + samples[-1:] * spare
+        outputs = predict(self._encoder.collate(rows, self._padded(len(rows), length)))
         return self._encoder.replies(outputs, samples, self._plan["per_token"]["outputs"])
 
     def _each(
