@@ -88,6 +88,27 @@ def test_32_threads_each_get_their_own_replies_and_nothing_is_kept(texts):
     assert held[1] - held[0] < 32 * 40 * 24  # Less than one float for each request.
 
 
+def test_tritons_config_has_the_measured_batches_and_streams(tmp_path):
+    save_graph(
+        tmp_path,
+        "g (float[n, 3, w] x) => (float[n] y) { y = ReduceMax<axes = [1, 2], keepdims = 0>(x) }",
+    )
+    keys = {"scenario": "server", "boundary": "raw", "max_latency": 9, "max_delay": 1.5}
+    models = {"m": {"onnx": "model.onnx", "dims": {"w": 5}}}
+    shipped(built(tmp_path, models, **BATCHED | keys), tmp_path)
+    config = " ".join((tmp_path / "package/config.pbtxt").read_text().split())
+    for part in (
+        'backend: "onnxruntime"',
+        "max_batch_size: 4",
+        'input { name: "x" data_type: TYPE_FP32 dims: [3, -1] }',
+        'output { name: "y" data_type: TYPE_FP32 dims: [1] reshape { } }',
+        "instance_group { count: 2 kind: KIND_CPU }",
+        'key: "intra_op_thread_count" value { string_value: "1" }',
+        "max_queue_delay_microseconds: 1500",
+    ):
+        assert part in config
+
+
 def test_images_come_as_files_bytes_or_arrays_and_a_corrupt_one_fails_alone(tmp_path):
     save_graph(tmp_path, IMAGE_GRAPH)
     (tmp_path / "images").mkdir()

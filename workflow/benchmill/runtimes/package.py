@@ -57,6 +57,8 @@ class Packed:
     """What the loader reads, beside the target's own keys."""
     has_buckets: bool = False
     """Though its shapes are fixed, it can be loaded at each of the target's buckets."""
+    triton: dict[str, Any] = field(default_factory=dict)
+    """Its own fields of config.pbtxt, with `parameters` as a dict, if Triton has its `backend`."""
 
 
 class PipelinePlan(BaseModel):

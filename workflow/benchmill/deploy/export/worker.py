@@ -13,6 +13,7 @@ from benchmill.deploy.export.check import check_package
 from benchmill.deploy.export.manifest import MANIFEST_FILE, Manifest
 from benchmill.deploy.export.requirements import requirements
 from benchmill.deploy.export.session import PackageSession
+from benchmill.deploy.export.triton import TRITON_FILE, triton_config
 from benchmill.machine.cuda_probe import list_gpus
 from benchmill.machine.device import Cpu, Device, open_device
 from benchmill.models.built_in import real_data
@@ -74,6 +75,7 @@ def _pack(
     real: RealData | None,
     folder: Path,
 ) -> None:
+    request = replace(request, threads=max(request.threads // manifest.settings["streams"], 1))
     packed: Packed = RUNTIMES[manifest.runtime].part("ship").pack(request, folder)
     manifest.artifact, manifest.inputs = packed.artifact, packed.inputs
     manifest.outputs, manifest.settings = packed.outputs, manifest.settings | packed.settings
@@ -83,6 +85,8 @@ def _pack(
     libraries = [name for key, name in needed.items() if key in (manifest.preprocess or {})]
     lines = requirements(["numpy", *packed.packages, *libraries], manifest)
     write_text(folder / "requirements.txt", "".join(f"{line}\n" for line in lines))
+    if packed.triton:
+        write_text(folder / TRITON_FILE, triton_config(manifest, packed.triton))
     write_text(folder / "predict.py", predict_source(packed))
     write_text(folder / MANIFEST_FILE, manifest.model_dump_json())
 

@@ -8,19 +8,31 @@ from benchmill.runtimes.onnxruntime.session import LEVELS, cuda_options, graph_f
 from benchmill.runtimes.package import Packed, copy_graph, interface_of
 from benchmill.runtimes.session import Request
 
+_TRITON_LEVELS = {"none": 2, "basic": -1, "extended": 1, "all": 0}
+
 
 def pack(request: Request, folder: Path) -> Packed:
     artifact, (inputs, outputs) = copy_graph(graph_for(request), folder), interface_of(request)
     settings: dict[str, Any] = {"optimization_level": LEVELS[request.settings.optimization].name}
+    triton: dict[str, Any] = {
+        "backend": "onnxruntime",
+        "optimization": {"graph": {"level": _TRITON_LEVELS[request.settings.optimization]}},
+        "parameters": {"intra_op_thread_count": request.threads},
+    }
     if request.job.device == "cpu":
-        return Packed(artifact, _on_cpu, inputs, outputs, ["onnxruntime"], settings)
+        return Packed(artifact, _on_cpu, inputs, outputs, ["onnxruntime"], settings, triton=triton)
     provider = cuda_options(request.settings, 0, 0)
     del provider["user_compute_stream"]
     settings |= {"provider_options": provider, "specialised": not request.shapes_vary}
+    chosen = ("use_tf32", "prefer_nhwc")
+    cuda = {"name": "cuda", "parameters": [{"key": x, "value": provider[x]} for x in chosen]}
+    triton["optimization"]["execution_accelerators"] = {"gpu_execution_accelerator": cuda}
     # The session for other shapes returns NumPy's arrays, which lack this type.
     if any(x.runtime_dtype == "bfloat16" for x in outputs):
         inputs = [tensor.fixed() for tensor in inputs]
-    return Packed(artifact, _on_cuda, inputs, outputs, ["onnxruntime", "torch"], settings)
+    return Packed(
+        artifact, _on_cuda, inputs, outputs, ["onnxruntime", "torch"], settings, triton=triton
+    )
 
 
 def _on_cpu(artifact: Path, manifest: dict[str, Any], specialised: bool) -> Callable[..., Any]:

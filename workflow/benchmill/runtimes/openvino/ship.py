@@ -13,7 +13,12 @@ def pack(request: Request, folder: Path) -> Packed:
     artifact = copy_graph(Path(str(request.job.graph)), folder)
     options = compile_options(request.settings.precision, request.threads)
     settings = {"compile_options": options, "specialised": True}
-    return Packed(artifact, _open, *interface_of(request), ["openvino"], settings)
+    chosen = ("INFERENCE_NUM_THREADS", "NUM_STREAMS", "INFERENCE_PRECISION_HINT")
+    # Triton's instances share one compiled model, so that has the streams.
+    streams = dict(request.job.target.settings)["streams"]
+    shared = compile_options(request.settings.precision, request.threads, streams)
+    triton = {"backend": "openvino", "parameters": {name: shared[name] for name in chosen}}
+    return Packed(artifact, _open, *interface_of(request), ["openvino"], settings, triton=triton)
 
 
 def _open(artifact: Path, manifest: dict[str, Any], specialised: bool) -> Callable[..., Any]:

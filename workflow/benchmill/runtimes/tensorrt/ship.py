@@ -17,9 +17,10 @@ def pack(request: Request, folder: Path) -> Packed:
     record = request.job.engines[request.device.name].with_name(BUILD_FILE)
     lengths = BuildRecord.model_validate_json(record.read_bytes()).lengths
     settings = {"profile_lengths": lengths}
-    return Packed(
-        ENGINE_FILE, _open, inputs, outputs, ["tensorrt", "torch"], settings, bool(lengths)
-    )
+    graphs = {"cuda": {"graphs": request.settings.cuda_graph}}
+    triton = {"backend": "tensorrt", "optimization": graphs}
+    packages = ["tensorrt", "torch"]
+    return Packed(ENGINE_FILE, _open, inputs, outputs, packages, settings, bool(lengths), triton)
 
 
 def _open(artifact: Path, manifest: dict[str, Any], specialised: bool) -> Callable[..., Any]:
