@@ -171,7 +171,7 @@ def _explain(
 ) -> bool:
     """Add to a target's notes what else has changed, and tell whether its outputs have."""
     jobs, timed = (base.jobs[key], new.jobs[key]), [change for change in changes if change.speedup]
-    if not (timed and jobs[1].target.settings.has_profile):
+    if not (timed and jobs[1].target.settings.deployable):
         return False
     worst = max(timed, key=lambda change: (change.fails, change.slowdown))
     differ, note = output_change(*jobs)
