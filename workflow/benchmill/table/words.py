@@ -52,6 +52,7 @@ FLAG_MEANINGS = {
     "no-gpudirect": "NCCL sent through host memory, since a GPU had no GPUDirect RDMA",
     "unverified-transport": "how NCCL joined the nodes could not be found out",
     "loader-bound": "over a tenth of each step was spent waiting for data; add workers",
+    "unused-labels": "the data's labels fit no output, so a random target stood in; set `loss`",
     "slow-launcher": "Ray took over 1.15 times as long as torchrun",
     "stand-in-data": "the data set is not on this machine, so the smoke run ran on noise",
     "cache-resident": "the data fits in a cache, so this is not the speed of memory",
