@@ -51,7 +51,7 @@ def job_seconds(plan: Plan, job: Job) -> float:
     if isinstance(job, MeasureJob) and job.skip:
         return _START_SECONDS
     model, seconds = plan.model_behind(job), _START_SECONDS
-    if plan.survey or job.kind == "engine" or (isinstance(job, MeasureJob) and job.device != "cpu"):
+    if plan.queued or job.kind == "engine" or (isinstance(job, MeasureJob) and job.device != "cpu"):
         seconds += sum(map(IMPORT_SECONDS.__getitem__, imports_of(model)))
     if not isinstance(job, MeasureJob):
         fixed, per_mib = _BUILD_SECONDS[job.kind]
