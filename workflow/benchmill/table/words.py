@@ -40,9 +40,10 @@ FLAG_MEANINGS = {
     "an idle core, or lower the load",
     "prefix-cache": "the server took part of the prompts from its cache, so TTFT is too short",
     "unverified-cache": "the prompts repeat, and the server does not say whether it cached them",
+    "unchecked-output": "no reply could be checked, so the server's tokens may be wrong",
     "hidden-reasoning": "the model reasoned without streaming it; TTFT includes that time",
     "rate-limited": "the server refused requests with 429, so this shows its quota, not its speed",
-    "short-output": "the server generated fewer tokens than `output_len`",
+    "short-output": "the server generated fewer tokens than were asked for",
     "prompt-length": "the prompts are over 5% off `prompt_len`; see `prompt_tokens`",
     "no-usage": "the server did not count its tokens, so a `tokenizer` did, or each chunk is one",
     "unstreamed": "most replies came in one piece, so TTFT is the whole request and has no TPOT",
@@ -75,8 +76,12 @@ OPERATION_KEYS = ("operation", "direction")
 def settings_of(m: Measurement) -> dict[str, str]:
     """Return the words for each setting that it takes to run a model's workload in this way."""
     row, hidden = m.row, {*workload_keys(m), *_UNNAMED}
-    if rate := m.settings.get("request_rate"):
+    if (rate := m.settings.get("request_rate")) == "search":
+        words = {"load": f"{number_text(m.positive('throughput'))} requests/s by search"}
+    elif rate:
         words = {"load": f"{rate:g} requests/s"}
+    elif m.settings.get("trace"):
+        words = {"load": "replay"}
     elif users := users_of(m):
         words = {"load": users_text(users) + " by search" * (row.scenario == "search")}
     else:
@@ -86,6 +91,8 @@ def settings_of(m: Measurement) -> dict[str, str]:
     if (row.ranks or 1) > 1:
         words["ranks"] = f"{row.ranks} ranks"
     chosen = {key: value for key, value in m.chosen.items() if key not in {*hidden, *words}}
+    tables = [chosen.pop(key) for key in m.task.table_keys if key in chosen]
+    chosen |= {key: value for table in tables for key, value in table.items()}
     return words | {key: setting_text(key, value) for key, value in chosen.items()}
 
 
@@ -127,8 +134,8 @@ def matching(part: str, names: Collection[str]) -> list[str]:
 
 
 def metric_title(metric: str, unit: str = "") -> str:
-    """`unit` is that of a plugin's metric."""
-    unit = UNITS.get(metric, unit)
+    """`unit` is that of the rows, since a task may have its own."""
+    unit = unit or UNITS.get(metric, "")
     return f"{metric} ({unit})" if unit else metric
 
 
