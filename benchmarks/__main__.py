@@ -62,6 +62,7 @@ PARTS: dict[str, Callable[[], None]] = {
     "limits": generation_limits.report,
     "forks": pipeline.forks,
     "step": training.step,
+    "gradients": training.gradients,
     "ray": training.ray,
     "matmul": hardware.matmul,
     "memory": hardware.memory,
