@@ -28,6 +28,7 @@ _BUILD_SECONDS = {
 _LOAD_SECONDS, _LOAD_SECONDS_PER_MIB = {"cpu": 0.15, "cuda": 6.5}, {"cpu": 0.001, "cuda": 0.0022}
 # A language model is read from its source each time, and its reference measures the bandwidth.
 _CAUSAL_LOAD_SECONDS, _CAUSAL_REFERENCE_SECONDS = 1.0, 4.0
+_SERVER_SECONDS = 12.0
 _COMPILE_SECONDS_PER_LAYER, _TYPICAL_LAYERS = 43.0, 12
 # For a core or a GPU: FLOPs a second, and the weights that it reads in a second.
 _FLOPS, _WEIGHTS_READ = {"cpu": 60e9, "cuda": 100e12}, {"cpu": 1.6e9, "cuda": 3e11}
@@ -91,8 +92,11 @@ def _sweep_seconds(job: MeasureJob) -> float:
 def _model_seconds(plan: Plan, job: MeasureJob, model: ModelInstance) -> float:
     """Follow the runner: one process checks the model, and each repeat loads, calls and checks."""
     effort, size = job.target.effort, job.target.settings.call_size()
-    if job.target.settings.remote:  # Nothing is known of a server's speed.
-        return effort.budget
+    if job.target.settings.remote or job.target.settings.starts_server:
+        # Nothing is known of a server's speed. Each repeat may start it, or search for its load.
+        searches = job.target.settings.columns()["scenario"] in ("search", "capacity")
+        each = _SERVER_SECONDS * (job.target.settings.starts_server + 2 * searches)
+        return effort.budget + each * (3 if effort.repeats == "auto" else effort.repeats)
     call = _call_seconds(plan, job, model, size)
     loading = _LOAD_SECONDS[job.device] + _LOAD_SECONDS_PER_MIB[job.device] * weights_mib(model)
     checking = loading + 2 * call
