@@ -238,11 +238,11 @@ class JobMaker:
         download = self._download(model, target)
         if model.instance.generates:
             built_by = self._built_by(runtime, RUNTIMES[runtime].generation_packages)
-            own = [model.folder.name, asked, device, built_by]
+            own = [model.folder.name, asked, device, built_by, portable(quantization)]
             folder = self._folder("onnx", f"{name}-{runtime}-{asked}", own)
             export = ExportJob(folder=folder, model=model, precision=asked, download=download)
-            export = export.model_copy(update={"runtime": runtime, "device": device})
-            return self._add(export, target).folder / GRAPH_FILE
+            how = {"runtime": runtime, "device": device, "quantization": quantization}
+            return self._add(export.model_copy(update=how), target).folder / GRAPH_FILE
         precision = asked if asked in ("fp16", "bf16") else "fp32"
         tools = [self._versions(["onnx", "onnx-ir", "onnxscript"]), code_digest("graphs")]
         exported = [self._export_key(model), precision, tools]

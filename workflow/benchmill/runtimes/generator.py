@@ -34,6 +34,14 @@ class Footprint(NamedTuple):
     """Of those weights, by their size before quantization."""
 
 
+class PackedGenerator(NamedTuple):
+    """What a runtime's `ship_generator` returns, once it has written a model and predict.py."""
+
+    artifact: str
+    packages: list[str]
+    end_tokens: list[int]
+
+
 class TextGenerator(Protocol):
     """A loaded model with its cache, for one batch of prompts."""
 
@@ -49,7 +57,13 @@ class TextGenerator(Protocol):
         """Read the last tokens, and choose the next."""
 
     def forced(self, tokens: torch.Tensor) -> Iterator[torch.Tensor]:
-        """Go the same way, but choose `tokens`. Yield the logits from before each choice."""
+        """Go the same way, but choose `tokens`. Yield the logits from before each choice.
+
+        A token is read only after its logits were taken, so the caller may choose it from them.
+        """
+
+    def all_logits(self, sequences: torch.Tensor, steps: int) -> torch.Tensor:
+        """Return the logits from before each of the last tokens of any sequences, on the CPU."""
 
     def cached_tokens(self) -> int | None:
         """Return how many tokens of each row the cache holds, where the runtime shows that."""
@@ -67,6 +81,10 @@ def uncached_logits(module: Any, sequence: torch.Tensor, steps: int) -> torch.Te
         .logits[0, -steps:]
         .float()
     )
+
+
+def all_logits_of(module: Any, sequences: torch.Tensor, steps: int) -> torch.Tensor:
+    return torch.stack([uncached_logits(module, row[:-1], steps).cpu() for row in sequences])
 
 
 def last_logits(module: Any, positions: int) -> dict[str, int]:

@@ -9,6 +9,7 @@ Its code is in these modules, which lie side by side. Only the first is required
 | `trial` | `convolve(device)`, which `doctor` calls; see `runtimes/trial.py` |
 | `relations` | `relations(device)`, which `selftest` checks |
 | `generate` | `open_generator`; see `runtimes/generator.py` |
+| `ship_generator` | `pack(job, folder)`, which writes a language model's package |
 | `build` | `build(job)`, if it `takes` an engine, or if it `builds_generator` |
 """
 

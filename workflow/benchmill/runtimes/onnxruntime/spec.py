@@ -44,8 +44,8 @@ class OnnxRuntime(Runtime):
         self, keys: Mapping[str, Any], model: ModelSpec, device: DeviceKind, gpu: Gpu | None
     ) -> str | None:
         halves = () if device == "cpu" else ("fp16", "bf16")
-        if keys["precision"] not in ("fp32", "int4", *halves):
-            return "ONNX Runtime generates in fp32 and int4, and on a GPU in fp16 and bf16"
+        if keys["precision"] not in ("fp32", "int8", "int4", *halves):
+            return "ONNX Runtime generates in fp32, int8 and int4, and on a GPU in fp16 and bf16"
         if model.weights != "pretrained":
             return "ONNX Runtime generates only from an `hf` model with its pretrained weights"
         graphed = device != "cpu" and keys["cuda_graph"] is True

@@ -13,7 +13,13 @@ from benchmill.models.tensors import weight_type
 from benchmill.results.samples import Findings
 from benchmill.results.status import TargetError
 from benchmill.runtimes import torch_modes
-from benchmill.runtimes.generator import Footprint, GenerationRequest, last_logits, uncached_logits
+from benchmill.runtimes.generator import (
+    Footprint,
+    GenerationRequest,
+    all_logits_of,
+    last_logits,
+    uncached_logits,
+)
 from benchmill.runtimes.pytorch import attention
 from benchmill.runtimes.pytorch.spec import WEIGHT_ONLY
 from benchmill.spec.jobs import MeasureJob
@@ -71,6 +77,9 @@ class TorchGenerator:
         for column in tokens.T[:-1]:
             self._tokens.copy_(column[:, None])
             yield self.step()
+
+    def all_logits(self, sequences: torch.Tensor, steps: int) -> torch.Tensor:
+        return all_logits_of(self._module, sequences, steps)
 
     def cached_tokens(self) -> int | None:
         return int(self._cache.get_seq_length())

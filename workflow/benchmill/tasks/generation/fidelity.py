@@ -1,11 +1,13 @@
 """How far the logits of the timed path are from a reference's, and how far they may be."""
 
+import math
+from collections import defaultdict
+
 import torch
+from torch.nn.functional import cross_entropy
 
 from benchmill.results.status import Invalid
 
-# docs/generation.md has the measurements behind these.
-LIMITS = {"fp32": 1e-3, "fp16": 0.02, "bf16": 0.1, "int8": 0.25, "int4": 0.7}
 # Quantization errs more than a wrong cache does, so such a model is also held to its own logits.
 CACHE_LIMIT = 0.1
 
@@ -25,6 +27,22 @@ def compare(logits: torch.Tensor, expected: torch.Tensor) -> dict[str, float]:
         "kl_divergence": max(float(divergence), 0.0),
         "agreement": 100 * float((logits.argmax(-1) == expected.argmax(-1)).float().mean()),
     }
+
+
+def score_text(
+    logits: torch.Tensor, expected: torch.Tensor, tokens: torch.Tensor
+) -> dict[str, float]:
+    """Return the metrics of rows of real text. `tokens` are those that the logits predict."""
+    metrics: defaultdict[str, float] = defaultdict(float)
+    for own, exact, truth in zip(logits, expected, tokens, strict=True):  # This saves memory.
+        row = compare(own, exact)
+        row["perplexity"] = float(cross_entropy(own, truth))
+        row["fp32_perplexity"] = float(cross_entropy(exact, truth))
+        for name in ("kl_divergence", "agreement", "perplexity", "fp32_perplexity"):
+            metrics[name] += row[name] / len(tokens)
+    if not math.isfinite(metrics["kl_divergence"]):
+        raise Invalid("the model gives NaN or infinity on a text that fp32 can score")
+    return metrics | {x: math.exp(metrics[x]) for x in ("perplexity", "fp32_perplexity")}
 
 
 def require_cache_length(found: int | None, given: int) -> None:

@@ -19,6 +19,7 @@ GENERATION_METRICS = {
     "kl_divergence": Metric("nats", combine="max"),
     "served_error": Metric("nats", combine="some"),
     "agreement": Metric("%", combine="max"),
+    **dict.fromkeys(("perplexity", "fp32_perplexity"), Metric(combine="max")),
     **dict.fromkeys(("quantized_share", "bandwidth_share"), Metric()),
 } | standard(
     *(f"latency_{name}" for name in ("mean", "p50", "p90", "p95", "p99", "max")),

@@ -13,15 +13,21 @@ from benchmill.models import causal
 from benchmill.models.decoders import context_in, shape_of
 from benchmill.results.samples import CaseSamples, Findings, Series
 from benchmill.results.status import Invalid, Skipped, TargetError
-from benchmill.runtimes.generator import GenerationRequest, TextGenerator, uncached_logits
+from benchmill.runtimes.generator import GenerationRequest, TextGenerator, all_logits_of
 from benchmill.runtimes.registry import RUNTIMES
 from benchmill.runtimes.session import RunOptions, with_graph_if_possible
 from benchmill.runtimes.torch_modes import set_switches
 from benchmill.spec.jobs import MeasureJob
 from benchmill.tasks.generation import fidelity
 from benchmill.tasks.generation.ceiling import memory_bandwidth
-from benchmill.tasks.generation.sequences import make_sequences
-from benchmill.tasks.generation.spec import QUANTIZED, GenerationSettings
+from benchmill.tasks.generation.in_process import LIMITS, QUANTIZED
+from benchmill.tasks.generation.sequences import (
+    CONTEXT_TOKENS,
+    make_sequences,
+    make_windows,
+    texts_to_score,
+)
+from benchmill.tasks.generation.spec import GenerationSettings
 from benchmill.tasks.inference.fidelity import describe_error
 from benchmill.tasks.running import Workload
 
@@ -57,7 +63,8 @@ def prepare(job: MeasureJob) -> None:
     settings, model = _settings(job), job.model.instance
     config = causal.read_config(model)
     decoder = config.get_text_config()
-    if problem := settings.context_problem(model.spec.name, context_in(decoder.to_dict())):
+    context = context_in(decoder.to_dict())
+    if problem := settings.context_problem(model.spec.name, context):
         raise TargetError(problem)
     parameters = causal.count_parameters(config)
     if job.device == "cpu" and (needed := settings.weight_bytes(parameters)) > host.free_bytes():
@@ -74,6 +81,12 @@ def prepare(job: MeasureJob) -> None:
         model.seed,
     )
     shared = {"sequences": sequences, "kind": kind, "parameters": parameters}
+    if kind == "text":
+        texts = texts_to_score(settings.chats(), settings.scored_half)
+        sizes = decoder.vocab_size, context
+        shared["windows"] = make_windows(tokenizer, texts, *sizes, job.target.smoke)
+    elif settings.data_file:
+        raise TargetError(f"`data_file` needs trained weights and a tokenizer on {model.spec.name}")
     torch.save(shared, job.scratch / _SEQUENCES_FILE)
 
 
@@ -86,8 +99,9 @@ def save_reference(job: MeasureJob, device: Device, threads: int) -> None:
     sequences, module = shared["sequences"], causal.load(job.model.instance, device.place)
     steps = sequences.shape[1] - _settings(job).prompt_tokens
     with causal.computing_in_fp32(module):
-        rows = [uncached_logits(module, sequences[n, :-1], steps) for n in _checked_rows(sequences)]
-    shared["logits"] = torch.stack(rows).cpu()
+        shared["logits"] = all_logits_of(module, sequences[_checked_rows(sequences)], steps)
+        if (text := shared.get("windows")) is not None:
+            shared["text_logits"] = all_logits_of(module, text, text.shape[1] - CONTEXT_TOKENS)
     if not shared["logits"].isfinite().all():
         raise Invalid("the model gives NaN or infinity in fp32, so nothing can be checked")
     torch.save(shared, _reference_file(job, device))
@@ -112,7 +126,7 @@ class Generation(Workload):
     def __init__(self, job: MeasureJob, device: Device, threads: int) -> None:
         self._job, self._device = job, device
         self._settings = settings = _settings(job)
-        self._limit = job.target.effort.max_error or fidelity.LIMITS[settings.precision]
+        self._limit = job.target.effort.max_error or LIMITS[settings.precision]
         self._applied = Findings()
         if settings.cuda_graph == "auto":
             # Other architectures may wait for the GPU within a step, as mixtures of experts do.
@@ -148,7 +162,7 @@ class Generation(Workload):
             self._generator.step()
 
     def check(self) -> dict[str, float]:
-        return self._judge(self._forced_logits())
+        return {"output_error": self._judge(self._forced_logits())["output_error"]}
 
     def describe(self) -> Findings:
         settings, reference, footprint = self._settings, self._reference, self._generator.footprint
@@ -180,7 +194,7 @@ class Generation(Workload):
         if precision in QUANTIZED:
             findings.evidence["cache_error"] = error = self._cache_error(logits)
             fidelity.require_sound_cache(error)
-        return findings
+        return findings | self._score_text()
 
     def split_times(self, case: CaseSamples) -> None:
         """Turn the stopwatch's series into those of TTFT and TPOT."""
@@ -191,6 +205,18 @@ class Generation(Workload):
             case.series["tpot"] = tpot
             rate = self._bytes_per_step() * 1e9 / tpot.mean
             case.findings.metrics["bandwidth_share"] = rate / self._reference["bandwidth"]
+
+    def _score_text(self) -> Findings:
+        """The checked steps find faults, but are too few to hold a model to a bound on its KL."""
+        if (windows := self._reference.get("windows")) is None:
+            return Findings()
+        tokens = windows[:, CONTEXT_TOKENS:]
+        logits = self._generator.all_logits(windows, tokens.shape[1])
+        source = "your data" if self._settings.data_file else "built-in text"
+        return Findings(
+            metrics=fidelity.score_text(logits, self._reference["text_logits"], tokens),
+            evidence={"inputs": source, "scored_tokens": tokens.numel()},
+        )
 
     def _bytes_per_step(self) -> float:
         """The cache counts as far as it is filled, on average, however much a runtime reads."""

@@ -18,19 +18,20 @@ from benchmill.runtimes.registry import (
 from benchmill.spec.calls import CallSize
 from benchmill.spec.endpoint import Argument
 from benchmill.spec.model import ModelInstance, ModelSpec
+from benchmill.spec.quantization import BlockSize, Quantization, WeightRecipe
 from benchmill.spec.settings import Effort
 from benchmill.spec.task import Artifacts, Builder, Contradiction, Display, Task
 from benchmill.spec.values import Count, DeviceKind, Gpu, Name, Positive, Share
 from benchmill.tasks.generation import traffic
+from benchmill.tasks.generation.in_process import OPTIONAL_KEYS, keys_in_use
 from benchmill.tasks.generation.metrics import GENERATION_METRICS
 from benchmill.timing.stopping import MIN_REPEATS
 
-QUANTIZED = ("int8", "int4")
 _PROMPT_LEN, _OUTPUT_LEN = 512, 128
 MAX_USERS = 50_000
 _SMOKE_SIZES = {"prompt_len": 16, "output_len": 4, "batch_size": 2, "concurrency": 2}
 
-_IN_PROCESS_KEYS = {"precision", "batch_size", "threads", "cuda_graph", "compile"}
+_IN_PROCESS_KEYS = {"precision", "batch_size", "threads", "cuda_graph", *OPTIONAL_KEYS}
 _SEARCH_KEYS = {"percentile", "max_concurrency"}
 _LOAD_KEYS = {"concurrency", "request_rate", "time_scale", "max_ttft", "max_tpot", *_SEARCH_KEYS}
 _FILE_KEYS = {"data_file", "text_column", "trace", "length_scale", "scored_half"}
@@ -63,6 +64,12 @@ class GenerationSettings(Task):
     precision: Literal["fp32", "bf16", "fp16", "int8", "int4"] = "fp32"
     """In process, the type of the weights. `int8` and `int4` quantize the weights alone. For a
     server with a `reference`, what its weights are said to be; by default, 16 bits or more."""
+    recipe: WeightRecipe = "symmetric"
+    """How `onnxruntime` makes int4. `asymmetric` adds zero points, and `k-quant` searches for each
+    block's scale. `int8-head` is asymmetric with the output layer in int8. `mixed` also has in int8
+    all key and value projections, and about half of the down projections."""
+    block_size: BlockSize = 32
+    """The weights that share a scale, in `onnxruntime`'s int8 and int4."""
     batch_size: Users = 1
     """In process, the prompts that are generated for together."""
     compile: bool = False
@@ -91,7 +98,8 @@ class GenerationSettings(Task):
     data_file: Path | None = None
     """Prompts for a server, in place of made-up ones: OpenAI's `messages`, ShareGPT's
     `conversations`, or texts with an optional `system`, in CSV, TSV, JSON, JSON Lines or Parquet. A
-    row's `tools`, `response_format`, `temperature`, `top_p` and `stop` are sent with it."""
+    row's `tools`, `response_format`, `temperature`, `top_p` and `stop` are sent with it. In
+    process, it is the plain text on which `kl_divergence` and `perplexity` are scored."""
     text_column: Name | None = None
     """The column of `data_file` that holds the prompt. By default `text` or `prompt`."""
     trace: Path | None = None
@@ -122,7 +130,11 @@ class GenerationSettings(Task):
         *sorted(_IN_PROCESS_KEYS | _LOAD_KEYS | _CLIENT_KEYS),
     )
     table_keys = ("serve_args",)
-    search_rules = "benchmill.tasks.generation.served_search:ServerRules"
+    search_rules = (
+        "benchmill.tasks.generation.served_search:ServerRules",
+        "benchmill.tasks.generation.recipe_search:RecipeSearch",
+    )
+    deployable, ship_part = True, "ship_generator"
     unused_errors: ClassVar[dict[str, str]] = {
         **dict.fromkeys(_ENDPOINT_KEYS, "it is for a model with an `endpoint` or `serve`"),
         "serve_args": "it is for a model with `serve`",
@@ -131,7 +143,10 @@ class GenerationSettings(Task):
         "time_scale": "it is for a `trace` with no `request_rate`",
         "length_scale": "it is for a `trace`",
         "compile": f"it is for runtime: {runtimes_with('compile')}",
-        "text_column": "it is for the `data_file` of an endpoint",
+        "recipe": "it is for precision: int4 on runtime: onnxruntime",
+        "block_size": "it is for int8 and int4 on runtime: onnxruntime",
+        "data_file": "it is for a server, or for a model with trained weights",
+        "text_column": "it is for a `data_file`",
         "cuda_graph": "a server chooses its own",
         "precision": "a server chooses its own, and only a `reference` can check it",
         "batch_size": "the load on an endpoint is its `concurrency`",
@@ -166,8 +181,7 @@ class GenerationSettings(Task):
                 own = traffic.has_lengths(given["data_file"], given.get("text_column"))
                 values["output_len"] = "file" if own else _OUTPUT_LEN
         else:
-            runtime = RUNTIMES.get(given.get("runtime", BASELINE))
-            unused = _ENDPOINT_KEYS | ({"compile"} - set(runtime.keys if runtime else ()))
+            unused = (_ENDPOINT_KEYS | OPTIONAL_KEYS) - keys_in_use(given, model)
             if given.get("precision") == "int8":  # Eager code converts the weights at every step.
                 values["compile"] = True
         return {key: value for key, value in values.items() if key not in unused}
@@ -191,6 +205,8 @@ class GenerationSettings(Task):
         if model.endpoint:
             traffic.check_arguments(model.name, model.endpoint, self.serve_args or {})
             self._check_load()
+        else:
+            self.chats()
 
     def _check_load(self) -> None:
         if self.request_rate and self.concurrency:
@@ -326,7 +342,12 @@ class GenerationSettings(Task):
 
     def artifacts(self, builder: Builder, smoke: bool, skipped: bool) -> Artifacts:
         built = not (skipped or self.served) and RUNTIMES[self.runtime].builds_generator
-        return Artifacts(graph=builder.graph(self.precision, None) if built else None)
+        how = Quantization(recipe=self.recipe, block_size=self.block_size)
+        scored = None if self.served else self.data_file
+        return Artifacts(
+            graph=builder.graph(self.precision, None, how) if built else None,
+            data_file=builder.dataset(scored, 0) if scored else None,
+        )
 
     def instance(self, model: ModelSpec, smoke: bool) -> ModelInstance:
         return ModelInstance(spec=model, seed=self.seed, shallow=smoke, generates=True)
