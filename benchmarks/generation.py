@@ -31,7 +31,7 @@ from benchmill.timing.intervals import student
 from benchmill.timing.loop import Loop
 
 _MODEL = {"hf": "HuggingFaceTB/SmolLM2-135M-Instruct", "weights": "pretrained"}
-_PROMPT_LEN, _OUTPUT_LEN = 32, 48
+PROMPT_LEN, OUTPUT_LEN = 32, 48
 _GENERATE, _FASTEST, _LLAMA = "generate, fp32", "ONNX Runtime int4", "llama-bench, q4_0"
 _CANDIDATES: dict[str, dict[str, Any]] = {
     "PyTorch eager fp32": {},
@@ -54,10 +54,10 @@ def _report(folder: Path, rounds: int) -> None:
     timers = {name: _timer(work, tpots[name]) for name, work in workloads.items()}
     timers[_GENERATE] = _generate(jobs[_FASTEST])
     if shutil.which("llama-bench"):
-        timers[_LLAMA] = _llama_bench(jobs[_FASTEST], folder)
+        timers[_LLAMA] = _pure_q4(jobs[_FASTEST], folder)
     found = alternate(timers, rounds, calls=1, pause=_PAUSE)
     for name, times in found.items():
-        line = f"{name}: {_OUTPUT_LEN * 1e3 / np.median(times):.1f} tokens/s"
+        line = f"{name}: {OUTPUT_LEN * 1e3 / np.median(times):.1f} tokens/s"
         if name != _GENERATE:
             line += f", {ratio_text(found[_GENERATE], times)} times {_GENERATE}"
         if name in findings:
@@ -75,7 +75,7 @@ def _report(folder: Path, rounds: int) -> None:
 
 
 def job_for(folder: Path, model: dict[str, str] = _MODEL, **keys: Any) -> MeasureJob:
-    sizes = {"prompt_len": _PROMPT_LEN, "output_len": _OUTPUT_LEN}
+    sizes = {"prompt_len": PROMPT_LEN, "output_len": OUTPUT_LEN}
     config = {
         "device": "cpu",
         "results": str(folder),
@@ -102,7 +102,7 @@ def _timer(workload: run.Generation, tpots: list[float]) -> Timer:
 
     def times(count: int) -> list[int]:
         calls = loop.run(count)
-        tpots.extend((calls.host_ns - calls.device_ns) / 1e9 / (_OUTPUT_LEN - 1))
+        tpots.extend((calls.host_ns - calls.device_ns) / 1e9 / (OUTPUT_LEN - 1))
         return calls.host_ns.tolist()
 
     return times
@@ -110,15 +110,15 @@ def _timer(workload: run.Generation, tpots: list[float]) -> Timer:
 
 def _generate(job: MeasureJob) -> Timer:
     model = causal.load(job.model.instance, torch.device("cpu"), torch.float32)
-    prompt = torch.randint(1000, 20000, (1, _PROMPT_LEN))
-    lengths = {"min_new_tokens": _OUTPUT_LEN, "max_new_tokens": _OUTPUT_LEN}
+    prompt = torch.randint(1000, 20000, (1, PROMPT_LEN))
+    lengths = {"min_new_tokens": OUTPUT_LEN, "max_new_tokens": OUTPUT_LEN}
     mask = torch.ones_like(prompt)
     return bare_loop(
         partial(model.generate, prompt, attention_mask=mask, do_sample=False, **lengths)
     )
 
 
-def _llama_bench(job: MeasureJob, folder: Path) -> Timer:
+def _pure_q4(job: MeasureJob, folder: Path) -> Timer:
     """`--pure` quantizes every matrix to 4 bits, as ONNX Runtime's builder does."""
     from benchmarks.gguf_file import write_gguf
 
@@ -133,10 +133,14 @@ def _llama_bench(job: MeasureJob, folder: Path) -> Timer:
         subprocess.run(
             ["llama-quantize", "--pure", wide, narrow, "q4_0"], check=True, capture_output=True
         )
-    # The prompt's pass gives the first token, so the same work has one step fewer than tokens.
-    command = ["llama-bench", "-m", str(narrow), "-p", "0", "-n", "0", "-o", "json"]
-    command += ["-pg", f"{_PROMPT_LEN},{_OUTPUT_LEN - 1}", "-t", str(host.usable_cpus())]
     print(f"{_LLAMA}: a file of {narrow.stat().st_size / 1e6:.0f} MB")
+    return llama_bench(narrow, host.usable_cpus())
+
+
+def llama_bench(gguf: Path, threads: int) -> Timer:
+    # The prompt's pass gives the first token, so the same work has one step fewer than tokens.
+    command = ["llama-bench", "-m", str(gguf), "-p", "0", "-n", "0", "-o", "json"]
+    command += ["-pg", f"{PROMPT_LEN},{OUTPUT_LEN - 1}", "-t", str(threads)]
 
     def times(count: int) -> list[int]:
         done = subprocess.run([*command, "-r", str(count)], check=True, capture_output=True)

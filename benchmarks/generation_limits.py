@@ -6,11 +6,12 @@ from typing import Any
 
 from benchmarks.generation import job_for, load
 from benchmill.tasks.generation import fidelity
+from benchmill.tasks.generation.in_process import LIMITS
 
 _MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
 _TARGETS = (
-    *(("pytorch", precision) for precision in fidelity.LIMITS),
-    *(("onnxruntime", precision) for precision in ("fp32", "int4")),
+    *(("pytorch", precision) for precision in LIMITS),
+    *(("onnxruntime", precision) for precision in ("fp32", "int8", "int4")),
 )
 
 
