@@ -108,7 +108,7 @@ def test_a_recipe_is_for_int4_on_a_runtime_that_builds_it(folder):
             local_job(folder, folder / "llama", recipe="mixed", **keys)
 
 
-def test_the_search_starts_on_what_ships_and_can_reach_each_recipe(folder):
+def test_the_search_starts_on_what_ships_and_steps_to_faster_recipes(folder):
     benchmark = {"task": "generation", "model": "m", "prompt_len": 8, "output_len": 4}
     config = write_config(folder, {"b": benchmark}, models={"m": {"hf": str(folder / "llama")}})
     space = Space(load_suite(config, {}), "throughput", this_machine(False), {})
@@ -117,8 +117,14 @@ def test_the_search_starts_on_what_ships_and_can_reach_each_recipe(folder):
         ("int8", "onnxruntime"),
         ("int4", "onnxruntime"),
     }
-    recipes = {target.settings.recipe for target in space.recipes(starts["int4"])}
-    assert recipes == {"asymmetric", "k-quant", "int8-head", "mixed"}
+    steps = {x: [t.settings for _, t in space.neighbours(start)] for x, start in starts.items()}
+    assert [(x.recipe, x.block_size) for x in steps["int4"] if not x.threads] == [
+        ("int8-head", 32),
+        ("symmetric", 32),
+        ("mixed", 64),
+    ]
+    assert [x.block_size for x in steps["int8"] if not x.threads] == [64]
+    assert [target.settings.block_size for target in space.recipes(starts["int4"])] == [16]
     assert space.baseline(starts["int4"]).settings.precision == "fp32"
 
 

@@ -9,6 +9,7 @@ EIGHT_BIT = ("int8", "fp8")
 Method = Literal["static", "dynamic"]
 Calibrator = Literal["minmax", "percentile", "entropy"]
 WeightRecipe = Literal["symmetric", "asymmetric", "k-quant", "int8-head", "mixed"]
+"""From the fastest to the most accurate."""
 BlockSize = Literal[16, 32, 64, 128, 256]
 
 

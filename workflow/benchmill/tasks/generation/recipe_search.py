@@ -1,6 +1,6 @@
 """What `benchmill tune` tries for a language model in this process."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, get_args
 
 from benchmill.machine.fingerprint import Machine
@@ -11,6 +11,8 @@ from benchmill.spec.values import DeviceKind
 from benchmill.tasks.generation.in_process import LIMITS, QUANTIZED
 from benchmill.tasks.search import SearchKey, SearchRules, Values
 
+# A search starts at the most accurate, which is the likeliest to fit, and steps to faster ones.
+_RECIPES = get_args(WeightRecipe)[::-1]
 _PRECISIONS = {"cpu": QUANTIZED, "cuda": ("fp16", "bf16", *QUANTIZED)}
 
 
@@ -18,16 +20,14 @@ class RecipeSearch(SearchRules):
     goals: ClassVar[dict[str, Values]] = {"throughput": {}, "latency": {}}
     family_keys, error_metric = ("runtime", "precision"), "kl_divergence"
     halves = ({"scored_half": "first"}, {"scored_half": "second"})
-    recipes = (
-        *({"recipe": name} for name in reversed(get_args(WeightRecipe))),
-        {"recipe": "mixed", "block_size": 16},
-    )
+    recipes = ({"block_size": 16},)
 
     def __init__(self, like: Target, device: DeviceKind, machine: Machine, facts: Values) -> None:
         self._device, cpus = device, machine.cpus
         self._runtime = _shipping(like) or BASELINE
         threads = [None, *(cpus >> n for n in range(1, cpus.bit_length()) if device == "cpu")]
         self.keys = {
+            "recipe": SearchKey(1.2, _RECIPES, _RECIPES.index, jumps=True),
             "block_size": SearchKey(1.1, [32, 64, 128], int),
             # Decoding waits for memory, so many cores may be no faster than half of them.
             "threads": SearchKey(1.05, threads if cpus > 2 else [], lambda n: -(n or 2**20)),
@@ -49,6 +49,9 @@ class RecipeSearch(SearchRules):
         runtime = named.get("runtime", self._runtime)
         return [{"runtime": runtime, "precision": precision} for precision in precisions]
 
+    def first_values(self, values: Mapping[str, Sequence[Any]], small: bool) -> list[Values]:
+        return [{"recipe": values["recipe"][0]}]
+
     def baselines(self, like: Target, given: Sequence[Target]) -> list[tuple[Target, Values]]:
         """It is fp32 on the same runtime, so that the speed-up is that of the precision alone."""
         return [(like, {"precision": "fp32", "compile": False})]
@@ -63,7 +66,7 @@ class RecipeSearch(SearchRules):
 
     def screening_effort(self, target: Target) -> Values:
         """A call takes hundreds of steps, so a few calls are enough."""
-        return {"repeats": 2, "steps": 1, "warmup_steps": 1}
+        return {"repeats": 2, "steps": 2, "warmup_steps": 1}
 
     def final_efforts(self) -> Sequence[Values]:
         return [{"repeats": repeats, "steps": 2, "warmup_steps": 1} for repeats in (5, 4, 3)]
