@@ -109,7 +109,7 @@ async def probe(
         if (reply := await ask()).status not in _BAD_REQUEST:
             break
     _accepted(reply)
-    greedy, _ = await first_taken(_GREEDY_OPTIONS)
+    greedy, reply = await first_taken(_GREEDY_OPTIONS)
 
     shortest = await length_of(MIN_WORDS)
     more = min(max(settings.prompt_tokens - shortest, 1), _MAX_SLOPE_WORDS)
@@ -140,7 +140,7 @@ async def probe(
         length_field=client.length_field,
         fields=client.fields,
         forcing=client.forcing,
-        greedy=greedy,
+        greedy=greedy if reply.finished else {},
         per_word=per_word,
         template_tokens=max(round(shortest - MIN_WORDS * per_word), 0),
         words=words,
