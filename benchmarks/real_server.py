@@ -5,6 +5,7 @@ It takes llama.cpp's programs and `guidellm` on PATH, and the package gguf.
 
 import asyncio
 import json
+import os
 import random
 import socket
 import subprocess
@@ -140,16 +141,20 @@ def _guidellm(url: str, folder: Path, seed: int, profile: str, data: str) -> lis
     options = {
         "backend": f"openai_http,target={url},model=tiny",
         "profile": profile,
-        "constraint": f"max_requests,count={_REQUESTS}",
         "tokenizer": f"hf_auto,model={_source()}",
         "data": data,
         "seed": f"static,value={seed}",
         "output": f"json,path={folder / 'peer.json'}",
     }
+    options |= {} if profile == "replay" else {"constraint": f"max_requests,count={_REQUESTS}"}
     flags = [f"--{name}=kind={value}" for name, value in options.items()]
-    subprocess.run(["guidellm", "run", "--disable-console", *flags], cwd=folder, check=True)
+    # Its usual ten workers would take the server's core.
+    variables = os.environ | {"GUIDELLM__MAX_WORKER_PROCESSES": "1"}
+    command = ["guidellm", "run", "--disable-console", *flags]
+    subprocess.run(command, cwd=folder, env=variables, check=True, capture_output=True)
     # Its own mean of ITL is weighted by tokens, and ours is over requests.
     (run,) = json.loads((folder / "peer.json").read_bytes())["benchmarks"]
-    requests = run["requests"]["successful"]
+    if len(requests := run["requests"]["successful"]) != _REQUESTS:
+        raise SystemExit(f"GuideLLM completed {len(requests)} of {_REQUESTS} requests")
     names = ("time_to_first_token_ms", "inter_token_latency_ms")
     return [fmean(request[name] for request in requests) for name in names]

@@ -11,10 +11,14 @@ import psutil
 import pytest
 
 from benchmill.config import ConfigError, load_suite
+from benchmill.deploy.tune.space import Space
+from benchmill.machine.fingerprint import this_machine
 from benchmill.results.status import TargetError
 from benchmill.runner import servers
 from benchmill.spec.endpoint import Endpoint
+from benchmill.table.bounds import Bounds
 from benchmill.tasks.generation.served_search import ServerRules
+from benchmill.tasks.search import CAPACITY
 from tests.doubles import llm_server
 from tests.generation.support import SIZES, measure_served, served_job
 from tests.support import write_config
@@ -144,3 +148,20 @@ def test_the_launch_script_runs_the_same_words(tmp_path):
     script = ServerRules(target, "cpu", None, {}).answer_files(target)["serve.sh"]
     printed = subprocess.check_output(["sh", "-c", script], env=os.environ | {"PORT": "7"})
     assert printed.decode() == f"--at=:7|{word}||"
+
+
+def test_tune_steps_through_the_flags_on_one_half_and_confirms_on_the_other(tmp_path):
+    (tmp_path / "p.csv").write_text("text\nOne\nTwo\n")
+    models = {"m": {"serve": command("--slots", "{slots}"), "served_model": "tiny"}}
+    keys = {"task": "generation", "model": "m", "data_file": "p.csv"}
+    config = write_config(
+        tmp_path, {"b": keys | {"serve_args": {"slots": [None, 4]}}}, models=models
+    )
+    machine = this_machine(look_for_gpus=False)
+    space = Space(load_suite(config, {}), CAPACITY, machine, {}, Bounds(ttft=500))
+    (start,) = space.starts(small=False)
+    ((_, other),) = space.neighbours(start)
+    assert (start.settings.serve_args, other.settings.serve_args) == ({"slots": None}, {"slots": 4})
+    assert (other.settings.request_rate, other.settings.max_ttft) == ("search", 500)
+    halves = [other.applying(dict(half)).settings.chats() for half in space.rules.halves]
+    assert [[chat.line for chat in half] for half in halves] == [[2], [3]]

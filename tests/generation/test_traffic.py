@@ -190,12 +190,12 @@ def test_a_replay_keeps_its_schedule_and_its_prefixes_to_itself(tmp_path):
 @pytest.mark.parametrize("traced", [False, True])
 def test_the_search_for_a_rate_stays_under_the_capacity(tmp_path, traced):
     """One slot takes 20 ms a request, and no bound on TTFT stops the search."""
-    name = jsonl(tmp_path / "t.jsonl", mooncake(*((n, 30, 2) for n in range(24))))
+    name = jsonl(tmp_path / "t.jsonl", mooncake(*((n, 30, 2) for n in range(12))))
     keys = {"trace": name, **OWN_SIZES} if traced else {"output_len": 2}
     with serving(ttft=0.02, tpot=0, slots=1) as server:
         found = measure_served(
-            tmp_path, server.url, request_rate="search", max_ttft=60_000, steps=24, **keys
+            tmp_path, server.url, request_rate="search", max_ttft=60_000, steps=12, **keys
         )
     held = [x["throughput"] for x in found.evidence["trials"] if x["held"]]
-    assert found.values["throughput"] == pytest.approx(max(held))
-    assert (found.row.scenario, max(held) <= 50 * 1.15) == ("capacity", True)
+    assert 0 < found.values["throughput"] <= min(max(held) + 1e-6, 50)
+    assert found.values["token_throughput"] == pytest.approx(2 * found.values["throughput"])

@@ -30,7 +30,7 @@ from benchmill.spec.text import printable
 SERVER_LOG = "server.log"
 _POLL_SECONDS, _ANSWER_SECONDS = 0.1, 5
 _KEPT_BYTES, _KEPT_LINES = 2**20, 200
-_QUOTED_LINES, _QUOTED_LENGTH = 4, 600
+_QUOTED_LINES, _QUOTED_LENGTH = 3, 600
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
@@ -150,7 +150,7 @@ class StartedServer:
         return f"with code {self._keeper.returncode}. {self._end_of_log()}"
 
     def _end_of_log(self) -> str:
-        last = [" ".join(line.split()) for line in self._lines() if line.strip()][-_QUOTED_LINES:]
+        last = [" ".join(x.split()) for x in self._lines() if re.search(r"\w", x)][-_QUOTED_LINES:]
         quoted = printable(" / ".join(last)[-_QUOTED_LENGTH:])
         return f"{SERVER_LOG} ends: {quoted}" if last else "It logged nothing"
 

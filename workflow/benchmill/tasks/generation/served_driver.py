@@ -7,6 +7,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain, repeat
 from typing import NamedTuple
 
 from benchmill.machine.cuda_probe import list_gpus
@@ -31,6 +32,7 @@ from benchmill.tasks.generation.served import Server
 from benchmill.tasks.generation.served_check import Probe, Tally
 from benchmill.tasks.generation.spec import MAX_USERS
 from benchmill.tasks.generation.stream import Reply
+from benchmill.timing.rate_search import MAX_LOAD
 from benchmill.timing.stopping import USUAL_REPEATS
 
 # A search tries several loads, and each gets this part of the time that a fixed load would.
@@ -130,7 +132,10 @@ class _Loads:
             trial = partial(self._trial_at, extent=brief)
             # So few requests cannot tell closer rates apart.
             within = 0.5 / math.sqrt(effort.steps) if effort.steps else 0.0
-            return await self._search(trial, "throughput", step, _RATE_STEPS, most, within)
+            found = await self._search(trial, "throughput", step, _RATE_STEPS, most, within)
+            if found.case.rate:
+                await self._keep_to_capacity(found.case, found.case.rate, brief)
+            return found
         if settings.concurrency:
             load = await self._users(settings.concurrency, extent)
         else:
@@ -162,6 +167,26 @@ class _Loads:
             return 100 * (count - missed) < self._settings.percentile * count
 
         return await self._arrivals(rate, replace(extent, requests=count), give_up)
+
+    async def _keep_to_capacity(self, case: CaseSamples, rate: float, extent: Extent) -> None:
+        """A trial can end before a slowly growing queue breaks the bounds. So the rate must also be
+        under what the server completes with as many requests always in flight as it had at most."""
+        ask, metrics = self._server.ask, case.findings.metrics
+        count = len(case.series["calls"].values)
+        if self._settings.trace:
+            requests = chain.from_iterable(self._server.traced(count, rate) for _ in repeat(None))
+
+            async def ask(scheduled: int | None = None, timed: bool = False) -> Reply:
+                return await next(requests)[1](scheduled, timed)
+
+        full = replace(extent, requests=count, warmups=None)
+        load = await self._under(closed_loop(ask, int(metrics["peak_concurrency"]), full))
+        _require_a_reply(load)
+        done = sum(x for reply, x in zip(load.timed, load.weights, strict=True) if not reply.error)
+        case.rate = min(rate, MAX_LOAD * done)
+        case.findings.evidence["completed_rate"] = done
+        metrics["goodput"] *= case.rate / rate
+        metrics["token_throughput"] = case.rate * metrics["output_tokens"]
 
     async def _under(self, loading: Awaitable[Load]) -> Load:
         server, joules = self._server, self._process.joules if self._process else lambda: None
