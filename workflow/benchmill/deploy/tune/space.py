@@ -1,5 +1,6 @@
 """The deployments that may be tried: where a search starts, and each one's neighbours."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -103,6 +104,11 @@ class Space:
 
     def starts(self, small: bool) -> list[Target]:
         """Return one candidate of each family, at the least size if `small`."""
+        entries = [key for key in self._named if "." in key]
+        listed = {tuple(value_of(given, key) for key in entries) for given in self._given}
+        if len(listed) < math.prod(len(self._values[key]) for key in entries):
+            # Such flags go only together, so no step in one of them would reach the others.
+            return [start for given in self._given if (start := self.changed(given))]
         starts: dict[object, Target] = {}
         keys = self._named.intersection(self.rules.family_keys)
         # A config may leave out those first values for some family, which then starts as it is.
