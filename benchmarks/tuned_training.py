@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ import yaml
 
 from benchmarks import poisson
 from benchmarks.targets import job_for, load
+from benchmill.tasks.training.run import Training
 
 _MODEL = "distilbert/distilgpt2"
 _BATCH, _UPDATES, _JUDGED = 16, 50, 128
@@ -49,7 +50,7 @@ class _Ours:
     """One of our targets, with Trainer's clipping and schedule, whose time counts."""
 
     def __init__(self, keys: Mapping[str, Any], updates: int) -> None:
-        self.task: Any = load(job_for(models={"lm": {"hf": _MODEL}}, **keys))
+        self.task = cast(Training, load(job_for(models={"lm": {"hf": _MODEL}}, **keys)))
         self.task.start_epoch(0, endless=True)
         optimizer = self.task.optimizer
         optimizer.register_step_pre_hook(self._clip)
@@ -88,7 +89,7 @@ class _Turns(transformers.TrainerCallback):
 class _SameTexts(torch.utils.data.IterableDataset[dict[str, list[int]]]):
     """The texts of our updates, in their order and without their padding."""
 
-    def __init__(self, task: Any) -> None:
+    def __init__(self, task: Training) -> None:
         self._task = task
 
     def __iter__(self) -> Iterator[dict[str, list[int]]]:

@@ -14,6 +14,7 @@ from benchmill.results.rows import plan_columns
 from benchmill.runner.pauses import active_time
 from benchmill.table.bounds import Bounds
 from benchmill.table.measurements import group
+from benchmill.table.sizing import Demand
 from benchmill.table.sources import Source
 from benchmill.tasks.inference.spec import LIMITS
 from tests.analysis.made import command, ended, figure
@@ -261,6 +262,43 @@ def test_when_nothing_fits_the_nearest_miss_is_named(tune):
     result = tune(Rounds(drift=1), bounds)
     assert result.winner is None
     assert answer.sentences(result)[1].startswith("the nearest miss is openvino int8")
+
+
+class Arrivals(Rounds):
+    """A request alone takes ten calls' time. Within the bound, half the offline rate holds."""
+
+    def run(self, label, targets, deadline, planned_end=None):
+        rows = []
+        for target in () if label == self._stop_at else targets:
+            columns, rate = plan_columns(target) | {"device": "cpu"}, speed(target.settings)
+            del columns["target"]
+            values = {"latency_p99": 1e4 / rate}
+            if values["latency_p99"] <= target.settings.max_latency:
+                values["throughput"] = rate / 2
+            else:
+                columns["status"] = "failed"
+            rows += [figure(target.name, x, 0.05, name, **columns) for name, x in values.items()]
+        return Source(label, None, group(rows)) if rows else None
+
+
+SERVER = {"scenario": "server", "boundary": "raw", "max_latency": 999, "threads": 8}
+
+
+def test_capacity_is_held_to_the_bound_and_only_a_final_round_counts_replicas(tune):
+    result, demand = tune(Arrivals(), Bounds(latency=50), **SERVER), Demand(rate=1500)
+    assert family(result.winner) == ("onnxruntime", "int8")
+    assert result.winner.target.settings.max_latency == 50
+    # It holds 390 a second, and the interval starts at 372.
+    assert any("need 5 replicas" in line for line in answer.sentences(result, demand))
+    hurried = tune(Arrivals(stop_at="final"), Bounds(latency=50), **SERVER)
+    assert not any(" need " in line for line in answer.sentences(hurried, demand))
+
+
+def test_when_no_rate_holds_the_nearest_miss_has_the_lowest_latency(tune):
+    result = tune(Arrivals(), Bounds(latency=1), **SERVER)
+    lowest = min(c.measurement.value("latency_p99") for c in result.screened)
+    assert result.winner is None and {c.verdict for c in result.screened} == {"holds no rate"}
+    assert f"latency {lowest:.3g} ms at the lightest load" in answer.sentences(result)[1]
 
 
 def test_a_round_takes_only_what_fits_in_the_time(tune):

@@ -173,6 +173,11 @@ def test_a_short_budget_goes_first_to_the_users_own_set_up_and_the_likely_winner
     ]  # fmt: skip
 
 
+def test_a_key_that_is_otherwise_left_alone_is_searched_over_the_configs_list(tune):
+    tune(rounds := Rounds(), threads=[1, 2])
+    assert {x.threads for x in rounds.measured} == {1, 2}
+
+
 def test_no_change_is_advised_where_nothing_gains(tune):
     result = tune(precision="fp32")
     assert changes(result) == {} and "that is your own set-up" in answer.sentences(result)

@@ -42,7 +42,8 @@ def deliver(
         print(offer or "Nothing was written; --output names a folder for the answer.")
         return
     record = {"goal": search.goal, "bounds": asdict(winner.bounds), "budget": budget}
-    if demand != _NO_DEMAND and (sizing := winner.option.sizing(winner.bounds, demand)):
+    sizing = winner.option.sizing(winner.bounds, demand)
+    if sizing and result.confirmed and demand != _NO_DEMAND:
         record["sizing"] = demand._asdict() | sizing._asdict()
     record |= {"confirmed": result.confirmed, "tried": tried(result)}
     files = {CHART_FILE: chart(m.row.model, result, demand)}
@@ -69,7 +70,11 @@ def sentences(result: TuneResult, demand: Demand = _NO_DEMAND) -> list[str]:
         if (first := next(own, None)) and not first.fits:
             reason = "" if first.option else f": {first.measurement.row.reason}"
             lines.append(f"your own set-up: {first.verdict}{reason}")
-    lines += [*sizing_lines(winner.option, winner.bounds, demand), *answer.remarks]
+    if result.confirmed:
+        lines += sizing_lines(winner.option, winner.bounds, demand)
+    elif demand != _NO_DEMAND:
+        lines.append("a screening is too short to count replicas or cost by; raise --budget")
+    lines += answer.remarks
     if result.confirmed and any(space.rules.halves):
         checked = ("agreement", "cosine", "kl_divergence")
         if space.own:

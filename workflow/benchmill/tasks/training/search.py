@@ -14,6 +14,7 @@ from benchmill.tasks.training.spec import TrainingSettings
 
 # About a second of work, on texts of a guessed length.
 _FLOPS_TIMED, _TOKENS, _MAX_STEPS = {"cpu": 2e11, "cuda": 1e14}, 128, 30
+_ONLY_AS_LISTED = ("threads", "prefetch", "pin_memory", "gpu_affinity", "launcher")
 _BATCH_NORM = (
     "the model has batch norm, whose statistics depend on the micro-batch, so only a `batch_size` "
     "that the config lists was tried"
@@ -47,6 +48,7 @@ class TrainingSearch(SearchRules):
             "sharding": SearchKey(1.2, ["ddp", "fsdp"]),
             "activation_checkpointing": SearchKey(1.3, [False]),  # It only ever saves memory.
             "compile": SearchKey(1.5, [False, True] if has_compiler else []),
+            **dict.fromkeys(_ONLY_AS_LISTED, SearchKey(1.2)),
         }
 
     @staticmethod
