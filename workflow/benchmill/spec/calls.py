@@ -11,3 +11,5 @@ class CallSize(NamedTuple):
     max_latency: float | None = None
     """The bound in ms, if each process searches for the highest arrival rate that holds it."""
     compiled: bool = False
+    gain: float = 1.0
+    """How many times as fast as one fp32 call it should be, where that sets a trial's length."""

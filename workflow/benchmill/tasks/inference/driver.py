@@ -88,7 +88,9 @@ def _serve(
             return raw.submit(number)
 
         waiting = _BATCHES_WAITING * settings.batch_size * settings.streams
-        most = _saturated(submit, waiting, 0 if job.target.smoke else _SATURATED_SECONDS)
+        seconds = 0 if job.target.smoke else _SATURATED_SECONDS
+        # The first of these meets each size of batch for the first time.
+        most = max(_saturated(submit, waiting, seconds) for _ in range(2))
     latencies: dict[float, list[int]] = {}
 
     def holds(rate: float) -> bool:

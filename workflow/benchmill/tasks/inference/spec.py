@@ -1,9 +1,10 @@
 """The keys of `inference`."""
 
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from benchmill.data.texts import holds_text
+from benchmill.data.texts import holds_text, read_texts
 from benchmill.models.catalog import FAMILIES, is_convnet, processor_file
 from benchmill.runtimes.registry import (
     BASELINE,
@@ -30,6 +31,9 @@ _SMOKE_CALIBRATION_SAMPLES = 2
 # Torch hands out this many, and then the same ones again.
 _CUDA_STREAMS = 32
 _BUCKETS = 4
+# The fewest samples that a pipeline is timed on, and the most texts.
+FEWEST_TIMED, TIMED_TEXTS = 8, {"online": 32, "offline": 256, "server": 256}
+_CHARACTERS_IN_A_TOKEN, _USUAL_LENGTH_LIMIT = 4, 512
 _LATENCIES = (f"latency_{name}" for name in ("mean", "p50", "p90", "p95", "p99", "max"))
 
 if TYPE_CHECKING:
@@ -201,7 +205,18 @@ class InferenceSettings(ModelTask):
 
     def call_size(self) -> CallSize:
         bound = self.max_latency if self.scenario == "server" else None
-        return CallSize(self.batch_size, max_latency=bound, compiled=self.compile)
+        samples, tokens = self.batch_size, 0
+        if self.real_lengths and self.data_file:
+            texts = read_texts(self.data_file, self.data_columns)
+            characters = sum(len(x.text) + len(x.text_pair or "") for x in texts) / len(texts)
+            tokens = min(math.ceil(characters / _CHARACTERS_IN_A_TOKEN), _USUAL_LENGTH_LIMIT)
+        if self.boundary == "raw":  # A step is one request, or a pass over the samples.
+            usual = TIMED_TEXTS[self.scenario] if tokens else FEWEST_TIMED
+            samples = 1 if bound else max(usual, samples * self.streams)
+        gain = (3 if self.precision in EIGHT_BIT else 1) * (
+            2 if tokens and self.batch_size > 1 else 1
+        )
+        return CallSize(samples, tokens, max_latency=bound, compiled=self.compile, gain=gain)
 
     @property
     def obeys_budget(self) -> bool:

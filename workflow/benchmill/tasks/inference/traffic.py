@@ -11,9 +11,8 @@ from benchmill.models.labelled import RealData
 from benchmill.models.reference import Reference
 from benchmill.runtimes.package import PipelinePlan
 from benchmill.runtimes.session import Request
+from benchmill.tasks.inference.spec import FEWEST_TIMED, TIMED_TEXTS
 
-# The fewest samples, and the most texts: of a pass that takes them singly, and of any other.
-_FEWEST, _SINGLY, _TOGETHER = 8, 32, 256
 # What one pass may cost in FLOPs, and what its replies may hold in bytes.
 _PASS_FLOPS = {"cpu": 4e11, "cuda": 4e13}
 _PASS_BYTES = 2**27
@@ -42,19 +41,19 @@ def timed_samples(
                 for name, x in zip(facts.input_names, reference.inputs(number), strict=True)
                 if name not in constants
             }
-            for number, place in (places[row] for row in sorted(places)[:_FEWEST])
+            for number, place in (places[row] for row in sorted(places)[:FEWEST_TIMED])
         ]
     # The first built-in texts are longer than the model's input.
     items = list(real.held_out[real.full_length :] or real.held_out)
     random.Random(job.model.instance.seed).shuffle(items)
     if not real.lengths:
-        return real.raw(items[:_FEWEST]) or []
+        return real.raw(items[:FEWEST_TIMED]) or []
     lengths = np.minimum([real.lengths[row] for row, _ in items], real.cut_at)
     share = lengths.mean() / real.padded_to
     reply = sum(x.nbytes for x in request.outputs) / request.settings.batch_size
     affordable = min(_PASS_FLOPS[job.device] / (facts.flops or 1), _PASS_BYTES / reply) / share
-    most = _SINGLY if job.target.settings.columns()["scenario"] == "online" else _TOGETHER
-    count = _FEWEST if job.target.smoke else int(min(max(affordable, _FEWEST), most))
+    most = TIMED_TEXTS[job.target.settings.columns()["scenario"]]
+    count = FEWEST_TIMED if job.target.smoke else int(min(max(affordable, FEWEST_TIMED), most))
     return real.raw([items[n] for n in sorted(representatives(lengths, count))]) or []
 
 
