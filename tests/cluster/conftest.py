@@ -3,6 +3,7 @@ import re
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -78,32 +79,34 @@ class Cluster:
         self._seen = max((int(job["JobId"]) for job in self.jobs()), default=self._seen)
 
 
-def _unavailable():
-    if missing := [name for name in PROGRAMS if not shutil.which(name, path=PATH)]:
-        return f"needs the Debian packages that .ci/run lists; {missing[0]} is missing"
+@contextmanager
+def private_namespace(module, folder, programs, variables):
+    """Run a module of daemons as a new namespace's first process, and yield that one's id."""
+    if missing := [name for name in programs if not shutil.which(name, path=PATH)]:
+        pytest.skip(f"needs the Debian packages that .ci/run lists; {missing[0]} is missing")
     links = "ip link add type veth && ip link add type bridge"
-    trial = ["unshare", *NAMESPACES, "--fork", "--mount-proc", "sh", "-c", links]
-    if subprocess.run(trial, env={"PATH": PATH}, capture_output=True).returncode != 0:
-        return "Slurm is started only in a private namespace, which this user cannot make"
-    return None
-
-
-@pytest.fixture(scope="session")
-def running_cluster(tmp_path_factory):
-    if reason := _unavailable():
-        pytest.skip(reason)
-    folder = tmp_path_factory.mktemp("slurm")
     command = ["unshare", *NAMESPACES, "--fork", "--kill-child", "--mount-proc"]
-    command += [sys.executable, "-m", "tests.cluster.daemons", folder]
-    environment = os.environ | INSIDE
+    if subprocess.run(
+        [*command, "sh", "-c", links], env={"PATH": PATH}, capture_output=True
+    ).returncode:
+        pytest.skip("a scheduler starts only in a private namespace, which this user cannot make")
+    command += [sys.executable, "-m", module, folder]
+    environment = os.environ | variables
     # Everything in the namespace ends with its first process, and that with this one.
     with subprocess.Popen(command, cwd=ROOT, env=environment, preexec_fn=die_with_parent) as outer:
         try:
             wait_until((folder / "ready").exists, outer, seconds=120)
             (first,) = psutil.Process(outer.pid).children()
-            yield Cluster(folder, first.pid)
+            yield first.pid
         finally:
             outer.kill()
+
+
+@pytest.fixture(scope="session")
+def running_cluster(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("slurm")
+    with private_namespace("tests.cluster.daemons", folder, PROGRAMS, INSIDE) as pid:
+        yield Cluster(folder, pid)
 
 
 @pytest.fixture

@@ -69,6 +69,20 @@ def test_another_image_reuses_nothing_and_one_that_changes_in_a_run_is_refused(t
         before.machine(False)
 
 
+def test_a_sandbox_is_known_by_its_own_files_and_not_by_the_hosts(tmp_path, image):
+    def digest():
+        file = Path(image_for(tmp_path, container="box")[1].python[-2])
+        return json.loads(file.read_text())["digest"]
+
+    (tmp_path / "box").mkdir()
+    (tmp_path / "box/link").symlink_to(tmp_path / "outside")
+    first = digest()
+    (tmp_path / "outside").mkdir()
+    assert digest() == first
+    (tmp_path / "box/new").touch()
+    assert digest() != first
+
+
 @pytest.mark.parametrize(
     ("keys", "words"),
     [

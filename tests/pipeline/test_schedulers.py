@@ -12,6 +12,7 @@ from benchmill.machine.lock import machine_lock
 from benchmill.pipeline.generic.commands import JobIds, SchedulerCommands
 from benchmill.pipeline.generic.scheduler import Scheduler
 from benchmill.planning.plan import Plan
+from benchmill.planning.state import State
 from benchmill.results.csvfile import read_rows
 from benchmill.runner import guard
 from tests.support import ROOT, benchmill, write_config
@@ -100,7 +101,7 @@ def test_only_the_leftovers_that_are_still_queued_are_cancelled(tmp_path):
     (tmp_path / "7").touch()
     status = script(tmp_path / "status", f"test -e {tmp_path}/$1 && echo running || echo failed")
     cancel = script(tmp_path / "cancel", f'cd {tmp_path}; echo "$@" >cancelled; rm "$@"')
-    ids = JobIds(tmp_path / "ids")
+    ids = JobIds(State(tmp_path))
     for job in ("6", "7"):
         ids.add(job)
     with pytest.raises(ConfigError, match="has left the jobs 7 in the queue"):

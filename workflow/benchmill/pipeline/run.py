@@ -248,7 +248,7 @@ class Run:
             self._cancel_leftovers()
 
     def _cancel_leftovers(self) -> None:
-        JobIds(self.state.job_ids).cancel(self.scheduler.commands if self.scheduler else None)
+        JobIds(self.state).cancel(self.scheduler.commands if self.scheduler else None)
         cancel_leftovers(self.state)
 
     def _require_one_node(self) -> None:

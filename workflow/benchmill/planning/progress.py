@@ -34,6 +34,8 @@ class RunProgress:
     building: list[Item]
     gathered: bool = True
     """Whether results.csv and the reports have been written."""
+    left_jobs: tuple[str, ...] = ()
+    """The jobs that a killed run had in the queue of another scheduler, which is not asked."""
 
 
 def progress_of(results: Path) -> RunProgress:
@@ -61,7 +63,8 @@ def progress_of(results: Path) -> RunProgress:
         for kind, build in (builds if active else ())
         if (outcome := read_outcome(build)) and outcome.ended is None
     ]
-    return RunProgress(live, orphans, items, building, state.is_reported())
+    left_jobs = () if live else tuple(state.queued_jobs())
+    return RunProgress(live, orphans, items, building, state.is_reported(), left_jobs)
 
 
 def _item(entry: TargetEntry, active: bool) -> Item | None:

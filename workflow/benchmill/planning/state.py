@@ -69,3 +69,6 @@ class State:
 
     def slurm_names(self) -> list[str]:
         return self.job_names.read_text().split() if self.job_names.exists() else []
+
+    def queued_jobs(self) -> list[str]:
+        return self.job_ids.read_text().splitlines() if self.job_ids.exists() else []

@@ -13,6 +13,7 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from stat import S_ISDIR
 
 from pydantic import BaseModel
 
@@ -94,9 +95,11 @@ def _options(arguments: str) -> list[str]:
 def _digest(path: Path, folder: Path) -> str:
     """Hash an image file once, as sha256sum does. A sandbox folder is known by its listing."""
     if path.is_dir():
-        files = (Path(at, name) for at, _, names in os.walk(path) for name in names)
-        listing = ((file.relative_to(path), file.lstat()) for file in files)
-        return f"folder:{digest(sorted((str(n), s.st_size, s.st_mtime_ns) for n, s in listing))}"
+        # A link is listed either way, since the host decides whether it leads to a folder.
+        entries = (Path(at, name) for at, inner, files in os.walk(path) for name in inner + files)
+        stats = ((str(entry.relative_to(path)), entry.lstat()) for entry in entries)
+        listing = [(name, s.st_size, s.st_mtime_ns) for name, s in stats if not S_ISDIR(s.st_mode)]
+        return f"folder:{digest(sorted(listing))}"
     saved = folder / f"{digest([str(path), stamp_of(path), path.stat().st_ctime_ns])}.sha256"
     if not saved.exists():
         with path.open("rb") as file:

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 
 from benchmill.config import ConfigError
 from benchmill.pipeline.compat import fill
+from benchmill.planning.state import State
 from benchmill.results.files import write_text
 from benchmill.spec.text import print_note
 
@@ -79,20 +80,20 @@ def wait_for(condition: Callable[[], bool], seconds: float) -> bool:
 class JobIds:
     """The file that lists a run's jobs in the queue, so that the next run can cancel them."""
 
-    def __init__(self, file: Path) -> None:
-        self._file, self._lock = file, threading.Lock()
+    def __init__(self, state: State) -> None:
+        self._state, self._lock = state, threading.Lock()
 
     def add(self, job: str | None) -> None:
         with self._lock:
-            self._write([*self._read(), job])
+            self._write([*self._state.queued_jobs(), job])
 
     def remove(self, job: str | None) -> None:
         with self._lock:
-            self._write([each for each in self._read() if each != job])
+            self._write([each for each in self._state.queued_jobs() if each != job])
 
     def cancel(self, commands: SchedulerCommands | None) -> None:
         """Cancel what a stopped run has left, where it would run twice."""
-        if not (jobs := self._read()):
+        if not (jobs := self._state.queued_jobs()):
             return
         if commands and commands.status_command:
             commands.cancel(*(jobs := list(filter(commands.is_running, jobs))))
@@ -108,8 +109,5 @@ class JobIds:
             print_note(f"delete the jobs {', '.join(jobs)} if they are still in the queue")
         self._write([])
 
-    def _read(self) -> list[str]:
-        return self._file.read_text().splitlines() if self._file.exists() else []
-
     def _write(self, jobs: Iterable[str | None]) -> None:
-        write_text(self._file, "\n".join(filter(None, jobs)))
+        write_text(self._state.job_ids, "\n".join(filter(None, jobs)))

@@ -51,7 +51,7 @@ class Scheduler:
                 raise ConfigError(f"the resource {name} must be a count, not {given[name]!r}")
         self.commands, self._suite, self._given = commands, suite, given
         self._state = State(suite.folder.absolute())
-        self._ids, self._logs = JobIds(self._state.job_ids), self._state.folder / "jobs"
+        self._ids, self._logs = JobIds(self._state), self._state.folder / "jobs"
         self._gpus = max(given.get("gpu", 0), gpus_needed(suite.selected, Gpus()))
         self.limits = queued.TimeLimits(int((suite.max_job_time or 0) / 60) or None, self._gpus)
 
