@@ -10,7 +10,7 @@ from benchmill.planning.sizes import weights_mib
 from benchmill.spec.calls import CallSize
 from benchmill.spec.jobs import Job, MeasureJob
 from benchmill.spec.model import ModelInstance
-from benchmill.timing.intervals import MIN_SAMPLES
+from benchmill.timing.rate_search import trial_queries
 from benchmill.timing.sampling import MIN_CALLS
 from benchmill.timing.stopping import MIN_REPEATS, USUAL_REPEATS
 
@@ -105,7 +105,7 @@ def _model_seconds(plan: Plan, job: MeasureJob, model: ModelInstance) -> float:
         checking = 2 * loading + _CAUSAL_REFERENCE_SECONDS
     calling = _closed_loop_seconds(job, call)
     if size.max_latency:
-        calling += _rate_search_seconds(job, call, size.max_latency / 1000)
+        calling += _rate_search_seconds(job, call / size.gain, size.max_latency / 1000)
     repeats: float = _TYPICAL_REPEATS
     if effort.repeats != "auto":
         repeats = effort.repeats
@@ -149,6 +149,6 @@ def _rate_search_seconds(job: MeasureJob, call: float, bound: float) -> float:
     """Estimate one process's trials. They go on past their time until a rate has held."""
     effort, call = job.target.effort, min(call, bound / 2)
     load = 1 / (1 + 3.3 * call / (bound - call))  # About where an M/D/1 queue's p99 is the bound.
-    trial = (effort.steps or MIN_SAMPLES[99]) * call / load
+    trial = (effort.steps or trial_queries(load / call, bound)) * call / load
     allowed = effort.budget / (MIN_REPEATS if effort.repeats == "auto" else effort.repeats)
     return min(_TYPICAL_TRIALS * trial, max(allowed + trial / 2, 1.7 * trial))
