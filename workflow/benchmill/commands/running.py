@@ -153,6 +153,8 @@ def status(
         print(
             f"The run was killed, but {progress.orphans} of its Slurm jobs are still in the queue."
         )
+    elif jobs := ", ".join(progress.left_jobs):
+        print(printable(f"The run was killed, and its jobs {jobs} may still be in the queue."))
     elif not progress.targets:
         print("Nothing has run: the run was stopped before its first job.")
     elif counts["left"] or counts["failed"]:
