@@ -32,7 +32,7 @@ class TrainingSearch(SearchRules):
         self._model, self._effort = like.model, like.effort
         here = like.settings.resolved(device, self._gpus, smoke=False)
         self._own = own = cast(TrainingSettings, like.settings.model_copy(update=here))
-        self.fixed = {"ranks": own.ranks} | self.same_work(dict(own), own.world)
+        self.fixed = {"ranks": own.ranks, **self.same_work(dict(own), own.world)}
         # With batch norm, a sample's gradient depends on the others of its micro-batch.
         splits = not facts.get("batch_norm")
         self.notes = [] if splits else [_BATCH_NORM]
