@@ -9,6 +9,7 @@ from benchmill.runtimes.registry import RUNTIMES
 from benchmill.spec.target import Target
 from benchmill.table.bounds import ACCURACY, Bounds
 from benchmill.table.measurements import Measurement, group_by
+from benchmill.tasks.search import CAPACITY
 
 # A screening may be wrong by this factor, and a step must gain this much to be followed further.
 _NOISE, _MIN_GAIN = 1.1, 1.02
@@ -27,7 +28,9 @@ class Search:
     def __init__(self, space: Space, bounds: Bounds, find_layers: FindLayers) -> None:
         self._space, self._bounds, self._find_layers = space, bounds, find_layers
         self._rules = space.rules
-        self.starts = space.starts(small=bounds.latency is not None or bounds.memory is not None)
+        # Under arrivals a size is only the most in a batch, and need not delay a request.
+        slow = bounds.latency is not None and space.goal != CAPACITY
+        self.starts = space.starts(small=bounds.memory is not None or slow)
         self.screened: dict[str, Candidate] = {}
         self._sensitive_layers: dict[object, Sequence[str]] = {}
 

@@ -81,7 +81,7 @@ class Space:
         self, suite: Suite, goal: Goal, machine: Machine, facts: Values, bounds: Bounds = NO_BOUNDS
     ) -> None:
         """`facts` are those of the built model."""
-        self._given = given = searchable_targets(suite)
+        self.goal, self._given = goal, (given := searchable_targets(suite))
         self._device = device_of(given[0], machine.gpus)
         self._gpu = next(iter(machine.gpus.usable), None)
         self.rules = rules = rules_of(given[0])(given[0], self._device, machine, facts)
