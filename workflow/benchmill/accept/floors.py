@@ -61,8 +61,10 @@ def held_to_floors(
     gpus = gpus_of(measurements)
     floors = [*marks.floors, *(builtin_floors() if marks.builtin_floors else ())]
     by_task = group_by(enumerate(floors), lambda pair: pair[1].task)
+    metrics = {floor.metric for floor in floors}
     best: dict[tuple[object, ...], tuple[Floor, Measurement]] = {}
     used = set()
+    of_other_gpus: dict[tuple[object, ...], bool] = {}  # Whether another model has a floor.
     notes: dict[str, set[str]] = {}
 
     def note(m: Measurement, text: str) -> None:
@@ -74,15 +76,18 @@ def held_to_floors(
         facts = _facts(m, len(own)) | {"nvls": hosts.used_nvls(m.row)}
         # A site's floor is a demand, which a target that was skipped has not met.
         skipped = m.row.status == Status.SKIPPED
+        measured = {name for name in metrics & m.metrics.keys() if m.ok and m.positive(name)}
         of_metric = [
             (index, floor)
             for index, floor in by_task[m.row.task]
-            if (index < len(marks.floors) if skipped else m.ok and m.positive(floor.metric))
+            if (index < len(marks.floors) if skipped else floor.metric in measured)
         ]
         found = _first_floor(of_metric, model, facts, skipped)
         if found is None:
-            others = (floor for index, floor in of_metric if index >= len(marks.floors))
-            if own and any(_holds(floor, facts, False) for floor in others):
+            if (alike := (m.row.target, m.row.case, m.ok, len(own))) not in of_other_gpus:
+                others = (floor for index, floor in of_metric if index >= len(marks.floors))
+                of_other_gpus[alike] = any(_holds(floor, facts, False) for floor in others)
+            if own and of_other_gpus[alike]:
                 note(m, f"no floor is known for {m.row.task} on {model}, so only peers judge it")
             continue
         index, floor = found
