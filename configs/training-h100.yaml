@@ -10,6 +10,7 @@ defaults:
   batch_size: 1
   ranks: 8
   sharding: fsdp
+  activation_checkpointing: true
   precision: amp-bf16
   repeats: 3
   warmup_steps: 5
@@ -17,6 +18,6 @@ defaults:
   timeout: 3600
 
 benchmarks:
-  eager: {activation_checkpointing: true}
+  eager: {compile: false}
   compiled: {compile: true, precision: [amp-bf16, fp8]}
-  lora: {lora_rank: 16, activation_checkpointing: true}
+  lora: {lora_rank: 16}

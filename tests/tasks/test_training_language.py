@@ -81,6 +81,17 @@ def test_flops_are_those_of_the_padded_batches(training, grouped):
     assert task.work["flops"] == pytest.approx(flops, rel=1e-3)
 
 
+def test_timing_starts_at_the_same_texts_and_the_peak_sees_the_longest(training):
+    task, seen = training(batch_size=1), []
+    task.step.model.model.embed_tokens.register_forward_pre_hook(
+        lambda _, inputs: seen.append(inputs[0].tolist())
+    )
+    for call in (task.call, task.call, task.begin, task.call, task.heaviest_call):
+        call()
+    assert seen[0] == seen[2] != seen[1]
+    assert seen[3] == tiny.ids(max(TEXTS, key=lambda text: len(text.split()))).tolist()
+
+
 def test_only_the_replies_of_a_chat_are_predicted(training):
     turns = [("user", "w1 w2"), ("assistant", "w3 w4"), ("user", "w5"), ("assistant", "w6")]
     chat = {"messages": [{"role": role, "content": text} for role, text in turns]}

@@ -13,7 +13,8 @@ class Workload(Protocol):
     """A loaded model, as a run module's `load(job, device, threads)` returns it.
 
     One with several calls in flight also has a `streams_loop`, and its `work` is that of a step.
-    One that gives each process other samples has `start_repeat(number)`.
+    One that gives each process other samples has `start_repeat(number)`, and one whose calls differ
+    in size a `heaviest_call`, which is not timed and decides the peak memory.
     """
 
     samples_per_call: int

@@ -72,7 +72,11 @@ def time_workload(turn: Round, loaded: Loaded) -> CaseSamples:
     workload, effort, span = loaded.workload, turn.job.target.effort, loaded.device.span
     early: dict[str, float] = {}
 
+    heaviest = getattr(workload, "heaviest_call", None)
+
     def begin() -> None:
+        if turn.gpu and heaviest:  # A GPU keeps what this takes, so its peak then includes it.
+            heaviest()
         workload.begin()
         # Later on, a GPU's memory holds the members that were loaded after this one.
         if turn.peer and turn.gpu and (peak := loaded.device.peak_memory_mib()) is not None:
@@ -81,7 +85,7 @@ def time_workload(turn: Round, loaded: Loaded) -> CaseSamples:
     case = time_case(turn, loaded.loop, effort, span, 0, workload.min_calls, begin)
     checked = workload.check()  # It may correct the `work`.
     loaded.complete(case).findings.metrics |= early | checked
-    loaded.measure_peak(turn, case, lambda: loaded.loop.run(1))
+    loaded.measure_peak(turn, case, heaviest or (lambda: loaded.loop.run(1)))
     return case
 
 

@@ -119,7 +119,7 @@ class Epochs:
         """Make a call that is in no result and no checkpoint."""
         if self._training.trains:
             self._training.start_epoch(self._epochs - 1)
-            self._training.call()
+            (self._training.heaviest_call or self._training.call)()
         elif validation := self._training.validation:
             validation.start()
             validation.call()

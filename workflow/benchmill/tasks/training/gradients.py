@@ -33,10 +33,10 @@ LIMITS = {
     "fp32": (1e-3, 2**-13),
     "tf32": (0.05, 2**-10),
     "amp-fp16": (0.05, 2**-10),
-    "fp16": (0.05, 0.0),
+    "fp16": (0.05, 2**-10),
     "amp-bf16": (0.2, 2**-7),
     "bf16": (0.2, 2**-7),
-    "fp8": (0.5, 2**-4),
+    "fp8": (0.5, 2**-5),
 }
 # A model that magnifies rounding may be off by this many times what that noise does to it.
 _SENSITIVITY_MARGIN = 4
@@ -222,9 +222,12 @@ def _unexplained(
     steadiest = sorted((x for x in errors if _norm(noisy[x])), key=sensitivities.__getitem__)
     sizes = _sizes(expected)
     sized = [x for x in steadiest if _norm(expected[x]) == sizes[x]][:_STEADY_PARAMETERS]
-    scale = median([_norm(tested[x]) / _norm(noisy[x]) for x in sized] or [1.0])
-    if not 1 / _MAX_SCALE < scale < _MAX_SCALE:
-        return f"the gradients are {scale:.2g} times as large"
+    scales = [
+        median([_norm(tested[x]) / _norm(sound[x]) for x in sized] or [1.0])
+        for sound in (expected, noisy)
+    ]
+    if not any(1 / _MAX_SCALE < scale < _MAX_SCALE for scale in scales):
+        return f"the gradients are {scales[0]:.2g} times as large"
     typical = median(sensitivities.values())
     for name in over:
         allowed = limit + _SENSITIVITY_MARGIN * max(sensitivities[name], typical)

@@ -53,7 +53,10 @@ def fp8_layers(module: nn.Module) -> dict[str, nn.Linear]:
     }
 
 
-def convert_to_fp8(module: nn.Module, settings: TrainingSettings, emulate: bool) -> None:
+def convert_to_fp8(
+    module: nn.Module, settings: TrainingSettings, emulate: bool, known_rows: bool
+) -> None:
+    """`known_rows` says that each layer sees all tokens of a batch, or a multiple of them."""
     from torchao.float8 import CastConfig, Float8LinearConfig, convert_to_float8_training
     from torchao.float8.config import e4m3_dtype
 
@@ -65,7 +68,7 @@ def convert_to_fp8(module: nn.Module, settings: TrainingSettings, emulate: bool)
     gradients = CastConfig(target_dtype=e4m3_dtype if settings.fp8_format == "e4m3" else None)
     # A weight's gradient sums over the batch's tokens, and any number of them may come.
     tokens = settings.batch_size * (settings.seq_len or 1)
-    aligned = not settings.shapes_vary and tokens % _FP8_ALIGNMENT == 0
+    aligned = known_rows and not settings.shapes_vary and tokens % _FP8_ALIGNMENT == 0
     config = Float8LinearConfig(
         cast_config_grad_output=gradients, pad_inner_dim=not aligned, emulate=emulate
     )

@@ -126,8 +126,7 @@ class PlainStep:
     def _plain_switches(self) -> ExitStack:
         stack = ExitStack()
         if self._device.place.type == "cuda":
-            # A batch that fills the GPU in 16 bits, or with checkpointing, would not fit in fp32.
-            stack.enter_context(torch.autograd.graph.save_on_cpu())
+            stack.enter_context(_spilling(self._device.place))
             for switches, name in (
                 (torch.backends.cuda.matmul, "allow_tf32"),
                 (torch.backends.cudnn, "allow_tf32"),
@@ -136,6 +135,23 @@ class PlainStep:
                 stack.callback(setattr, switches, name, getattr(switches, name))
                 setattr(switches, name, False)
         return stack
+
+
+def _spilling(place: torch.device) -> torch.autograd.graph.saved_tensors_hooks:
+    """Keep activations on the host once the GPU is half full.
+
+    A batch that fills it in 16 bits, or with checkpointing, would not fit in fp32.
+    """
+    half = torch.cuda.get_device_properties(place).total_memory // 2
+
+    def pack(tensor: torch.Tensor) -> tuple[torch.device, torch.Tensor]:
+        weight = isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+        # A copy would lose the padded strides that attention's kernel needs of its mask.
+        dense = not tensor.is_sparse and tensor.untyped_storage().nbytes() == tensor.nbytes
+        spills = dense and not weight and torch.cuda.memory_allocated(place) > half
+        return tensor.device, tensor.detach().cpu() if spills else tensor.detach()
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda kept: kept[1].to(kept[0]))
 
 
 def _add_noise(module: nn.Module, share: float) -> None:

@@ -6,7 +6,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, cast
 
 import numpy as np
@@ -27,6 +27,7 @@ from benchmill.tasks.running import Workload, model_work
 from benchmill.tasks.training import gradients, linears, network, recipe, sharding, trial
 from benchmill.tasks.training.facts import SampleFlops, StepFacts
 from benchmill.tasks.training.feeds import Feed, open_feed
+from benchmill.tasks.training.file_data import FileFeed
 from benchmill.tasks.training.objective import Labelled
 from benchmill.tasks.training.own import OwnFunction, naming_lines
 from benchmill.tasks.training.profiling import profile_updates
@@ -99,6 +100,7 @@ class Training(Workload):
         self.work = model_work("step_time", self.samples_per_call, self._flops.total)
         self._tally = Tally(facts)
         self.call = self._update
+        self.heaviest_call = self._update_with_longest if settings.has_texts else None
         self.start_epoch(0, endless=settings.epochs is None)
         self._metrics: dict[str, float] = {}
         if settings.epochs is None:
@@ -122,13 +124,23 @@ class Training(Workload):
             group["lr"] = recipe.learning_rate(settings, number)
         self.rate = float(self.optimizer.param_groups[0].get("lr") or 0)
         self.module.train()
+        self._epoch = number
         self._batches: Iterator[Labelled] = map(self._mixed, self._feed.epoch(number, endless))
         self._losses: list[torch.Tensor] = []
         self._loss_sum, self._loss_count = torch.zeros((), device=self._device.place), 0
         self.begin()
         return self._feed.steps // self._parts
 
+    def _update_with_longest(self) -> None:
+        assert isinstance(self._feed, FileFeed)
+        self.step.update(chain(islice(self._batches, self._parts - 1), [self._feed.largest()]))
+        self._device.synchronize()
+        self.step.phases.take()
+
     def begin(self) -> None:
+        if self._settings.has_texts and self._settings.epochs is None:
+            # Targets that are compared then time the same texts, however long they warmed up.
+            self._batches = self._feed.epoch(self._epoch, endless=True)
         self._phase_ns: Counter[str] = Counter()
         self._updates = 0
         self._tally.reset()

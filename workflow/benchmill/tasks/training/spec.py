@@ -48,7 +48,8 @@ class TrainingSettings(ModelTask, Ranked):
     task: Literal["training"] = "training"
     precision: Literal["fp32", "tf32", "fp16", "bf16", "amp-fp16", "amp-bf16", "fp8"] = "fp32"
     """`fp32` has TF32 off. `fp16` and `bf16` cast the weights; `amp-*` is autocast. `fp8` is
-    `amp-bf16` with the blocks' linear layers in fp8, through torchao. It gains with `compile`."""
+    `amp-bf16` with the blocks' linear layers in fp8, through torchao. It gains with `compile`,
+    without which it also computes the unused gradients of frozen weights."""
     fp8_format: Literal["hybrid", "e4m3"] = "hybrid"
     """`hybrid` has gradients in e5m2 and the rest in e4m3. Each tensor has one scale."""
     lora_rank: Count | None = None

@@ -49,7 +49,9 @@ class TrainingStep:
         self._fetching: Phase = "data" if settings.reads_data else "forward"
 
         if settings.precision == "fp8":
-            linears.convert_to_fp8(module, settings, emulate=device.place.type == "cpu")
+            # A user's model may have an encoder of another length, or route tokens to experts.
+            known_rows = not facts.may_skip_layers
+            linears.convert_to_fp8(module, settings, device.place.type == "cpu", known_rows)
         if settings.activation_checkpointing:
             self._checkpoint()
         if self.sharded:
