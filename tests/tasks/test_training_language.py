@@ -1,6 +1,7 @@
 """Training on texts, chats and arrays, against losses and FLOPs that are worked out here."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -90,6 +91,15 @@ def test_timing_starts_at_the_same_texts_and_the_peak_sees_the_longest(training)
         call()
     assert seen[0] == seen[2] != seen[1]
     assert seen[3] == tiny.ids(max(TEXTS, key=lambda text: len(text.split()))).tolist()
+
+
+def test_checkpointed_blocks_are_compiled_with_the_rest(training, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager", fullgraph=True))
+    losses = [
+        loss_after(training(None, seq_len=8, activation_checkpointing=True, compile=on), 2 - on)
+        for on in (False, True)
+    ]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
 
 
 def test_only_the_replies_of_a_chat_are_predicted(training):

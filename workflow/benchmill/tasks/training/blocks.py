@@ -72,7 +72,7 @@ def _checkpointed(
 ) -> Any:
     # Lists are copied, since a caller may add to one before the block runs again.
     positional, named = pytree.tree_map(lambda leaf: leaf, (args, kwargs))
-    options = {}
+    options: dict[str, Any] = {}
     if norms and not torch.compiler.is_compiling():  # A compiler repeats no write to a buffer.
         options["context_fn"] = lambda: (nullcontext(), _spare_statistics(norms))
     return checkpoint(partial(forward, **named), *positional, use_reentrant=False, **options)

@@ -46,6 +46,7 @@ class FileFeed:
         if not facts.language:
             self._example = network.draw_inputs(job, module, settings.batch_size, 0)
         self._tokens, self.findings = None, Findings()
+        labels: Any
         if settings.has_texts:
             self._tokens = corpus.tokens_of(job, settings.data_columns, facts.language)
             self._lengths, labels = np.diff(self._tokens.starts), self._tokens.labels

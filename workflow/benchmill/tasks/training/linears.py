@@ -89,7 +89,7 @@ def _in_blocks(model: nn.Module) -> dict[str, Any]:
 
 def _as_linear(transposed: Any) -> nn.Linear:
     weight = transposed.weight
-    layer = nn.Linear(*weight.shape, device="meta")
+    layer = nn.Linear(len(weight), transposed.nf, device="meta")
     layer.weight = nn.Parameter(weight.detach().t().contiguous(), weight.requires_grad)
     layer.bias = transposed.bias
     return layer

@@ -34,7 +34,7 @@ from benchmill.tasks.training.profiling import profile_updates
 from benchmill.tasks.training.spec import TrainingSettings
 from benchmill.tasks.training.step import MIN_LOSS_SCALE, TrainingStep
 from benchmill.tasks.training.validation import Validation
-from benchmill.tasks.training.work import Tally
+from benchmill.tasks.training.work import BatchTally
 
 _CALIBRATION_BATCHES = 10
 
@@ -98,7 +98,7 @@ class Training(Workload):
         fixed = not settings.shapes_vary
         self._flops = facts.flops_at(self._length()) if fixed else SampleFlops()
         self.work = model_work("step_time", self.samples_per_call, self._flops.total)
-        self._tally = Tally(facts)
+        self._tally = BatchTally(facts)
         self.call = self._update
         self.heaviest_call = self._update_with_longest if settings.has_texts else None
         self.start_epoch(0, endless=settings.epochs is None)

@@ -161,6 +161,8 @@ class TrainingStep:
     def _compile(self) -> None:
         dynamic = None if self._settings.shapes_vary else False
         self.objective.compile(dynamic)
+        # transformers' blocks set a variable. A checkpointed block that does would run eagerly.
+        torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
         blocks = blocks_of(unwrapped(self.module)) if self.sharded else {}
         if not blocks:
             self._forward = torch.compile(self._forward, dynamic=dynamic)

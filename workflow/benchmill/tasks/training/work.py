@@ -13,7 +13,7 @@ from benchmill.tasks.training.own_data import input_shapes
 _TOKEN_INPUTS = ("input_ids", "tokens")
 
 
-class Tally:
+class BatchTally:
     def __init__(self, facts: StepFacts) -> None:
         self._facts = facts
         self._other_shapes = False
