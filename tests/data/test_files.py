@@ -92,7 +92,7 @@ def test_a_key_names_the_column_of_prompts(tmp_path):
     models = {"m": {"endpoint": "http://127.0.0.1:1/v1", "served_model": "m"}}
     keys = {"task": "generation", "model": "m", "data_file": "a.parquet", "text_column": "ask"}
     (target,) = load_suite(write_config(tmp_path, {"b": keys}, models=models), {}).targets
-    assert target.settings.texts() == ["Why?", "How?"]
+    assert [chat.messages[0]["content"] for chat in target.settings.chats()] == ["Why?", "How?"]
 
 
 def test_keys_name_the_columns(tmp_path):

@@ -185,6 +185,8 @@ class _Loads:
         done = sum(x for reply, x in zip(load.timed, load.weights, strict=True) if not reply.error)
         case.rate = min(rate, MAX_LOAD * done)
         case.findings.evidence["completed_rate"] = done
+        if case.rate < rate:
+            case.findings.flags = [flag for flag in case.findings.flags if flag != "still-rising"]
         metrics["goodput"] *= case.rate / rate
         metrics["token_throughput"] = case.rate * metrics["output_tokens"]
 
