@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from huggingface_hub import save_torch_model
 
 from benchmill.models.weights import load_weights
 from benchmill.results.status import TargetError
@@ -89,3 +90,13 @@ def test_loading_runs_no_code_from_the_file(tmp_path):
     with pytest.raises(TargetError, match="not a plain state_dict"):
         load(tmp_path / "w.pt", small()[0])
     assert not (tmp_path / "made").exists()
+
+
+def test_a_sharded_checkpoint_is_loaded_by_its_index(tmp_path):
+    saved, fresh = small()[0], small()[0]
+    save_torch_model(saved, tmp_path, max_shard_size=1)
+    load(index := tmp_path / "model.safetensors.index.json", fresh)
+    torch.testing.assert_close(fresh.state_dict(), saved.state_dict())
+    min(tmp_path.glob("*.safetensors")).unlink()
+    with pytest.raises(TargetError, match=r"lists model-00001-of-\d+\.safetensors, which is miss"):
+        load(index, fresh)

@@ -17,6 +17,20 @@ def read_json(file: Path) -> dict[str, Any]:
         raise TargetError(f"{file} is not a JSON object: {error}") from None
 
 
+def shards_of(weights: Path) -> list[Path]:
+    """Return the files that a sharded checkpoint's index lists. Any other file has none."""
+    if weights.suffix.lower() != ".json":
+        return []
+    names = read_json(weights).get("weight_map")
+    if not (isinstance(names, dict) and names):
+        raise TargetError(f"{weights} has no `weight_map`, so it is no checkpoint's index")
+    shards = [weights.parent / name for name in sorted(set(map(str, names.values())))]
+    for shard in shards:
+        if not shard.is_file():
+            raise TargetError(f"{weights} lists {shard.name}, which is missing")
+    return shards
+
+
 def config_problem(config: Mapping[str, Any]) -> str | None:
     """Return why the model cannot run, as the rest of a sentence that starts with its name."""
     if config.get("quantization_config"):

@@ -13,6 +13,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
+from benchmill.models.hf_config import shards_of
 from benchmill.models.model_files import is_torchscript
 from benchmill.models.pickles import PLAIN_DATA
 from benchmill.results.status import TargetError
@@ -29,7 +30,8 @@ _KEYS_SHOWN = 3
 
 def load_weights(module: torch.nn.Module, spec: ModelSpec) -> None:
     path = Path(spec.weights)
-    saved = {str(k).replace(_COMPILED, ""): x for k, x in _unwrapped(_read(path), path).items()}
+    states = (_unwrapped(_read(file), file) for file in shards_of(path) or [path])
+    saved = {str(k).replace(_COMPILED, ""): x for state in states for k, x in state.items()}
     own = module.state_dict()
     names = {name.replace(_COMPILED, ""): name for name in own}
     # Either side may be wrapped: the file by DDP or Lightning, the module by the user's class.
