@@ -42,7 +42,8 @@ def test_it_prints_the_command_that_ships_its_choice(offer, tmp_path):
 def test_it_offers_no_export_that_would_be_refused(offer, tmp_path):
     assert offer(params=json.dumps({"weights": "random"})) == []
     assert offer(runtime="a-plugins") == []
-    assert offer(task="generation", metric="token_throughput") == []
+    assert offer(task="generation", runtime="endpoint", metric="token_throughput") == []
+    assert offer(task="training", runtime="pytorch") == []
     (tmp_path / "net.py").write_text("# Edited since the run.")
     assert offer() == []
 

@@ -126,4 +126,5 @@ def test_training_is_chosen_within_one_global_batch_and_the_bound_on_gradients(a
         "optimizer_batch_size=64": "larger",
     }
     assert "3.00 times as fast" in text and "benchmill export" not in text
+    assert "proves little" in ask(step("wild", 5, 1.2))[1] and "proves little" not in text
     assert ask(made, "--max-gradient-error", 0.01)[0]["target"] == "exact"

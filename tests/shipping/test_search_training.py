@@ -178,6 +178,17 @@ def test_a_key_that_is_otherwise_left_alone_is_searched_over_the_configs_list(tu
     assert {x.threads for x in rounds.measured} == {1, 2}
 
 
+def test_a_compilation_that_overruns_costs_neither_other_steps_nor_the_final_round(tune):
+    rounds = Rounds(wait=900)
+    whole = rounds.run
+    rounds.run = lambda label, targets, *ends: (
+        None if any(t.settings.compile for t in targets) else whole(label, targets, *ends)
+    )
+    rounds.built = lambda targets: {target.name for target in targets}
+    result = tune(rounds, data="net.py:load")
+    assert result.confirmed and changes(result)["workers"] == 8
+
+
 def test_no_change_is_advised_where_nothing_gains(tune):
     result = tune(precision="fp32")
     assert changes(result) == {} and "that is your own set-up" in answer.sentences(result)

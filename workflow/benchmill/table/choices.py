@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from statistics import median
 from typing import NamedTuple
 
@@ -31,6 +32,7 @@ from benchmill.table.speedups import missing_speedups
 from benchmill.table.words import name_of
 from benchmill.table.workloads import samples_of, workload_of
 
+_DOUBTFUL_GRADIENT = 0.5
 _AS_MEASURED = ("error", "memory", "gradient_error", "cosine", "neighbor_recall", "kl")
 
 
@@ -313,7 +315,8 @@ def advise(advice: Advice, bounds: Bounds) -> Advice:
     advice.tied = [option for option in fitting[1:] if not best.over(option).distinct]
     advice.notes += _cautions(best, bounds)
     slow = missing_speedups(option.measurement for option in advice.options)
-    advice.notes += dict.fromkeys(found.sentence for found in slow)
+    alike = group_by(slow, lambda x: attrgetter("runtime", "precision", "batch_size")(x.narrow.row))
+    advice.notes += (first.sentence for first, *_ in alike.values())
     if (fastest := advice.options[0]) is not best:
         broken, gain = fastest.broken_words(bounds), fastest.over(best).words("as fast")
         advice.notes.append(f"the bound on {broken} rules out an option {gain}")
@@ -334,6 +337,11 @@ def _cautions(best: Option, bounds: Bounds) -> Iterator[str]:
         if most is not None and tail and (high := tail.ci_high or 0) > most:
             words = f"p99 {BOUNDS[time].words}"
             yield f"the interval of its {words} reaches {number_text(high)} ms, past the bound"
+    if bounds.gradient_error is None and (best.gradient_error or 0) > _DOUBTFUL_GRADIENT:
+        yield (
+            "rounding alone moves this model's gradients so far that their check proves little; "
+            "compare a short run's loss, or give --max-gradient-error"
+        )
     if best.width is None:
         yield "it was measured in one process, so it has no interval"
     if m.peers > 1:

@@ -82,7 +82,12 @@ class Search:
         stuck = [family for family in families if not any(c.promising for c in family)]
         moving = sorted((x for x in families if x not in stuck), key=lambda x: -_best_of(x).speed)
         repairs = [target for family in stuck for target in self._repairs(family)]
-        yield self._new([*repairs, *(step for family in moving for step in self._steps(family))])
+        steps = self._new([*repairs, *(step for family in moving for step in self._steps(family))])
+        if self._rules.tunes_own:  # A compilation that overruns must not take the others with it.
+            by_cost = group_by(steps, cost)
+            yield from (by_cost[build] for build in sorted(by_cost))
+        else:
+            yield steps
         yield last
 
     def finalists(self) -> list[Candidate]:

@@ -100,7 +100,7 @@ class Tuner:
                     return True
                 # The builds overran. Those that did end are measured, at the final round's cost.
                 built = self._rounds.built(self._for_screening(unfinished))
-                if built and active_time() < self._measuring_ends:
+                if built and not self._space.own and active_time() < self._measuring_ends:
                     ready = [target for target in unfinished if target.name in built]
                     self._measure(f"{label}-built", ready, math.inf)
                 break
@@ -126,7 +126,11 @@ class Tuner:
         self._say(f"{line}, {format_duration(left)} to search{self._progress()}")
         members = self._with_reference(chosen)
         prepared = self._for_screening(members)
-        if source := self._rounds.run(label, prepared, self._measuring_ends, planned_end):
+        # A compilation is part of the measurement, and must leave the final round its time.
+        rules = self._space.rules
+        compiles = rules.tunes_own and all(map(rules.build_cost, chosen))
+        end = min(planned_end, self._measuring_ends) if compiles else self._measuring_ends
+        if source := self._rounds.run(label, prepared, end, planned_end):
             search.record(read_candidates(members, source, self._bounds, search.fp32))
         if self._bounds.top1_loss is not None and search.fp32 and search.fp32.value("top1") is None:
             raise ConfigError("--max-top1-loss needs labels, and the data has none")
