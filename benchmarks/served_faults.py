@@ -17,7 +17,7 @@ from aiohttp import web
 from benchmarks.real_server import MODEL, converted, llama_server
 from benchmarks.served import job_on
 from benchmill.results.status import Invalid
-from benchmill.tasks.generation.served_check import Tally
+from benchmill.tasks.generation.served_check import ProbeTotals
 from benchmill.tasks.generation.served_driver import run_round
 
 _LOAD = {"prompt_len": 64, "output_len": 16, "concurrency": 2, "steps": 4, "warmup_steps": 0}
@@ -47,7 +47,7 @@ def check(what: str, url: str, runs: int = 1, **keys: Any) -> None:
     errors, caught, tokens = [], [], 0
     with job_on(f"{url}/v1", **keys) as job:
         for _ in range(runs):
-            Tally().save(job.scratch)
+            ProbeTotals().save(job.scratch)
             try:
                 for number in range(keys["repeats"]):
                     turn = SimpleNamespace(job=job, number=number, threads=1)

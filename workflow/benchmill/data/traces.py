@@ -42,7 +42,7 @@ _KNOWN = (
 )
 
 
-class Arrival(NamedTuple):
+class TraceRow(NamedTuple):
     line: int
     seconds: float
     """Since the trace's first row."""
@@ -56,14 +56,14 @@ class Arrival(NamedTuple):
 class TraceFacts:
     requests: int = 0
     seconds: float = 0.0
-    longest: Arrival = Arrival(0, 0, 0, 0)  # noqa: RUF009  It is a tuple.
+    longest: TraceRow = TraceRow(0, 0, 0, 0)  # noqa: RUF009  It is a tuple.
     empty: int = 0
     """The rows with no prompt or no output, which were failed requests and are left out."""
     unused: dict[str, None] = field(default_factory=dict)
     """The columns that are not obeyed."""
 
 
-def read_trace(path: Path, facts: TraceFacts | None = None) -> Iterator[Arrival]:
+def read_trace(path: Path, facts: TraceFacts | None = None) -> Iterator[TraceRow]:
     """Yield the requests in order. `facts` are kept up to date with those so far."""
     facts, start, last = facts or TraceFacts(), None, 0.0
     for line, row in _rows(path):
@@ -81,7 +81,7 @@ def read_trace(path: Path, facts: TraceFacts | None = None) -> Iterator[Arrival]
         if not (prompt and output):
             facts.empty += 1
             continue
-        arrival = Arrival(line, last, prompt, output, _blocks(where, row.get("hash_ids"), prompt))
+        arrival = TraceRow(line, last, prompt, output, _blocks(where, row.get("hash_ids"), prompt))
         facts.requests, facts.seconds = facts.requests + 1, last
         if prompt + output > facts.longest.prompt_tokens + facts.longest.output_tokens:
             facts.longest = arrival

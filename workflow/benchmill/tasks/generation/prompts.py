@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmill.data.chats import Chat, Message
-from benchmill.data.traces import BLOCK_TOKENS, Arrival
+from benchmill.data.traces import BLOCK_TOKENS, TraceRow
 from benchmill.results.files import write_text
 
 # Common English words, which after a space are one token each in the usual vocabularies.
@@ -87,7 +87,7 @@ class TracePrompts:
         self._pool = self._random.choices(WORDS, k=_POOL_WORDS + self._block)
         self._seen: set[int] = set()
 
-    def of(self, arrival: Arrival) -> Prompt:
+    def of(self, arrival: TraceRow) -> Prompt:
         prompt_tokens, output_tokens = scaled(arrival, self._scale)
         count, words = self._words_for(prompt_tokens), list[str]()
         ids, known, prefix = iter(arrival.blocks), 0, self._salt
@@ -106,7 +106,7 @@ class TracePrompts:
         return prompt
 
 
-def scaled(arrival: Arrival, scale: float) -> tuple[int, int]:
+def scaled(arrival: TraceRow, scale: float) -> tuple[int, int]:
     """Return the tokens of a request's prompt and of its reply."""
     return max(round(arrival.prompt_tokens * scale), 1), max(
         round(arrival.output_tokens * scale), 1

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import cast
 
 from benchmill.data.chats import Chat
-from benchmill.data.traces import Arrival, facts_of, read_trace
+from benchmill.data.traces import TraceRow, facts_of, read_trace
 from benchmill.results.files import write_text
 from benchmill.results.status import TargetError
 from benchmill.spec.hashing import digest
@@ -179,7 +179,7 @@ def _find_dialect(job: MeasureJob, url: str) -> None:
     write_text(job.scratch / _DIALECT_FILE, asyncio.run(find()).model_dump_json())
 
 
-def _slice(trace: Path, skipped: int, count: int) -> Iterator[Arrival]:
+def _slice(trace: Path, skipped: int, count: int) -> Iterator[TraceRow]:
     return islice(read_trace(trace), skipped, skipped + count)
 
 

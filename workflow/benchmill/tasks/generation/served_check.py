@@ -52,7 +52,7 @@ class ScoredReply(NamedTuple):
     served_prompt_tokens: int | None
 
 
-class Tally(BaseModel):
+class ProbeTotals(BaseModel):
     """What the repeats so far have found."""
 
     margin: float = 0.0
@@ -77,7 +77,7 @@ def spread(probes: Sequence[Probe], most: int) -> list[Probe]:
     return [probes[len(probes) * n // count] for n in range(count)]
 
 
-def judge_scores(scored: Sequence[ScoredReply], limit: float, tally: Tally) -> Findings:
+def judge_scores(scored: Sequence[ScoredReply], limit: float, tally: ProbeTotals) -> Findings:
     if not (scored := [each for each in scored if each.margins]):
         return Findings()
     margin, tokens = sum(sum(x.margins) for x in scored), sum(len(x.margins) for x in scored)
@@ -102,7 +102,7 @@ def judge_scores(scored: Sequence[ScoredReply], limit: float, tally: Tally) -> F
 
 
 async def compare_with_idle(
-    probes: Sequence[Probe], ask: Callable[[Prompt], Awaitable[Reply]], tally: Tally
+    probes: Sequence[Probe], ask: Callable[[Prompt], Awaitable[Reply]], tally: ProbeTotals
 ) -> Findings:
     """Ask the idle server again, and count how soon each reply under load left its text."""
     compared = departed = asked = 0

@@ -29,7 +29,7 @@ from benchmill.tasks.generation.load import (
     replay,
 )
 from benchmill.tasks.generation.served import Server
-from benchmill.tasks.generation.served_check import Probe, Tally
+from benchmill.tasks.generation.served_check import Probe, ProbeTotals
 from benchmill.tasks.generation.spec import MAX_USERS
 from benchmill.tasks.generation.stream import Reply
 from benchmill.timing.rate_search import MAX_LOAD
@@ -45,14 +45,14 @@ _RATE_STEPS = 32
 _MIN_TRIAL_REQUESTS, _MIN_TRIAL_LATENCIES = 32, 8
 
 
-class _Measured(NamedTuple):
+class _LoadResult(NamedTuple):
     case: CaseSamples
     probes: Sequence[Probe] = ()
 
 
 def run_round(turn: Round) -> dict[str, CaseSamples]:
     job, gpus = turn.job, list[Gpu]()
-    (model, settings), tally = served.parts(job), Tally.read(job.scratch)
+    (model, settings), tally = served.parts(job), ProbeTotals.read(job.scratch)
     assert model.endpoint
     endpoint = model.endpoint
     if endpoint.command:
@@ -81,12 +81,12 @@ def run_round(turn: Round) -> dict[str, CaseSamples]:
     return {"": case}
 
 
-def _measure(turn: Round, process: StartedServer | None, tally: Tally) -> _Measured:
+def _measure(turn: Round, process: StartedServer | None, tally: ProbeTotals) -> _LoadResult:
     """Return the case, and the probes that are left for a reference."""
     url = f"http://{LOOPBACK}:{process.port}/v1" if process else ""
     server, has_reference = Server(turn.job, url, turn.number), served.parts(turn.job)[0].reference
 
-    async def measure() -> _Measured:
+    async def measure() -> _LoadResult:
         async with server.client:
             began = time.time()
             case, probes = await _Loads(turn, server, process).run()
@@ -100,7 +100,7 @@ def _measure(turn: Round, process: StartedServer | None, tally: Tally) -> _Measu
                 others = [x for x in probes if not (has_reference and x.is_plain)]
                 ask = partial(server.client.generate_patiently, **server.dialect.greedy)
                 case.findings |= await served_check.compare_with_idle(others, ask, tally)
-            return _Measured(case, [probe for probe in probes if probe.is_plain])
+            return _LoadResult(case, [probe for probe in probes if probe.is_plain])
 
     gc.freeze()  # A collection that went through the user's file would stall the client.
     try:
@@ -118,7 +118,7 @@ class _Loads:
         self._target, self._seed = turn.job.target, server.settings.seed + turn.number
         self._energy: Energy | None = None
 
-    async def run(self) -> _Measured:
+    async def run(self) -> _LoadResult:
         effort, settings = self._target.effort, self._settings
         share = effort.budget / (USUAL_REPEATS if effort.repeats == "auto" else effort.repeats)
         extent = Extent(share / 2, await self._lone_ns(), effort.steps, effort.warmup_steps)
@@ -215,12 +215,12 @@ class _Loads:
         first: int,
         most: int,
         within: float = 0.0,
-    ) -> _Measured:
+    ) -> _LoadResult:
         """Try loads of so many `step`s. The case is that of the highest that held.
 
         Where none did, it is that of the lightest, and its rate is 0.
         """
-        settings, best, trials, flags = self._settings, _Measured(CaseSamples()), [], set()
+        settings, best, trials, flags = self._settings, _LoadResult(CaseSamples()), [], set()
 
         async def holds(steps: int) -> bool:
             nonlocal best
@@ -253,11 +253,11 @@ class _Loads:
         """A smoke run on a slow server must still go through the search."""
         return not reply.error if self._target.smoke else replies.is_good(reply, self._settings)
 
-    def _measured(self, load: Load) -> _Measured:
+    def _measured(self, load: Load) -> _LoadResult:
         case = replies.case_of(load, self._settings, self._server.dialect)
         case.findings.metrics["peak_concurrency"] = self._server.client.peak_in_flight
         case.energy = self._energy
-        return _Measured(case, self._server.probes)
+        return _LoadResult(case, self._server.probes)
 
     async def _lone_ns(self, context: str = "") -> int:
         """Return the latency of a request with no other load, or raise if the server is down."""
