@@ -50,25 +50,22 @@ def threads(package: str, requests: int = 100_000, clients: int = 32, parts: int
             return next(iter(pipeline.submit(texts[number]).result().values()))
 
         alone = np.array([answer(number) for number in range(len(texts))])
-        apart = np.array([np.linalg.norm(alone - row, axis=1) for row in alone])
-        nearest = np.where(apart > 0, apart, np.inf).min(1)
 
-        def client(seed: int) -> list[float]:
-            asked = np.random.default_rng(seed).integers(
-                len(texts), size=requests // clients // parts
-            )
-            return [float(np.linalg.norm(answer(n) - alone[n]) / nearest[n]) for n in asked]
+        def is_own(number: int) -> bool:
+            reply = answer(number)
+            nearest = (alone @ reply - halves).argmax()
+            return bool((alone[nearest] == alone[number]).all())
 
+        def client(seed: int) -> list[bool]:
+            count = requests // clients // parts
+            return list(map(is_own, np.random.default_rng(seed).integers(len(texts), size=count)))
+
+        halves = (alone**2).sum(1) / 2
         for part in range(parts):
-            errors = np.concatenate(
-                list(pool.map(client, range(part * clients, (part + 1) * clients)))
-            )
+            seeds = range(part * clients, (part + 1) * clients)
+            own = np.concatenate(list(pool.map(client, seeds)))
             resident = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-            print(
-                f"{len(errors)} replies, {(errors >= 0.5).sum()} of them over halfway to another "
-                f"text's (at most {errors.max():.1%}); {resident / 2**20:.1f} MiB resident",
-                flush=True,
-            )
+            print(f"{own.sum()} of {len(own)} replies match; {resident / 2**20:.1f} MiB resident")
 
 
 def _texts() -> list[str]:

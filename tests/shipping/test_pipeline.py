@@ -188,6 +188,20 @@ def test_a_request_waits_for_a_full_batch_but_only_for_the_delay():
         assert time.monotonic() - start >= 0.05
 
 
+def test_arrays_run_in_few_sizes_of_batch():
+    model = Doubler(batch_size=12)
+    with model.pipeline as pipeline:
+        assert pipeline(np.ones((23, 2)))["y"].shape == (23, 2)
+    assert [rows for rows, _ in model.batches] == [12, 8, 2, 1]
+
+
+def test_a_fork_is_refused_where_it_would_wait_for_ever(monkeypatch):
+    with Doubler().pipeline as pipeline, monkeypatch.context() as patch:
+        patch.setattr("os.getpid", lambda: 0)
+        with pytest.raises(RuntimeError, match="load it after the fork"):
+            pipeline.submit([0, 0])
+
+
 def test_a_request_that_breaks_the_model_fails_alone():
     with Doubler(max_delay=600_000).pipeline as pipeline:
         futures = [pipeline.submit([number, 0]) for number in (1, -1, 2, 3)]

@@ -67,7 +67,10 @@ class Pipeline:
         light = encoder.takes_text and not encoder.blank().arrays
         self._ahead, self._chunk = (_WINDOW, _CHUNK) if light else (self._size, self._size)
         self._least = _CHUNK // 8 if light else 1  # For fewer, a helper is not worth waking.
-        self._changed = threading.Condition()
+        # A runtime prepares its kernels for each batch size, so images and arrays take only these.
+        powers = {min(2**n, self._size) for n in range(self._size.bit_length() + 1)}
+        self._counts = set() if encoder.takes_text or plan["full_batches"] else powers
+        self._changed, self._process = threading.Condition(), os.getpid()
         self._arrived, self._ready = deque[_Arrival](), list[_Ready]()
         self._unanswered, self._closed = 0, False
         self._streams: list[threading.Thread] = []
@@ -136,6 +139,8 @@ class Pipeline:
         self.close()
 
     def _enqueue(self, samples: Sequence[Any], delay: float) -> list[Future[Arrays]]:
+        if os.getpid() != self._process:
+            raise RuntimeError("a fork has none of the pipeline's threads; load it after the fork")
         due = time.monotonic() + delay
         arrivals = [_Arrival(due, sample, Future()) for sample in samples]
         with self._changed:
@@ -186,7 +191,7 @@ class Pipeline:
         # Zeros may be no valid input of a model that takes arrays.
         for _ in range(4 if slow_start else int(not self._encoder.takes_arrays)):
             for length in plan["buckets"] or [len(blank.ids)]:
-                for count in {1, self._size}:
+                for count in self._counts or {1, self._size}:
                     self._run([blank] * count, length, predict)
         return predict
 
@@ -218,6 +223,8 @@ class Pipeline:
         count, best, tokens, longest = 0, 0.0, 0, 0
         for taken, place in enumerate(nearest, 1):
             tokens, longest = tokens + ready[place].length, max(longest, ready[place].length)
+            if self._counts and taken not in self._counts:
+                continue
             rows = self._size if self._plan["full_batches"] else taken
             if (gain := tokens / (self._call_tokens + rows * self._padded(rows, longest))) >= best:
                 count, best = taken, gain

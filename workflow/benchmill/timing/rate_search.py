@@ -12,7 +12,8 @@ from benchmill.timing.intervals import MIN_SAMPLES, nearest_rank
 MIN_LOAD = 0.01
 MAX_LOAD = 0.95
 RESOLUTION = 1.05
-_FIRST_STEP = 1.1
+# A step too far down is costly, since a trial that holds runs to its end.
+_FIRST_STEP, _LARGEST_STEP = 1.1, 1.6
 # Past its time, the search still narrows a bracket that is wider than this.
 _COARSEST = 1.25
 # In a trial of so many times the bound, 5% more than the capacity builds a queue that misses it.
@@ -76,4 +77,4 @@ def highest_rate(
             rate = min(rate * step, ceiling)
         else:
             rate = math.sqrt(held * missed)
-        step = min(step * step, 4.0)
+        step = min(step * step, _LARGEST_STEP)

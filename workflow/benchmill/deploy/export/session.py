@@ -50,7 +50,7 @@ def replies(samples, how):
     if how == "prepared":
         return list(pipeline().replies(Prepared(*x) for x in samples))
     if how == "alone":
-        return [pipeline().submit(x).result() for x in samples]
+        return [next(pipeline().replies([x])) for x in samples]
     return [future.result() for future in [pipeline().submit(x) for x in samples]]
 
 def listed(samples, seconds):

@@ -150,7 +150,7 @@ class RawInference(Inference):
         """Each sample's reply on an idle pipeline, as the target's first process found it."""
         file = self._served.folder / "alone.pickle"
         if not file.exists():
-            replies = [self._pipeline.submit(sample).result() for sample in self.samples]
+            replies = [next(self._pipeline.replies([sample])) for sample in self.samples]
             with atomic(file) as unfinished:
                 unfinished.write_bytes(pickle.dumps(replies))
         return pickle.loads(file.read_bytes())

@@ -23,6 +23,7 @@ _LARGEST_BATCH = {"cpu": 128, "cuda": 2048}
 _GPU_STREAMS = (1, 2, 4)
 # Texts at their own lengths are short, and so need larger batches.
 _TEXT_BATCH_FACTOR = 4
+_FEW_CORES = 4
 _DELAY_SHARES = (0, 0.05, 0.2)
 _BATCHED = ("throughput", CAPACITY)
 _SCREENING_QUERIES = 150
@@ -42,12 +43,9 @@ class InferenceSearch(SearchRules):
 
     def __init__(self, like: Target, device: DeviceKind, machine: Machine, facts: Values) -> None:
         self._device, self._has_layouts = device, facts.get("channels_last")
-        factor = (
-            _TEXT_BATCH_FACTOR
-            if dict(like.settings)["seq_len"] is None and like.instance.texts
-            else 1
-        )
-        self._first_batch = _FIRST_BATCH[device] * factor
+        texts = dict(like.settings)["seq_len"] is None and like.instance.texts is not None
+        self._first_batch = _FIRST_BATCH[device] * (_TEXT_BATCH_FACTOR if texts else 1)
+        self._spreads = texts and device == "cpu" and machine.cpus <= _FEW_CORES
         self._suited = suited_precisions(machine, device, like.instance.spec.family == "onnx")
         on_cpu, cpus = device == "cpu", machine.cpus
         batches = [2**n for n in range(_LARGEST_BATCH[device].bit_length())]
@@ -96,7 +94,10 @@ class InferenceSearch(SearchRules):
         batches = values["batch_size"]
         usual = [batch for batch in batches if batch <= self._first_batch]
         first = usual[-1] if usual and not small else batches[0]
-        return [{"batch_size": first, "threads": values["threads"][0]}, {"batch_size": batches[0]}]
+        start = {"batch_size": first, "threads": values["threads"][0]}
+        # Short texts use several cores poorly, so each of a few cores starts with a stream.
+        spread = [start | {"streams": values["streams"][-1]}] * (self._spreads and not small)
+        return [*spread, start, {"batch_size": batches[0]}]
 
     def baselines(self, like: Target, given: Sequence[Target]) -> list[tuple[Target, Values]]:
         """It is plain fp32, with a candidate's batch, threads and streams, and the user's keys."""
