@@ -50,6 +50,7 @@ class Environment:
         old = driver_is_old(driver) or cuda_builds().get("torch") == 12
         pins = constraints_file(cuda := 12 if old else 13).absolute()
         extras = {"ray" for target in suite.targets if target.settings.launch.on_ray}
+        extras |= {"lora" for target in suite.targets if "peft" in target.settings.packages()}
         for target in suite.targets:
             runtime = RUNTIMES.get(target.settings.columns().get("runtime", ""))
             on_nvidia = nvidia and target.placement.device != "cpu"
