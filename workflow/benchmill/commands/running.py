@@ -86,7 +86,7 @@ def plan(
         ),
     ] = None,
 ) -> None:
-    """List a config's targets and estimate how long a run takes, without measuring anything."""
+    """List a config's targets and estimate how long a run takes. It measures nothing."""
     from benchmill.deploy.fit import parse_size, predict_fits
     from benchmill.deploy.quick import load_argument
     from benchmill.planning.bounds import describe_bound

@@ -18,7 +18,7 @@ from benchmill.spec.jobs import MeasureJob
 from benchmill.tasks.training import run, trial
 from benchmill.tasks.training.facts import StepFacts
 from benchmill.tasks.training.feeds import Feed
-from benchmill.tasks.training.memory_feed import Replay, Sample
+from benchmill.tasks.training.memory_feed import LargestBatch, Replay
 from benchmill.tasks.training.memory_gpu import gpu_kernels
 from benchmill.tasks.training.memory_ledger import Ledger
 from benchmill.tasks.training.memory_search import largest_batch
@@ -75,7 +75,7 @@ def _traced(job: MeasureJob, batch: int) -> MeasureJob:
 class _Tracer:
     def __init__(self, job: MeasureJob, facts: StepFacts) -> None:
         self._job, self._facts = job, facts
-        self.sample: Sample | None = None
+        self.sample: LargestBatch | None = None
 
     def peak(self, batch: int) -> dict[Part, int]:
         job, ledger, tracer = _traced(self._job, batch), Ledger(), self
@@ -86,7 +86,9 @@ class _Tracer:
                 if not settings.reads_data:
                     return super().open_feed(training)
                 with _disable_current_modes():  # A loader runs on the host, and on real values.
-                    tracer.sample = tracer.sample or Sample.of(super().open_feed(training), batch)
+                    tracer.sample = tracer.sample or LargestBatch.of(
+                        super().open_feed(training), batch
+                    )
                 ledger.assign(tracer.sample.batch, None)
                 return Replay(tracer.sample, batch)
 

@@ -18,14 +18,14 @@ from benchmill.tasks.training.own_data import OwnFeed
 _MIN_BATCHES, _READING_SECONDS = 64, 5
 
 
-class Sample(NamedTuple):
+class LargestBatch(NamedTuple):
     batch: Labelled
     size: int
     largest_of: int = 1
     """The batches that were read, if they differ in size and a later one may be larger."""
 
     @classmethod
-    def of(cls, feed: Feed, size: int) -> "Sample":
+    def of(cls, feed: Feed, size: int) -> "LargestBatch":
         if isinstance(feed, FileFeed):
             return cls(feed.largest(), size)
         most = max(feed.steps, _MIN_BATCHES) if isinstance(feed, OwnFeed) else 1
@@ -43,7 +43,7 @@ class Replay:
     steps = whole_steps = queued = 0
     scored, findings = False, Findings()
 
-    def __init__(self, sample: Sample, size: int) -> None:
+    def __init__(self, sample: LargestBatch, size: int) -> None:
         self._sample, self._size = sample, size
 
     def epoch(self, number: int, endless: bool = False) -> Iterator[Labelled]:
