@@ -119,10 +119,18 @@ def test_guide_own_model(tmp_path):
 
 
 def test_guide_training(tmp_path):
-    swaps = {"timm: resnet18.a1_in1k": "torchvision: resnet18, weights: random"}
-    ended = follow("training", tmp_path, "--set smoke=true --set only=b2-", swaps)
-    assert "3 targets" in ended["plan"]
-    assert "step_time" in (tmp_path / "results/train-smoke/results.csv").read_text()
+    net = "torch.nn.Sequential(torch.nn.Conv2d(3, 1, 3, padding=1))"
+    swaps = {
+        "lraspp_mobilenet_v3_large(weights_backbone=None, num_classes=1)": net,
+        'outputs["out"]': "outputs",
+        "return 4096": "return 16",
+        "SIDE = 128": "SIDE = 48",
+    }
+    ended = follow("training", tmp_path, QUICK, swaps)
+    assert "The bottleneck is" in ended["run"]
+    assert "(data loader)" in ended["profile"]
+    assert "trace.json" in ended["profile"]
+    assert re.search(r" yes +[\d,]+\n", ended["plan"])
 
 
 def test_guide_server(tmp_path):

@@ -1,10 +1,10 @@
 models:
-  resnet18: {timm: resnet18.a1_in1k}
+  seg: {factory: "seg.py:build"}
 benchmarks:
   train:
     task: training
-    model: resnet18
-    image_size: 64
-    batch_size: [2, 8, 32]
+    model: seg
+    loss: "seg.py:dice"
+    data: "seg.py:load"
+    batch_size: 8
     threads: 1
-    budget: 15
