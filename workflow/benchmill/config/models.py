@@ -11,7 +11,7 @@ from benchmill.config.model_inputs import check_against_file, read_inputs
 from benchmill.config.spelling import choice, known_entries, respelled, spelled
 from benchmill.models.catalog import BUILT_IN, FAMILIES
 from benchmill.models.decoders import DECODERS
-from benchmill.models.hf_config import config_problem, read_json
+from benchmill.models.hf_config import config_problem, read_json, shards_of
 from benchmill.models.input_rules import describe_guesses, guesses
 from benchmill.models.model_files import is_torchscript, layout_of, signature_of
 from benchmill.models.pickles import code_in_checkpoint
@@ -36,8 +36,9 @@ class ModelKeys(Frozen):
     torchvision: Name | None = None
     """A torchvision classifier, to give it other weights or classes."""
     weights: Name | None = None
-    """`pretrained`, `random`, or a safetensors or `.pt` file. By default `hf`, `timm` and
-    `torchvision` models are pretrained, and a factory's weights are as it builds them."""
+    """`pretrained`, `random`, a safetensors or `.pt` file, or the `.index.json` of several. By
+    default `hf`, `timm` and `torchvision` models are pretrained, and a factory's weights are as it
+    builds them."""
     revision: Name | None = None
     """The branch, tag or commit of a model on the Hugging Face hub. By default, `main`."""
     num_classes: Count | None = None
@@ -199,7 +200,13 @@ def _read_model(name: str, node: Node, base: Path) -> ModelSpec:
     if keys.revision and (path or (family == "timm" and usual != "pretrained")):
         raise entries["revision"].error(f"the model {name!r} takes nothing from the hub")
     if isinstance(spec.weights, Path):
-        _require_plain_data(spec.weights, entries["weights"])
+        try:
+            shards = shards_of(spec.weights)
+        except TargetError as error:
+            raise entries["weights"].error(str(error)) from None
+        for file in shards or [spec.weights]:
+            _require_plain_data(file, entries["weights"])
+        spec = spec.model_copy(update={"files": (*spec.files, *shards)})
     return _with_file_checked(spec, entries) if FAMILIES[family].one_file else spec
 
 
