@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, get_worker_info
 
 
 def segmenter(batch):
@@ -78,6 +78,16 @@ class Stream(IterableDataset):
 
 def stream(batch):
     return Stream()
+
+
+class SplitStream(IterableDataset):
+    def __iter__(self):
+        worker = get_worker_info()
+        return iter(list(masks())[worker.id :: worker.num_workers])
+
+
+def split_stream(batch):
+    return SplitStream()
 
 
 def by_sampler(batch):

@@ -314,3 +314,9 @@ def test_an_edit_to_what_the_functions_import_or_read_leads_to_a_new_result(tmp_
         (tmp_path / name).write_text(text + "\n")
         assert plan_of(tmp_path / "test.yaml").selected[0].folder != first, name
         (tmp_path / name).write_text(text)
+
+
+def test_workers_are_added_to_a_stream_only_if_it_splits_itself(tmp_path):
+    assert loss_after(training(tmp_path, **SEGMENTING | {"data": "split_stream"}, workers=2), 2) > 0
+    with pytest.raises(TargetError, match="gives every worker the same samples"):
+        loss_after(training(tmp_path, **SEGMENTING | {"data": "stream"}, workers=2), 2)

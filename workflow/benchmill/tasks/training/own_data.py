@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import count, islice
+from itertools import chain, count, islice
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -88,6 +88,8 @@ class OwnFeed:
             raise self._error(f"was asked for batches of {size}, but makes {loader.batch_size}")
         if loader.batch_size:  # A smaller batch would count as a whole one.
             vars(loader)["drop_last"] = loader.batch_sampler.drop_last = True
+        added = (settings.workers or 0) > max(loader.num_workers, 1)
+        self._may_repeat = added and isinstance(loader.dataset, data.IterableDataset)
         if settings.workers is not None:
             loader.num_workers, loader.prefetch_factor = settings.workers, settings.prefetch
             loader.timeout = loader.timeout if settings.workers else 0
@@ -123,6 +125,8 @@ class OwnFeed:
             if hasattr(self._sampler, "set_epoch"):
                 self._sampler.set_epoch(lap)
             batches = iter(self._loader)
+        if self._may_repeat:
+            batches = self._unrepeated(batches)
         while (batch := self._next(batches)) is not _END:
             inputs, labels = self._split(batch)
             if self._loader.batch_size or _holds((inputs, labels), size):
@@ -136,6 +140,18 @@ class OwnFeed:
         if not given:
             again = " when its loader was started again" * (lap > 0)
             raise self._error(f"gave no whole batch of {size} samples{again}")
+
+    def _unrepeated(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Refuse a stream that each of our workers reads whole. They take turns, batch by batch."""
+        first = [x for _ in range(2) if (x := self._next(batches)) is not _END]
+        tensors = [list(filter(torch.is_tensor, pytree.tree_leaves(x))) for x in first]
+        if len(first) == 2 and tensors[0] and all(map(torch.equal, *tensors)):
+            raise self._error(
+                "gives every worker the same samples; split the IterableDataset by "
+                "torch.utils.data.get_worker_info(), or set `workers` to 0 or 1"
+            )
+        self._may_repeat = False
+        return chain(first, batches)
 
     def _next(self, batches: Iterator[Any]) -> Any:
         with self.function.blamed("failed to give a batch"), self._watched():
