@@ -46,6 +46,8 @@ def build(job: ExportJob) -> None:
         cause = errors.rpartition("\n")[2] or f"its builder exited with code {done.returncode}"
         if cause.startswith("NotImplementedError"):
             cause = "it lacks this architecture; use runtime: pytorch"
+        if "cannot reshape" in cause and job.quantization.recipe != "symmetric":
+            cause = "zero points need an even number of blocks in each row; lower `block_size`"
         raise TargetError(f"onnxruntime-genai cannot build {spec.name}: {cause}")
     (folder / BUILD_FILE).write_text(json.dumps(_footprint(folder / GRAPH_FILE)))
     (folder / FUSED_FILE).write_bytes((folder / GRAPH_FILE).read_bytes())  # It is built fused.
