@@ -77,4 +77,4 @@ def _pipeline(package: str) -> Any:
 
 
 if __name__ == "__main__":
-    {"held": held, "threads": threads}[sys.argv[1]](sys.argv[2])
+    (held if sys.argv[1] == "held" else threads)(sys.argv[2])

@@ -59,13 +59,15 @@ class Pipeline:
     ) -> None:
         # Or the tokenizer would start a thread on every core.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-        self._manifest, self._load, self._encoder = manifest | {"shared": {}}, load, encoder
+        self._manifest: dict[str, Any] = manifest | {"shared": {}}
+        self._load, self._encoder = load, encoder
         self._plan = plan = manifest["pipeline"]
         self._size, self._max_queue = plan["batch_size"], max_queue
         self._call_tokens = _CALL_TOKENS[manifest["device"]["kind"]]
         # Images are large, so only a batch of them is prepared ahead.
         light = encoder.takes_text and not encoder.blank().arrays
-        self._ahead, self._chunk = (_WINDOW, _CHUNK) if light else (self._size, self._size)
+        self._ahead: int = _WINDOW if light else self._size
+        self._chunk: int = _CHUNK if light else self._size
         self._least = _CHUNK // 8 if light else 1  # For fewer, a helper is not worth waking.
         # A runtime prepares its kernels for each batch size, so images and arrays take only these.
         powers = {min(2**n, self._size) for n in range(self._size.bit_length() + 1)}

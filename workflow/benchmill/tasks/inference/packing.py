@@ -90,7 +90,7 @@ def _pipeline(
         if x.measured_shape[:1] != [size]:
             raise NoPipeline(f"the first axis of {x.name} is not the batch")
     # Such an output sets each sample against the others, as CLIP's scores do.
-    pairwise = [x.name for x in packed.outputs if x.shape[0] in map(str, x.shape[1:])]
+    pairwise = [x.name for x in packed.outputs if x.shape[0] in [*map(str, x.shape[1:])]]
     if size > 1 and pairwise:
         raise NoPipeline(f"two axes of {pairwise[0]} are the batch")
     if size > 1 and not how and any(size in x.measured_shape[1:] for x in fed):

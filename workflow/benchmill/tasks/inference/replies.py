@@ -64,16 +64,16 @@ def mismatch(replies: Sequence[Arrays | None], alone: Sequence[Arrays], limit: f
         found, own = _values(reply), answers[number % len(answers)]
         if found.shape != own.shape:
             return "the size of a reply depends on the other requests in its batch"
-        error, scale = np.linalg.norm(found - own), np.linalg.norm(own)
+        error, scale = float(np.linalg.norm(found - own)), float(np.linalg.norm(own))
         wrong, size = wrong + error**2, size + scale**2
         if error > _ROUNDING * scale and found.size >= _MIN_VALUES:
             like = (other for other in answers if other.shape == own.shape)
             if any(np.linalg.norm(found - other) < error / 4 for other in like):
                 return "a request got the answer to another one"
-    if (error := math.sqrt(wrong / (size or 1))) <= limit:
+    if (pooled := math.sqrt(wrong / (size or 1))) <= limit:
         return None
     return (
-        f"replies differ from those to each request alone by {error:.3g} (relative L2), and the "
+        f"replies differ from those to each request alone by {pooled:.3g} (relative L2), and the "
         f"limit is {limit:g}, so the model mixes the samples of a batch or keeps state"
     )
 
