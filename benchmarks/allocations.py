@@ -37,7 +37,12 @@ def _main(file: Path, rank: int) -> None:
 
     def build() -> Callable[[], object]:
         training = run.load(job, Cpu(), 1)
-        return lambda: (training.call(), training.after())
+
+        def update() -> None:
+            training.call()
+            training.after()
+
+        return update
 
     run.preload(job)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"

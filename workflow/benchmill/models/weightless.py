@@ -5,7 +5,7 @@ when it sees one. Here every tensor is an ordinary one, so `.item()`, masks, DDP
 """
 
 import mmap
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -72,7 +72,7 @@ class Weightless(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._fakes = fake_tensor.FakeTensorMode(allow_fallback_kernels=False)
-        self._skipped: dict[Hashable, _Outputs | None] = {}
+        self._skipped: dict[tuple[Any, ...], _Outputs | None] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if active_fake_mode():  # DTensor works out its shapes in this way.
