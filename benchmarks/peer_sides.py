@@ -75,8 +75,10 @@ def nncf_int8(model: str, folder: Path) -> Side:
     def one(text: str) -> np.ndarray:
         return request.infer(inputs(text), share_inputs=True)[0][0]
 
-    submit = partial(ThreadPoolExecutor(1).submit, one)
-    return Side(lambda texts: np.stack(list(map(one, texts))), submit)
+    worker = ThreadPoolExecutor(1)
+    return Side(
+        lambda texts: np.stack(list(map(one, texts))), lambda text: worker.submit(one, text)
+    )
 
 
 def backend(name: str, int8: bool, model: str, folder: Path) -> Side:

@@ -13,7 +13,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -90,7 +90,7 @@ def _make_models(source: Path, folder: Path) -> None:
 
 @torch.no_grad()
 def _divergences(
-    source: Path, generators: dict[str, Callable[..., Any]], text: str
+    source: Path, generators: Mapping[str, Callable[..., Any]], text: str
 ) -> dict[str, float]:
     ids = AutoTokenizer.from_pretrained(source).encode(text)[: _WINDOW * _WINDOWS]
     rows, first = torch.tensor(ids).view(_WINDOWS, _WINDOW), _WINDOW // 2 + 1

@@ -76,7 +76,7 @@ def replay(rounds: int = 3) -> None:
         for name, each in (("trace.jsonl", rows), ("scaled.jsonl", scaled)):
             lines = (json.dumps(dict(zip(names, row, strict=True))) for row in each)
             file.with_name(name).write_text("\n".join(lines))
-        keys = {"time_scale": _TIME_SCALE, "length_scale": _LENGTH_SCALE}
+        keys: dict[str, Any] = {"time_scale": _TIME_SCALE, "length_scale": _LENGTH_SCALE}
         data = "trace_synthetic,source.kind=json_file,source.path=scaled.jsonl"
         with job_on(f"{url}/v1", trace=str(file.with_name("trace.jsonl")), **keys) as job:
             for seed in range(rounds):

@@ -35,7 +35,8 @@ def report(runs: int = 20) -> None:
         # Once 256 tokens are reached, it drops half of them and goes on.
         with llama_server(file, "--parallel", "1", "--ctx-size", "256", "--context-shift") as url:
             check("a cut context", url, prompt_len=250, steps=2)
-        quantize = ["llama-quantize", file, small := file.with_name("q4_0.gguf"), "q4_0", "1"]
+        small = file.with_name("q4_0.gguf")
+        quantize = ["llama-quantize", str(file), str(small), "q4_0", "1"]
         subprocess.run(quantize, check=True, capture_output=True)
         with llama_server(small) as url:
             check("4 bits, said to be 16", url, repeats=3)

@@ -84,9 +84,9 @@ def try_advice(folder: Path, requests: int = 60) -> None:
     manifest = json.loads((folder / "tuned" / "manifest.json").read_bytes())
     advised = manifest["tuning"]["sizing"]["replica_rate"]
     config = yaml.safe_load((folder / "tuned" / "config.yaml").read_bytes()) | {"name": "advice"}
-    keys = {"request_rate": [advised, 1.5 * advised], "concurrency": None, "max_ttft": _MAX_TTFT}
+    keys = config["benchmarks"]["tuned"]
+    keys |= {"request_rate": [advised, 1.5 * advised], "concurrency": None, "max_ttft": _MAX_TTFT}
     keys |= {"scored_half": "second", "seed": 100, "steps": requests, "repeats": 1}
-    config["benchmarks"]["tuned"] |= keys
     (folder / "advice.yaml").write_text(yaml.safe_dump(config))
     _run(folder, "run advice.yaml")
     for row in read_rows(folder / "results" / "advice"):

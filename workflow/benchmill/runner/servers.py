@@ -76,8 +76,8 @@ class StartedServer:
     def memory_mib(self) -> float | None:
         """On GPUs, what is in use now. Otherwise its processes' share of memory, or their peak."""
         if self._gpus:
-            used = [(reading := x.read()) and reading.memory_mib for x in self._sensors]
-            return sum(filter(None, used)) if all(used) else None
+            used = [mib for x in self._sensors if (now := x.read()) and (mib := now.memory_mib)]
+            return sum(used) if len(used) == len(self._sensors) else None
         shares, peaks = 0, [0]
         for process in psutil.Process(self._keeper.pid).children(recursive=True):
             with suppress(psutil.Error, OSError):

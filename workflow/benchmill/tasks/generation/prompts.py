@@ -130,7 +130,7 @@ class OwnPrompts:
         """Repeats, targets and reruns that share a server's cache go on from the `bookmark`."""
         self._chats, self._length_of, self._bookmark = list(chats), length_of, bookmark
         saved = json.loads(bookmark.read_bytes()) if bookmark and bookmark.exists() else (seed, 0)
-        self._seed, self._started = saved
+        self._seed, self._started = map(int, saved)
         random.Random(self._seed).shuffle(self._chats)
         self._openings = sorted(map(_opening, chats))
         self._waiting: deque[Prompt] = deque()
