@@ -39,11 +39,6 @@ RTX := tensorrt-rtx-cu13-libs==1.7.1.116 tensorrt-rtx-cu13-bindings==1.7.1.116
 # Or Snakemake's Slurm plugin would look for a controller as it loads.
 NO_SLURM := SLURM_CONF=/dev/null
 
-# Workers that had run all of these have died of SIGSEGV in later tests, for a cause that is not
-# known. So each gets a process of its own.
-ALONE := tests/tasks/test_training_data.py tests/runtimes/test_fp8.py tests/models/test_hub.py \
-	tests/pipeline/test_checkouts.py tests/runner/test_stretches.py
-
 .PHONY: setup run test lint
 
 # pip compiles only what it copies. Under PYTHONDONTWRITEBYTECODE, every job would do it again.
@@ -55,8 +50,7 @@ run: setup
 
 # Three workers fill two cores, since the tests of Slurm and Ray spend much of their time waiting.
 test: setup $(VENV)/tensorrt-bindings/.installed
-	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile $(addprefix --ignore=,$(ALONE))
-	printf '%s\n' $(ALONE) | xargs -n 1 -P 3 $(BIN)/python -m pytest -p no:cacheprovider
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .

@@ -18,7 +18,7 @@ from PIL import Image
 
 from benchmarks.poisson import topics_by_sentence
 from benchmarks.targets import job_for, load
-from benchmill.runtimes.openvino.library import import_openvino
+from benchmill.runtimes.openvino.library import shared_core
 
 _MODELS = {
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "hf",
@@ -67,9 +67,7 @@ def report(*names: str) -> None:
 @torch.no_grad()
 def _unseen(graph: Path, samples: Iterator[Sample]) -> tuple[float, float, int]:
     """Return the worst output's relative L2 error, the % of equal predictions, and the count."""
-    model = (
-        import_openvino().Core().compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-    )
+    model = shared_core().compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     squares, equal = [], []
     for inputs, expected in samples:
         outputs = list(model({name: x.numpy() for name, x in inputs.items()}).values())

@@ -1,6 +1,9 @@
 """OpenVINO on real graphs: what it is asked for, and what its compiled model says that it did."""
 
+import ctypes
+import gc
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -53,6 +56,30 @@ def test_a_precision_of_its_own_choice_is_not_published_as_int8(folder, monkeypa
     monkeypatch.setattr(open_vino, "_layer", lambda node: real(node)._replace(precision="bf16"))
     with pytest.raises(TargetError, match="computed in 16 bits"):
         workload(folder, **CONVNET, precision="int8").inspect()
+
+
+def signal_stack_is_mapped():
+    stack = (ctypes.c_size_t * 3)()
+    assert ctypes.CDLL(None).sigaltstack(None, stack) == 0
+    spans = (
+        line.split()[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines()
+    )
+    return not stack[0] or any(int(low, 16) <= stack[0] < int(high, 16) for low, high in spans)
+
+
+@pytest.mark.parametrize("shipped", [False, True])
+def test_models_that_are_freed_out_of_order_leave_a_stack_for_signals(folder, shipped):
+    from benchmill.runtimes.openvino.ship import _open
+
+    graph = job_for(folder, **CONVNET)[1].graph
+    manifest = {"settings": {"compile_options": {}, "threads": 1}}
+    models = [workload(folder, **CONVNET) for _ in range(1 if shipped else 2)]
+    if shipped:
+        models = [_open(graph, manifest, False) for _ in range(2)]
+    while models:
+        del models[0]
+        gc.collect()
+    assert signal_stack_is_mapped()
 
 
 def test_it_is_skipped_on_a_gpu(tmp_path):

@@ -1,6 +1,7 @@
 """Import OpenVINO, which would send an event to an analytics service as it loads."""
 
 import sys
+from functools import cache
 from typing import Any
 
 
@@ -10,3 +11,13 @@ def import_openvino() -> Any:
     import openvino
 
     return openvino
+
+
+@cache
+def shared_core() -> Any:
+    """Return the one Core of this process, which is never freed.
+
+    Each Core gives its thread a signal stack, and puts the earlier one back when it is freed. Two
+    that are freed out of order leave an unmapped stack, and the next signal is then a SIGSEGV.
+    """
+    return import_openvino().Core()

@@ -12,7 +12,7 @@ from benchmill.models.tensors import Tensors
 from benchmill.results.profile import LayerTime
 from benchmill.results.samples import Findings
 from benchmill.results.status import Skipped, TargetError
-from benchmill.runtimes.openvino.library import import_openvino
+from benchmill.runtimes.openvino.library import import_openvino, shared_core
 from benchmill.runtimes.session import Request, buffer_like
 from benchmill.runtimes.shares import require_share, share_of
 
@@ -134,7 +134,7 @@ class OpenVinoSession:
         return call
 
     def _compile(self, **more: object) -> Any:
-        request, core = self._request, ov.Core()
+        request, core = self._request, shared_core()
         model = core.read_model(str(request.job.graph))
         if len(model.inputs) != len(request.inputs):
             raise TargetError(

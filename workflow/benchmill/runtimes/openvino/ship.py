@@ -30,7 +30,8 @@ def _open(artifact: Path, manifest: dict[str, Any], specialised: bool) -> Callab
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
     import openvino as ov
 
-    core = ov.Core()
+    # Cores that are freed out of order leave a thread an unmapped signal stack, so one is kept.
+    core = vars(ov).setdefault("_kept_core", ov.Core())
     model = core.read_model(artifact)
     if specialised:
         shapes = [ov.PartialShape(item["measured_shape"]) for item in manifest["inputs"]]
