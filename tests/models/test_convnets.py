@@ -40,6 +40,8 @@ def test_each_has_its_published_size_and_takes_a_training_step(tmp_path, name):
     )
     first = next(task.module.parameters()).clone()
     found = task.inspect()
+    task.call()  # A head that starts at zero passes no gradient back in the first update.
+    task.after()
     assert math.isfinite(task.check()["loss"])
     assert not torch.equal(first, next(task.module.parameters()))
     if name == "vit_b_16":  # It has an embedding for each patch, so the image's size counts.

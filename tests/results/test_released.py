@@ -75,7 +75,11 @@ def test_recommend_chooses_as_it_did(run):
     old = saved(printed(run, "recommend.csv"))
     # With too few requests for a p99, `ttft` and `tpot` once held a median, and are now empty.
     columns = old[0].keys() - {"params", "note", "tied_with", "ttft", "tpot"}
+    # Training had no answer then.
+    trained = {row.target for row in read_rows(run / "results.csv") if row.task == "training"}
     new = records(command("recommend", run, "--csv"))
+    assert trained & {x["target"] for x in new}
+    new = [x for x in new if x["target"] not in trained]
     assert [{key: x[key] for key in columns} for x in new] == without(old, *old[0].keys() - columns)
 
 
