@@ -97,5 +97,7 @@ def test_the_pins_allow_only_the_tested_minor_versions():
     assert len(pins) == 3
     for pin in pins:
         tested = Version(metadata.version(pin.name))
-        near = [f"{tested.major}.{tested.minor + step}.{tested.micro}" for step in (-1, 0, 1)]
+        major, minor, micro = tested.major, tested.minor, tested.micro
+        before = f"{major}.{minor - 1}" if minor else f"{major - 1}.99"
+        near = [f"{before}.{micro}", str(tested), f"{major}.{minor + 1}.{micro}"]
         assert [version in pin.specifier for version in near] == [False, True, False]
