@@ -52,7 +52,7 @@ class Server:
         if not (job.scratch / _DIALECT_FILE).exists():
             _find_dialect(job, url)
         self.dialect = Dialect.model_validate_json((job.scratch / _DIALECT_FILE).read_bytes())
-        self.count_tokens = _token_counter(job)
+        self.count_tokens = _token_counter(job.model.instance.spec)
         self.client = client = Client(model, self.settings, self.dialect.keep_alive)
         client.length_field, client.fields = self.dialect.length_field, self.dialect.fields
         client.forcing = self.dialect.forcing
@@ -172,7 +172,7 @@ def _find_dialect(job: MeasureJob, url: str) -> None:
     model, settings = parts(job, url)
 
     async def find() -> Dialect:
-        count_tokens, longest = _token_counter(job), _longest(job)
+        count_tokens, longest = _token_counter(job.model.instance.spec), _longest(job)
         async with Client(model, settings, keep_alive=None) as client:
             return await probe(client, settings, model.source, count_tokens, longest)
 
@@ -233,8 +233,7 @@ def _estimate(text: str) -> int:
     return math.ceil(len(text.encode(errors="replace")) / _BYTES_PER_TOKEN)
 
 
-def _token_counter(job: MeasureJob) -> CountTokens | None:
-    model = parts(job)[0]
+def _token_counter(model: ModelSpec) -> CountTokens | None:
     if not (name := model.endpoint and model.endpoint.tokenizer):
         return None
     from huggingface_hub import hf_hub_download
