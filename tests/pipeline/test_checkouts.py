@@ -94,6 +94,9 @@ def test_it_is_refused_before_anything_is_measured(tmp_path):
     configs, _, _ = two_checkouts(tmp_path)
     newer = tmp_path / "new/src"
     (tmp_path / "base/net.py").write_text(f"import sys; sys.path.insert(0, '{newer}'){NET}")
+    (tmp_path / "new/net.py").write_text(f"import time; time.sleep(3){NET}")  # It is built last.
     done = benchmill("ab", *configs, cwd=tmp_path)
     assert done.returncode == 2 and f"base read {newer / 'mylib.py'}" in done.stderr
+    (built,) = tmp_path.glob("new/results/*/new/cache/models/*/status.json")
+    assert json.loads(built.read_bytes())["status"] == "ok"
     assert not list(tmp_path.rglob("samples.json"))

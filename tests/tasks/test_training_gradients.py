@@ -157,7 +157,8 @@ def test_two_ranks_match_one_and_summed_gradients_are_invalid(tmp_path):
 
     keys |= {"ranks": 2, "batch_size": 2, "group_by_length": True, "activation_checkpointing": True}
     jobs = {x: job_for(tmp_path, **keys, sharding=x)[1] for x in ("ddp", "fsdp")}
-    with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
+    # A fork would inherit autograd's threads, which an earlier test's fake GPU may have started.
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         started = [pool.submit(_on_rank, rank, str(tmp_path / "store"), jobs) for rank in (0, 1)]
         found, reason = started[0].result(timeout=300)
     for each in found.values():

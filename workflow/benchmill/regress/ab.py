@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
@@ -109,7 +109,8 @@ class AbSide:
         cache = self.plan.suite.results / "cache"
         for path in cache.glob("*/*/*"):
             if path.name not in ("log", "status.json"):
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+                with suppress(FileNotFoundError):  # After Ctrl-C, its build is cleaning up too.
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def require_common_targets(base: Suite, new: Suite) -> None:
@@ -163,7 +164,8 @@ def _members(sides: Sequence[AbSide], key: str, say: Callable[[str], None]) -> l
     needed = sum(side.build_mib(key) for side in sides)
     at_once = len(sides) if needed <= sides[0].plan.usable_mib else 1
     with ThreadPool(at_once) as pool:  # Its threads are daemons, so Ctrl-C waits for no build.
-        return list(pool.imap(lambda side: side.member(key, say), sides))
+        # `map` raises only once both have ended, so no cache is freed under a running build.
+        return pool.map(lambda side: side.member(key, say), sides)
 
 
 def _explain(
