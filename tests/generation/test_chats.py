@@ -54,6 +54,20 @@ def test_a_spreadsheet_keeps_its_system_prompt_and_names_what_is_unused(tmp_path
     assert unused == ["timestamp"]
 
 
+@pytest.mark.parametrize(
+    ("row", "passed_over"),
+    [
+        ({"prompt": ASKED, "input": SAID}, "input"),
+        ({"prompt": ASKED, "instruction": SAID}, "instruction"),
+        ({"messages": PARTS, "context": SAID}, "context"),
+        ({"messages": PARTS, "conversations": TURNS}, "conversations"),
+    ],
+)
+def test_a_text_that_is_not_sent_is_named(tmp_path, row, passed_over):
+    (chat,), unused = read_chats(write(tmp_path / "chats.jsonl", [row]))
+    assert (chat.messages, unused) == (MESSAGES[1:2], [passed_over])
+
+
 def test_each_reply_that_is_asked_for_is_a_turn(tmp_path):
     rows = [{"conversations": x} for x in ([TURNS[1], *TURNS, TURNS[0], TURNS[0]], [], TURNS[1:])]
     chats, _ = read_chats(write(tmp_path / "share.json", rows))

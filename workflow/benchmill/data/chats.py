@@ -97,7 +97,8 @@ def _read(path: Path, text_column: str | None, _size: int, _changed: int) -> Cha
     chats = [x for n, row in rows if (x := chat_of(f"{path}:{n}", n, row, keys)).messages]
     if not any(chat.turns() for chat in chats):
         raise TargetError(f"{path} holds no message from a user")
-    unused = [name for name in names if name in _UNUSED and name not in keys]
+    ignored = {*_UNUSED, *_CHATS, *_CONTEXT, "instruction"} - set(keys)
+    unused = [name for name in names if name in ignored]
     return ChatFile(chats, unused)
 
 

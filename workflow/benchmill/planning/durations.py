@@ -94,9 +94,8 @@ def _model_seconds(plan: Plan, job: MeasureJob, model: ModelInstance) -> float:
     effort, size = job.target.effort, job.target.settings.call_size()
     if job.target.settings.remote or job.target.settings.starts_server:
         # Nothing is known of a server's speed. Each repeat may start it, or search for its load.
-        searches = job.target.settings.columns()["scenario"] in ("search", "capacity")
-        each = _SERVER_SECONDS * (job.target.settings.starts_server + 2 * searches)
-        return effort.budget + each * (3 if effort.repeats == "auto" else effort.repeats)
+        each = _SERVER_SECONDS * (job.target.settings.starts_server + 2 * size.searches_load)
+        return effort.budget + each * (MIN_REPEATS if effort.repeats == "auto" else effort.repeats)
     call = _call_seconds(plan, job, model, size)
     loading = _LOAD_SECONDS[job.device] + _LOAD_SECONDS_PER_MIB[job.device] * weights_mib(model)
     checking = loading + 2 * call

@@ -13,3 +13,5 @@ class CallSize(NamedTuple):
     compiled: bool = False
     gain: float = 1.0
     """How many times as fast as one fp32 call it should be, where that sets a trial's length."""
+    searches_load: bool = False
+    """Whether each repeat searches for the highest load that a server holds."""

@@ -312,7 +312,8 @@ class GenerationSettings(Task):
 
     def call_size(self) -> CallSize:
         tokens = self.prompt_tokens, self.output_tokens
-        return CallSize(self.batch_size, *tokens, compiled=self.compile)
+        searches = "search" in (self.concurrency, self.request_rate)
+        return CallSize(self.batch_size, *tokens, compiled=self.compile, searches_load=searches)
 
     def weight_bytes(self, parameters: int) -> int:
         """A model is loaded in 16 bits before it is quantized."""
