@@ -43,17 +43,19 @@ _QUESTIONS = (
 )  # fmt: skip
 
 
-def transformers(budget: int = 450) -> None:
+def transformers(budget: int = 900) -> None:
     _size(yaml.safe_load(_EXAMPLE.read_bytes()), budget)
 
 
-def llama(budget: int = 450) -> None:
+def llama(budget: int = 900) -> None:
+    """conda-forge's build is five times as fast in fp32."""
     config = yaml.safe_load(_EXAMPLE.read_bytes())
     command = "llama-server --offline --no-ui --host 127.0.0.1 --port {port} --parallel {slots}"
-    command += " --threads {threads} --alias smol --model"
-    flags = [{"slots": None, "threads": None}, {"slots": 1, "threads": 1}]
-    config["benchmarks"]["chat"]["serve_args"] = flags
-    with converted() as file:
+    command += " --alias smol --model"
+    config["benchmarks"]["chat"]["serve_args"] = {"slots": [None, 1]}
+    with converted() as half:
+        convert = ["llama-quantize", half, file := half.with_name("f32.gguf"), "f32"]
+        subprocess.run(convert, check=True, capture_output=True)
         config["models"]["local"] |= {
             "serve": [*command.split(), str(file)],
             "served_model": "smol",
@@ -79,7 +81,7 @@ def _size(config: dict[str, Any], budget: int) -> None:
         try_advice(Path(name))
 
 
-def try_advice(folder: Path, requests: int = 60) -> None:
+def try_advice(folder: Path, requests: int = 100) -> None:
     """Send the advised rate, and 1.5 times it, from the chats that the screening did not see."""
     manifest = json.loads((folder / "tuned" / "manifest.json").read_bytes())
     advised = manifest["tuning"]["sizing"]["replica_rate"]

@@ -11,5 +11,4 @@ benchmarks:
     model: local
     data_file: support.jsonl
     serve_args: [{batching: false, block: null, blocks: null}, {batching: true, block: 32, blocks: 128}]
-    steps: 10
-    warmup_steps: 2
+    steps: 32

@@ -156,4 +156,17 @@ def test_the_search_ends_within_five_percent_below_the_truth(most):
         return users <= most
 
     truth = min(most, 1000)
-    assert truth / 1.05 <= asyncio.run(most_held(holds, 1000)) <= truth
+    for first, factor in ((1, 2), (32, 2), (1, 1.1), (45, 1.1), (1000, 1.1)):
+        assert truth / 1.05 <= asyncio.run(most_held(holds, 1000, first, factor=factor)) <= truth
+
+
+@pytest.mark.parametrize("first", [190, 200, 210])
+def test_a_search_that_starts_near_the_truth_takes_few_trials(first):
+    tried = []
+
+    async def holds(load):
+        tried.append(load)
+        return load <= 200
+
+    assert 200 / 1.05 <= asyncio.run(most_held(holds, 1000, first, factor=1.1)) <= 200
+    assert len(tried) <= 4

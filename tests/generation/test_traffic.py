@@ -199,3 +199,10 @@ def test_the_search_for_a_rate_stays_under_the_capacity(tmp_path, traced):
     held = [x["throughput"] for x in found.evidence["trials"] if x["held"]]
     assert 0 < found.values["throughput"] <= min(max(held) + 1e-6, 50)
     assert found.values["token_throughput"] == pytest.approx(2 * found.values["throughput"])
+
+
+def test_a_trial_of_a_rate_lasts_eight_latencies_however_few_the_steps(tmp_path):
+    with serving(ttft=0.03, tpot=0, slots=2) as server:
+        keys = {"request_rate": "search", "max_ttft": 60_000, "output_len": 2, "steps": 2}
+        trials = measure_served(tmp_path, server.url, **keys).evidence["trials"]
+    assert min(x["requests"] / x["throughput"] for x in trials if x["held"]) >= 8 * 0.03

@@ -153,17 +153,32 @@ async def replay(requests: Iterable[tuple[float, Ask]], give_up: GiveUp | None =
 
 
 async def most_held(
-    holds: Callable[[int], Awaitable[bool]], limit: int, first: int = 1, within: float = 0.0
+    holds: Callable[[int], Awaitable[bool]],
+    limit: int,
+    first: int = 1,
+    within: float = 0.0,
+    factor: float = 2.0,
 ) -> int:
-    """Double the load until the bounds break, then bisect. Return 0 if not even 1 is held."""
+    """Bracket the highest load that holds, then bisect. Return 0 if not even 1 is held.
+
+    The first step from `first` is by `factor`, and the steps grow until they double or halve.
+    """
     held, missed, resolution = 0, None, 1 + max(within, _RESOLUTION)
-    while held < limit and (missed is None or missed > max(held + 1, held * resolution)):
-        load = min(2 * held or first, limit) if missed is None else math.ceil((held + missed) / 2)
+    load, factor = min(first, limit), max(factor, resolution)
+    while True:
         if await holds(load):
             held = load
         else:
             missed = load
-    return held
+        if held == limit or (missed and missed <= max(held + 1, held * resolution)):
+            return held
+        if missed is None:
+            load = min(max(int(held * factor), held + 1), limit)
+        elif held:
+            load = math.ceil((held + missed) / 2)
+        else:
+            load = min(math.ceil(missed / factor), missed - 1)
+        factor = min(factor**2, 2)
 
 
 async def _sleep_until(time_ns: int, go_on: Callable[[], bool] = lambda: True) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, repeat
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmill.machine.cuda_probe import list_gpus
 from benchmill.machine.gpus import Gpu
@@ -30,7 +30,7 @@ from benchmill.tasks.generation.load import (
 )
 from benchmill.tasks.generation.served import Server
 from benchmill.tasks.generation.served_check import Probe, ProbeTotals
-from benchmill.tasks.generation.spec import MAX_USERS
+from benchmill.tasks.generation.spec import MAX_USERS, MIN_TRIAL_REQUESTS
 from benchmill.tasks.generation.stream import Reply
 from benchmill.timing.rate_search import MAX_LOAD
 from benchmill.timing.stopping import USUAL_REPEATS
@@ -41,8 +41,10 @@ _TRIAL_SHARE = 0.5
 _ATTEMPTS = 3
 # The search for a rate starts at one request for each lone latency, and goes by this part of that.
 _RATE_STEPS = 32
-# A queue takes time to grow, so a trial has at least so many requests, and lone latencies.
-_MIN_TRIAL_REQUESTS, _MIN_TRIAL_LATENCIES = 32, 8
+# A queue takes time to grow, so a trial lasts at least so many lone latencies.
+_MIN_TRIAL_LATENCIES = 8
+# Shorter trials only choose where the search starts: to within this share, and its first step.
+_ROUGH_REQUESTS, _ROUGH_LATENCIES, _ROUGH_RESOLUTION, _FIRST_STEP = 8, 4, 0.25, 1.1
 
 
 class _LoadResult(NamedTuple):
@@ -125,17 +127,9 @@ class _Loads:
         brief = replace(extent, seconds=_TRIAL_SHARE * extent.seconds)
         if settings.concurrency == "search":
             trial = partial(self._users, extent=brief)
-            return await self._search(trial, "users", 1, 1, settings.max_concurrency)
+            return await self._search(trial, "users", 1, settings.max_concurrency)
         if settings.request_rate == "search":
-            step = 1e9 / extent.lone_ns / _RATE_STEPS
-            most = _RATE_STEPS if self._target.smoke else math.ceil(MAX_USERS / step)
-            trial = partial(self._trial_at, extent=brief)
-            # So few requests cannot tell closer rates apart.
-            within = 0.5 / math.sqrt(effort.steps) if effort.steps else 0.0
-            found = await self._search(trial, "throughput", step, _RATE_STEPS, most, within)
-            if found.case.rate:
-                await self._keep_to_capacity(found.case, found.case.rate, brief)
-            return found
+            return await self._highest_rate(brief)
         if settings.concurrency:
             load = await self._users(settings.concurrency, extent)
         else:
@@ -154,19 +148,48 @@ class _Loads:
         assert rate
         return await self._under(arrivals(self._server.ask, rate, extent, self._seed, give_up))
 
-    async def _trial_at(self, rate: float, extent: Extent) -> Load:
-        """It has enough requests for the percentile, and ends once too many have missed."""
-        missing = 1 - self._settings.percentile / 100
-        seconds = max(extent.seconds, _MIN_TRIAL_LATENCIES * extent.lone_ns / 1e9)
-        enough = max(math.ceil(rate * seconds), round(1 / (missing or 0.01)), _MIN_TRIAL_REQUESTS)
-        count, missed = extent.requests or enough, 0
+    async def _highest_rate(self, extent: Extent) -> _LoadResult:
+        """A full trial at a low rate is slow, so short ones find about where the bounds break."""
+        lone, smoke = extent.lone_ns / 1e9, self._target.smoke
+        step = 1 / lone / _RATE_STEPS
+        most = _RATE_STEPS if smoke else math.ceil(MAX_USERS / step)
+        for_percentile = round(100 / (100 - self._settings.percentile or 1))
+        least = extent.requests or max(for_percentile, MIN_TRIAL_REQUESTS)
+        seconds = max(_MIN_TRIAL_LATENCIES * lone, 0 if extent.requests else extent.seconds)
+
+        async def holds_briefly(steps: int) -> bool:
+            count = max(_ROUGH_REQUESTS, math.ceil(_ROUGH_LATENCIES * steps / _RATE_STEPS))
+            short, give_up = replace(extent, requests=count), self._giving_up(count)
+            # A few requests of a trace may be one burst, so these are always Poisson arrivals.
+            loading = arrivals(self._server.ask, steps * step, short, self._seed, give_up)
+            return self._holds(await self._under(loading))
+
+        async def trial(rate: float) -> Load:
+            count = least if smoke else max(least, math.ceil(rate * seconds))
+            full = replace(extent, requests=count)
+            return await self._arrivals(rate, full, self._giving_up(count))
+
+        near = _RATE_STEPS
+        if not smoke:
+            near = await most_held(holds_briefly, most, near, _ROUGH_RESOLUTION)
+        # So few requests cannot tell closer rates apart.
+        within = 0.5 / math.sqrt(extent.requests) if extent.requests else 0.0
+        how = {"first": near or 1, "within": within, "factor": _FIRST_STEP}
+        found = await self._search(trial, "throughput", step, most, **how)
+        if found.case.rate:
+            await self._keep_to_capacity(found.case, found.case.rate, extent)
+        return found
+
+    def _giving_up(self, count: int) -> GiveUp:
+        """A trial of `count` requests ends once too many have missed the bounds."""
+        missed = 0
 
         def give_up(reply: Reply) -> bool:
             nonlocal missed
             missed += not self._is_good(reply)
             return 100 * (count - missed) < self._settings.percentile * count
 
-        return await self._arrivals(rate, replace(extent, requests=count), give_up)
+        return give_up
 
     async def _keep_to_capacity(self, case: CaseSamples, rate: float, extent: Extent) -> None:
         """A trial can end before a slowly growing queue breaks the bounds. So the rate must also be
@@ -212,26 +235,22 @@ class _Loads:
         trial: Callable[[float], Awaitable[Load]],
         metric: str,
         step: float,
-        first: int,
         most: int,
-        within: float = 0.0,
+        **how: Any,
     ) -> _LoadResult:
-        """Try loads of so many `step`s. The case is that of the highest that held.
+        """Try loads of so many `step`s, in the order of `most_held`, to which `how` goes.
 
-        Where none did, it is that of the lightest, and its rate is 0.
+        The case is that of the highest that held. Where none did, it is that of the lightest, and
+        its rate is 0.
         """
-        settings, best, trials, flags = self._settings, _LoadResult(CaseSamples()), [], set()
+        best, trials, flags = _LoadResult(CaseSamples()), [], set()
 
         async def holds(steps: int) -> bool:
             nonlocal best
             load = await trial(steps * step)
             if steps == 1:
                 _require_a_reply(load)
-            good = sum(map(self._is_good, load.timed))
-            failed = sum(bool(reply.error) for reply in load.replies) / len(load.replies)
-            held = 100 * good >= settings.percentile * len(load.timed)
-            held = held and failed <= settings.max_error_rate
-            held = held and (self._target.smoke or not replies.is_overloaded(load))
+            good, held = sum(map(self._is_good, load.timed)), self._holds(load)
             found = {metric: steps * step, "requests": len(load.timed), "good": good, "held": held}
             trials.append({**found, "error": replies.failure_of(load.replies)})
             if held or steps == 1:
@@ -243,11 +262,20 @@ class _Loads:
                 best.case.reason = f"not even {lightest} is held: {_why_not(load, good)}"
             return held
 
-        steps = await most_held(holds, most, first, within)
+        steps = await most_held(holds, most, **how)
         best.case.rate, best.case.work[metric] = steps * step, 1
         flags |= {"still-rising"} if steps == most else set()
         best.case.findings |= Findings(flags=sorted(flags), evidence={"trials": trials})
         return best
+
+    def _holds(self, load: Load) -> bool:
+        good = sum(map(self._is_good, load.timed))
+        failed = sum(bool(reply.error) for reply in load.replies) / len(load.replies)
+        return (
+            100 * good >= self._settings.percentile * len(load.timed)
+            and failed <= self._settings.max_error_rate
+            and (self._target.smoke or not replies.is_overloaded(load))
+        )
 
     def _is_good(self, reply: Reply) -> bool:
         """A smoke run on a slow server must still go through the search."""

@@ -9,7 +9,7 @@ from benchmill.spec.endpoint import NO_TELEMETRY, PORT
 from benchmill.spec.secrets import may_be_secret
 from benchmill.spec.target import Target
 from benchmill.spec.values import DeviceKind
-from benchmill.tasks.generation.spec import GenerationSettings
+from benchmill.tasks.generation.spec import MIN_TRIAL_REQUESTS, GenerationSettings
 from benchmill.tasks.search import CAPACITY, SearchKey, SearchRules, Values
 
 # One flag, such as the number of slots, can change a server's capacity many times over.
@@ -40,8 +40,11 @@ class ServerRules(SearchRules):
         return _settings(like).served
 
     def screening_effort(self, target: Target) -> Values:
-        """A trial that is too short to show a queue would favour the wrong flags."""
-        return {"repeats": 1, "budget": target.effort.budget / 3}
+        """Its trials are long enough to show a queue, and leave the p99 to the final round."""
+        if _settings(target).trace:  # A few of its requests may be one burst.
+            return {"repeats": 1}
+        steps = min(target.effort.steps or MIN_TRIAL_REQUESTS, MIN_TRIAL_REQUESTS)
+        return {"repeats": 1, "steps": steps}
 
     def final_efforts(self) -> Sequence[Values]:
         return [{"repeats": repeats} for repeats in (5, 3)]

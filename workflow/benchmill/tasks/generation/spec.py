@@ -29,6 +29,7 @@ from benchmill.timing.stopping import MIN_REPEATS
 
 _PROMPT_LEN, _OUTPUT_LEN = 512, 128
 MAX_USERS = 50_000
+MIN_TRIAL_REQUESTS = 32
 _SMOKE_SIZES = {"prompt_len": 16, "output_len": 4, "batch_size": 2, "concurrency": 2}
 
 _IN_PROCESS_KEYS = {"precision", "batch_size", "threads", "cuda_graph", *OPTIONAL_KEYS}
