@@ -43,11 +43,11 @@ _QUESTIONS = (
 )  # fmt: skip
 
 
-def transformers(budget: int = 900) -> None:
+def transformers(budget: int = 1200) -> None:
     _size(yaml.safe_load(_EXAMPLE.read_bytes()), budget)
 
 
-def llama(budget: int = 900) -> None:
+def llama(budget: int = 1200) -> None:
     """conda-forge's build is five times as fast in fp32."""
     config = yaml.safe_load(_EXAMPLE.read_bytes())
     command = "llama-server --offline --no-ui --host 127.0.0.1 --port {port} --parallel {slots}"

@@ -5,7 +5,8 @@ import json
 
 import pytest
 
-from benchmill.tasks.generation.load import most_held
+from benchmill.tasks.generation.load import Load, most_held
+from benchmill.tasks.generation.replies import is_overloaded
 from benchmill.tasks.generation.stream import Events, Reply, RequestFailed, words_of
 
 
@@ -170,3 +171,22 @@ def test_a_search_that_starts_near_the_truth_takes_few_trials(first):
 
     assert 200 / 1.05 <= asyncio.run(most_held(holds, 1000, first, factor=1.1)) <= 200
     assert len(tried) <= 4
+
+
+def one_slot(arrivals, service):
+    """Return the load of a server that takes `service` seconds a request, one after another."""
+    replies, free = [], 0
+    for sent in (round(1e9 * each) for each in arrivals):
+        free = max(free, sent) + round(1e9 * service)
+        times = {"first": free, "last_text": free, "ended": free}
+        replies.append(Reply(sent, **times, pieces=["a"], counted_tokens=1))
+    count = len(replies)
+    return Load(replies, replies, [1 / count] * count, (0, count * 10**9))
+
+
+def test_a_last_burst_does_not_end_a_search_and_a_growing_queue_does():
+    """One request a second arrives. The first server could do 1.5, and the second 0.8."""
+    burst = one_slot([*range(26), *[31] * 6], service=2 / 3)
+    assert is_overloaded(burst)
+    assert not is_overloaded(burst, beyond_chance=True)
+    assert is_overloaded(one_slot(range(100), service=1.25), beyond_chance=True)

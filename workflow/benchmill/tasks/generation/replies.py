@@ -1,5 +1,6 @@
 """Turn the replies under one load into a case's samples, and flag what makes them doubtful."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import fmean
@@ -21,6 +22,8 @@ _CHANCE_TOKENS, _MAX_CACHED_SHARE = 2, 0.02
 _CHARACTERS_ERR = 1.25
 # Under arrivals, a queue grows if less is served than arrives, and the later requests wait longer.
 _MIN_SERVED_SHARE, _MAX_SLOWDOWN = 0.9, 1.5
+# The standard deviations of a Poisson count that may still be waiting when a trial's time ends.
+_BURST = 1.5
 
 
 def is_good(reply: Reply, settings: GenerationSettings) -> bool:
@@ -94,13 +97,18 @@ def case_of(load: Load, settings: GenerationSettings, dialect: Dialect) -> CaseS
     )
 
 
-def is_overloaded(load: Load) -> bool:
-    """Tell whether a queue was growing. At least one timed request must have succeeded."""
+def is_overloaded(load: Load, beyond_chance: bool = False) -> bool:
+    """Tell whether a queue was growing. At least one timed request must have succeeded.
+
+    `beyond_chance` leaves out what a last burst of a few arrivals can explain, for a caller that
+    measures the server's capacity as well.
+    """
     served = load.kept_up
     if load.window:
         served = _tokens_a_second(load.replies, *load.window) / _offered(load)
     timed = [reply for reply in load.timed if not reply.error]
-    return served is not None and served < _MIN_SERVED_SHARE and _slows_down(timed)
+    least = min(_MIN_SERVED_SHARE, 1 - beyond_chance * _BURST / math.sqrt(len(load.timed)))
+    return served is not None and served < least and _slows_down(timed)
 
 
 def _offered(load: Load) -> float:

@@ -43,8 +43,8 @@ _ATTEMPTS = 3
 _RATE_STEPS = 32
 # A queue takes time to grow, so a trial lasts at least so many lone latencies.
 _MIN_TRIAL_LATENCIES = 8
-# Shorter trials only choose where the search starts: to within this share, and its first step.
-_ROUGH_REQUESTS, _ROUGH_LATENCIES, _ROUGH_RESOLUTION, _FIRST_STEP = 8, 4, 0.25, 1.1
+# Shorter trials only choose where the search starts, to within this share.
+_ROUGH_REQUESTS, _ROUGH_LATENCIES, _ROUGH_RESOLUTION = 8, 4, 0.25
 
 
 class _LoadResult(NamedTuple):
@@ -174,7 +174,7 @@ class _Loads:
             near = await most_held(holds_briefly, most, near, _ROUGH_RESOLUTION)
         # So few requests cannot tell closer rates apart.
         within = 0.5 / math.sqrt(extent.requests) if extent.requests else 0.0
-        how = {"first": near or 1, "within": within, "factor": _FIRST_STEP}
+        how = {"first": near or 1, "within": within, "factor": 1 + _ROUGH_RESOLUTION}
         found = await self._search(trial, "throughput", step, most, **how)
         if found.case.rate:
             await self._keep_to_capacity(found.case, found.case.rate, extent)
@@ -208,8 +208,8 @@ class _Loads:
         done = sum(x for reply, x in zip(load.timed, load.weights, strict=True) if not reply.error)
         case.rate = min(rate, MAX_LOAD * done)
         case.findings.evidence["completed_rate"] = done
-        if case.rate < rate:
-            case.findings.flags = [flag for flag in case.findings.flags if flag != "still-rising"]
+        settled = {"overloaded", *["still-rising"] * (case.rate < rate)}
+        case.findings.flags = [flag for flag in case.findings.flags if flag not in settled]
         metrics["goodput"] *= case.rate / rate
         metrics["token_throughput"] = case.rate * metrics["output_tokens"]
 
@@ -274,7 +274,7 @@ class _Loads:
         return (
             100 * good >= self._settings.percentile * len(load.timed)
             and failed <= self._settings.max_error_rate
-            and (self._target.smoke or not replies.is_overloaded(load))
+            and (self._target.smoke or not replies.is_overloaded(load, beyond_chance=True))
         )
 
     def _is_good(self, reply: Reply) -> bool:
