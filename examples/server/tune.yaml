@@ -2,7 +2,7 @@ models:
   smol: {hf: HuggingFaceTB/SmolLM2-135M-Instruct}
   local:
     serve: [transformers, serve, HuggingFaceTB/SmolLM2-135M-Instruct, --host, 127.0.0.1, --port, "{port}",
-            --continuous-batching, "{batching}", --cb-block-size, "{block}", --cb-num-blocks, "{blocks}"]
+            --dtype, float32, --continuous-batching, "{batching}", --cb-block-size, "{block}", --cb-num-blocks, "{blocks}"]
     served_model: HuggingFaceTB/SmolLM2-135M-Instruct
     reference: smol
 benchmarks:

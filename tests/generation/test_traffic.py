@@ -206,3 +206,13 @@ def test_a_trial_of_a_rate_lasts_eight_latencies_however_few_the_steps(tmp_path)
         keys = {"request_rate": "search", "max_ttft": 60_000, "output_len": 2, "steps": 2}
         trials = measure_served(tmp_path, server.url, **keys).evidence["trials"]
     assert min(x["requests"] / x["throughput"] for x in trials if x["held"]) >= 8 * 0.03
+
+
+def test_a_server_that_misses_when_idle_gets_no_trial_of_a_low_rate(tmp_path):
+    """At the search's lowest rate, one request would come every 32 latencies."""
+    with serving(ttft=0.05, tpot=0) as server:
+        keys = {"request_rate": "search", "max_ttft": 10, "output_len": 2, "steps": 100}
+        found = measure_served(tmp_path, server.url, **keys)
+    assert (found.row.status, found.case.rate) == ("failed", 0)
+    assert "0 of 2 requests met the bounds" in found.row.reason
+    assert found.evidence["requests"] == 2

@@ -51,7 +51,7 @@ class Load:
     """How late the client's event loop woke, each time that it was tested."""
 
 
-async def closed_loop(ask: Ask, users: int, extent: Extent) -> Load:
+async def closed_loop(ask: Ask, users: int, extent: Extent, give_up: GiveUp | None = None) -> Load:
     """Each user sends a request as soon as their last one has ended."""
     warmups = 1 if extent.warmups is None else math.ceil(extent.warmups / users)
     quota = math.ceil((extent.requests or _MIN_TIMED) / users)
@@ -72,6 +72,8 @@ async def closed_loop(ask: Ask, users: int, extent: Extent) -> Load:
         start, own = perf_counter_ns(), list[Reply]()
         while len(own) < quota or perf_counter_ns() - start < seconds * 1e9:
             own.append(await request(True))
+            if give_up and give_up(own[-1]):
+                break
         load.timed += own
         load.weights += [1e9 / (perf_counter_ns() - start)] * len(own)
         unfinished.remove(number)

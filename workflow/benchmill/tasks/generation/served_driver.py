@@ -20,6 +20,7 @@ from benchmill.spec.endpoint import LOOPBACK, PORT
 from benchmill.tasks.generation import replies, served, served_check
 from benchmill.tasks.generation.client import RATE_LIMITED
 from benchmill.tasks.generation.load import (
+    Ask,
     Extent,
     GiveUp,
     Load,
@@ -45,6 +46,8 @@ _RATE_STEPS = 32
 _MIN_TRIAL_LATENCIES = 8
 # Shorter trials only choose where the search starts, to within this share.
 _ROUGH_REQUESTS, _ROUGH_LATENCIES, _ROUGH_RESOLUTION = 8, 4, 0.25
+# Under so many requests for each lone latency, most of a trial is spent waiting for an arrival.
+_MOSTLY_IDLE = 0.4
 
 
 class _LoadResult(NamedTuple):
@@ -150,14 +153,18 @@ class _Loads:
 
     async def _highest_rate(self, extent: Extent) -> _LoadResult:
         """A full trial at a low rate is slow, so short ones find about where the bounds break."""
+        extent = replace(extent, lone_ns=await self._lone_ns())  # The first met a cold server.
         lone, smoke = extent.lone_ns / 1e9, self._target.smoke
         step = 1 / lone / _RATE_STEPS
         most = _RATE_STEPS if smoke else math.ceil(MAX_USERS / step)
         for_percentile = round(100 / (100 - self._settings.percentile or 1))
         least = extent.requests or max(for_percentile, MIN_TRIAL_REQUESTS)
         seconds = max(_MIN_TRIAL_LATENCIES * lone, 0 if extent.requests else extent.seconds)
+        alone: Load | None = None
 
         async def holds_briefly(steps: int) -> bool:
+            if steps * step * lone < _MOSTLY_IDLE:  # That is left to `trial`.
+                return True
             count = max(_ROUGH_REQUESTS, math.ceil(_ROUGH_LATENCIES * steps / _RATE_STEPS))
             short, give_up = replace(extent, requests=count), self._giving_up(count)
             # A few requests of a trace may be one burst, so these are always Poisson arrivals.
@@ -165,8 +172,14 @@ class _Loads:
             return self._holds(await self._under(loading))
 
         async def trial(rate: float) -> Load:
+            nonlocal alone
             count = least if smoke else max(least, math.ceil(rate * seconds))
             full = replace(extent, requests=count)
+            if rate * lone < _MOSTLY_IDLE:  # If requests miss one at a time, they do at any rate.
+                one_user = partial(closed_loop, self._asking(count), 1, replace(full, warmups=0))
+                alone = alone or await self._under(one_user(self._giving_up(count)))
+                if not self._holds(alone):
+                    return alone
             return await self._arrivals(rate, full, self._giving_up(count))
 
         near = _RATE_STEPS
@@ -194,14 +207,8 @@ class _Loads:
     async def _keep_to_capacity(self, case: CaseSamples, rate: float, extent: Extent) -> None:
         """A trial can end before a slowly growing queue breaks the bounds. So the rate must also be
         under what the server completes with as many requests always in flight as it had at most."""
-        ask, metrics = self._server.ask, case.findings.metrics
-        count = len(case.series["calls"].values)
-        if self._settings.trace:
-            requests = chain.from_iterable(self._server.traced(count, rate) for _ in repeat(None))
-
-            async def ask(scheduled: int | None = None, timed: bool = False) -> Reply:
-                return await next(requests)[1](scheduled, timed)
-
+        metrics, count = case.findings.metrics, len(case.series["calls"].values)
+        ask = self._asking(count)
         full = replace(extent, requests=count, warmups=None)
         load = await self._under(closed_loop(ask, int(metrics["peak_concurrency"]), full))
         _require_a_reply(load)
@@ -212,6 +219,17 @@ class _Loads:
         case.findings.flags = [flag for flag in case.findings.flags if flag not in settled]
         metrics["goodput"] *= case.rate / rate
         metrics["token_throughput"] = case.rate * metrics["output_tokens"]
+
+    def _asking(self, count: int) -> Ask:
+        """Send the traffic's requests with no schedule. Of a trace, `count` go round and round."""
+        if not self._settings.trace:
+            return self._server.ask
+        requests = chain.from_iterable(self._server.traced(count, 1) for _ in repeat(None))
+
+        async def ask(scheduled: int | None, timed: bool) -> Reply:
+            return await next(requests)[1](scheduled, timed)
+
+        return ask
 
     async def _under(self, loading: Awaitable[Load]) -> Load:
         server, joules = self._server, self._process.joules if self._process else lambda: None
