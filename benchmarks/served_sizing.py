@@ -17,7 +17,7 @@ from benchmarks.real_server import converted
 from benchmill.results.csvfile import read_rows
 
 _EXAMPLE = Path(__file__).parents[1] / "examples" / "server" / "tune.yaml"
-_MAX_TTFT = 2000
+_MAX_TTFT = 5000
 _SYSTEM = """
 You are the support assistant of Northwind Outfitters, a shop for hiking and camping gear. Answer in
 plain English. Orders ship within two working days, and returns are free for thirty days. Tents and
@@ -43,7 +43,7 @@ _QUESTIONS = (
 )  # fmt: skip
 
 
-def transformers(budget: int = 1200) -> None:
+def transformers(budget: int = 960) -> None:
     _size(yaml.safe_load(_EXAMPLE.read_bytes()), budget)
 
 

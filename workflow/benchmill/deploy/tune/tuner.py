@@ -31,6 +31,8 @@ _MAX_IN_ROUND = 8
 _EXPORT_SECONDS, _PROFILE_SECONDS = 15.0, 15.0
 # The most of the budget that is kept back for the final round and the package.
 _MAX_RESERVE = 0.45
+# A gain of this size is no noise of one screening.
+_CLEAR_GAIN = 2.0
 
 
 @dataclass
@@ -56,10 +58,13 @@ class TuneResult:
         """The name of the baseline in the winner's stage, and the winner's gain on it."""
         winner, own = self.winner, self.space.own
         baseline = baseline_among(self.finalists if self.confirmed else self.screened, own)
+        if winner and own and not baseline:  # The final round had only the finalists.
+            winner = next((c for c in self.screened if c.target.name == winner.target.name), None)
+            baseline = baseline_among(self.screened, own)
         if not (winner and winner.option and baseline and baseline.option) or baseline is winner:
             return None
         name = f"your set-up ({baseline.name})" if own else baseline.name
-        if self.confirmed or paired_ratio(winner.measurement, baseline.measurement):
+        if winner in self.finalists or paired_ratio(winner.measurement, baseline.measurement):
             return name, winner.option.over(baseline.option)
         # Their rounds are joined only by a chain of references.
         return name, Ratio(winner.speed / baseline.speed, None)
@@ -170,7 +175,13 @@ class Tuner:
         screened, alike = self._search.screened, self._space.baseline(finalists[0])
         baselines = [alike] if alike.name not in screened else []
         if fastest := baseline_among(screened.values(), self._space.own):
-            baselines.insert(0, fastest.target)
+            best = self._search.best or fastest
+            # Servers are never interleaved, and a slow one's trials would take the whole round.
+            if (
+                not fastest.target.settings.starts_server
+                or best.speed < _CLEAR_GAIN * fastest.speed
+            ):
+                baselines.insert(0, fastest.target)
         prepared = (self._prepared(t, effort, final=True) for t in (*baselines, *finalists))
         return list({target.name: target for target in prepared}.values())
 

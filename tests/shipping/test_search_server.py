@@ -1,0 +1,45 @@
+"""The search of a server's flags, on a made-up server whose rate is its number of slots."""
+
+import pytest
+
+from benchmill.config import load_mapping
+from benchmill.deploy.tune.space import Space
+from benchmill.deploy.tune.tuner import Tuner
+from benchmill.machine.fingerprint import this_machine
+from benchmill.results.rows import plan_columns
+from benchmill.runner.pauses import active_time
+from benchmill.table.bounds import Bounds
+from benchmill.table.measurements import group
+from benchmill.table.sources import Source
+from benchmill.tasks.search import CAPACITY
+from tests.analysis.made import figure
+
+
+class Rounds:
+    pace = 0.0
+
+    def seconds(self, label, targets):
+        return len(targets)
+
+    def run(self, label, targets, deadline, planned_end=None):
+        rows = []
+        for target in targets:
+            columns = plan_columns(target) | {"device": "cpu"}
+            del columns["target"]
+            rate = target.settings.serve_args["slots"]
+            values = {"throughput": rate, "token_throughput": 8 * rate, "ttft_max": 100}
+            rows += [figure(target.name, x, 0.002, name, **columns) for name, x in values.items()]
+        return Source(label, None, group(rows))
+
+
+@pytest.mark.parametrize(("slots", "in_final"), [(3, [2, 3]), (10, [10])])
+def test_a_far_slower_set_up_leaves_the_final_round_to_the_winner(tmp_path, slots, in_final):
+    model = {"serve": ["sh", "{port}", "{slots}"], "served_model": "tiny"}
+    keys = {"task": "generation", "model": "m", "serve_args": {"slots": [2, slots]}}
+    config = {"device": "cpu", "models": {"m": model}, "benchmarks": {"b": keys}}
+    suite, bounds = load_mapping(config, tmp_path, {}), Bounds(ttft=500)
+    space = Space(suite, CAPACITY, this_machine(False), {}, bounds)
+    result = Tuner(space, Rounds(), bounds, lambda line: None).tune(active_time() + 1000)
+    assert [each.target.settings.serve_args["slots"] for each in result.finalists] == in_final
+    assert result.confirmed
+    assert result.speedup[1].value == pytest.approx(slots / 2)
