@@ -5,6 +5,7 @@ import csv
 import pytest
 
 from benchmill.report.targets import show_run, target_line
+from benchmill.table.varied import varied_settings
 from benchmill.table.wide import write_tables
 from benchmill.table.words import tally
 from tests.analysis.made import ended, figure
@@ -68,3 +69,10 @@ def test_a_long_list_of_layers_leaves_room_for_the_figures():
 
 def test_a_target_without_a_speed_ends_with_its_name():
     assert target_line([ended("health", "ok")], {}, None, with_node=False) == "ok: health"
+
+
+def test_a_row_is_not_given_a_setting_that_cannot_apply_to_it():
+    given = ("{}", '{"recipe": "mixed"}', '{"recipe": "symmetric"}')
+    rows = [figure("t", 1, task="generation", params=params) for params in given]
+    found = list(map(varied_settings(rows, "benchmark"), rows))
+    assert found == [{}, {"recipe": "mixed"}, {"recipe": "symmetric"}]

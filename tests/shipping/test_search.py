@@ -339,6 +339,12 @@ def test_200_candidates_with_long_names_fit_100_columns(tune, capsys):
     assert any(line.startswith("Winner: ") for line in lines)
 
 
+def test_the_table_names_a_candidate_by_what_varies(tune, capsys):
+    answer.show(tune(Rounds(), runtime="pytorch", threads=1))
+    winner = next(x for x in capsys.readouterr().out.splitlines() if x.startswith("*"))
+    assert winner.split()[:4] == ["*", "final", "fp32", "#" * 10]
+
+
 def test_several_workloads_are_refused(tune):
     with pytest.raises(ConfigError, match="one model at one size, and the config has 2"):
         tune(Rounds(), image_size=[64, 128])

@@ -68,7 +68,7 @@ def load_results(results: str | Path | Iterable[str | Path]) -> pd.DataFrame:
     types = dict.fromkeys(("value", "ci_low", "ci_high"), "float64")
     types |= dict.fromkeys(("batch_size", "ranks", "repeats"), "Int64")
     table = pd.DataFrame([row.model_dump(mode="json") for _, row in rows], columns=COLUMNS)
-    varied = varied_settings((row for _, row in rows), "task")
+    varied = varied_settings((row for _, row in rows), "task", fill=True)
     settings = pd.DataFrame([varied(row) for _, row in rows], dtype=object).convert_dtypes()
     table = table.astype(types).join(settings)
     return table if is_one else table.assign(run=[path for path, _ in rows])

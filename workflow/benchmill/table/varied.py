@@ -10,11 +10,12 @@ from benchmill.table.measurements import defaults_of, is_setting
 
 
 def varied_settings(
-    rows: Iterable[Row], within: Literal["benchmark", "task"]
+    rows: Iterable[Row], within: Literal["benchmark", "task"], fill: bool = False
 ) -> Callable[[Row], dict[str, Any]]:
     """Return a function that gives a row's values of the keys that vary in its benchmark or task.
 
-    A key does not vary merely because it cannot apply to some rows. Those get its default.
+    A key does not vary merely because it cannot apply to some rows. With `fill`, those get its
+    default.
     """
     groups: dict[tuple[str, str], dict[str, dict[str, Any]]] = {}
     for row in rows:
@@ -26,7 +27,8 @@ def varied_settings(
         keys = {key for settings in group.values() for key in settings} - set(COLUMNS)
         keys = {key for key in keys if is_setting(task, key) and _varies(task, key, group.values())}
         for params, settings in group.items():
-            varied[name, task, params] = {key: settings.get(key) for key in sorted(keys)}
+            own = keys if fill else keys & json.loads(params).keys()
+            varied[name, task, params] = {key: settings.get(key) for key in sorted(own)}
     return lambda row: varied[getattr(row, within), row.task, row.params]
 
 

@@ -1,6 +1,6 @@
 """What a search ends with: sentences, a chart of all that was tried, and the manifest's record."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from benchmill.deploy.tune.tuner import TuneResult
 from benchmill.report.advice import accuracy, answer_to, sizing_lines, speed_text
 from benchmill.report.pages import html_of
 from benchmill.report.terminal import Line, console, print_table, say
+from benchmill.runtimes.registry import RUNTIMES
 from benchmill.table.bounds import BOUNDS
 from benchmill.table.choices import has_random_weights
 from benchmill.table.measurements import group_by, number_text
@@ -143,11 +144,12 @@ def show(result: TuneResult, demand: Demand = _NO_DEMAND) -> None:
     out, records = console(), tried(result)
     fastest = max((record["speedup"] or 0 for record in records), default=0) or 1
     times, error = f"times {result.baseline_words}", result.space.rules.error_metric
+    names = _without_shared([record["candidate"] for record in records])
     lines = [
         Line(
             {
                 "stage": record["stage"],
-                "candidate": record["candidate"],
+                "candidate": name,
                 "speed": "#" * round(_BAR_LENGTH * (record["speedup"] or 0) / fastest),
                 times: f"{record['speedup']:.2f}" if record["speedup"] else "",
                 "error": number_text(record[error]) if record[error] else "",
@@ -155,7 +157,7 @@ def show(result: TuneResult, demand: Demand = _NO_DEMAND) -> None:
             },
             best=record["verdict"] == "winner",
         )
-        for record in records
+        for record, name in zip(records, names, strict=True)
     ]
     shown = [line for place, line in enumerate(lines) if place < _MAX_LINES or line.best]
     print_table(out, shown, right=(times, "error"))
@@ -165,3 +167,13 @@ def show(result: TuneResult, demand: Demand = _NO_DEMAND) -> None:
     say(out, verdict, "bold" if result.winner else "red")
     for line in details:
         say(out, line, indent=2)
+
+
+def _without_shared(names: Sequence[str]) -> list[str]:
+    """Leave out the settings, and the runtime, that all have. The winner's line gives them."""
+    parts = [name.split(", ") for name in names]
+    shared = set.intersection(*(set(own[1:]) for own in parts)) if parts else set()
+    names = [", ".join(part for part in own if part not in shared) for own in parts]
+    runtimes = {name.partition(" ")[0] for name in names}
+    one = len(runtimes) == 1 and runtimes <= RUNTIMES.keys()
+    return [name.partition(" ")[2] if one else name for name in names]
