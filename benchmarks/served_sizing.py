@@ -54,8 +54,8 @@ def llama(budget: int = 1200) -> None:
     command += " --alias smol --model"
     config["benchmarks"]["chat"]["serve_args"] = {"slots": [None, 1]}
     with converted() as half:
-        convert = ["llama-quantize", half, file := half.with_name("f32.gguf"), "f32"]
-        subprocess.run(convert, check=True, capture_output=True)
+        file = half.with_name("f32.gguf")
+        subprocess.run(["llama-quantize", half, file, "f32"], check=True, capture_output=True)
         config["models"]["local"] |= {
             "serve": [*command.split(), str(file)],
             "served_model": "smol",
