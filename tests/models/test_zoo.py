@@ -135,3 +135,12 @@ def test_linear_layers_are_counted_whatever_they_return_or_are_called():
     with linear_flops(model) as counts:
         model(torch.ones(2, 3, 5))
     assert counts == [2 * 6 * 5 * 8, 2 * 6 * 8 * 16]
+
+
+def test_the_catalogs_multiply_adds_are_torchvisions():
+    from torchvision.models import get_model_weights
+
+    for name in (name for name, entry in BUILT_IN.items() if entry.gmacs):
+        weights = next(iter(get_model_weights(name)))
+        expected = weights.meta["_ops"] * (224 / weights.transforms().crop_size[0]) ** 2
+        assert BUILT_IN[name].gmacs == pytest.approx(expected, rel=0.05)

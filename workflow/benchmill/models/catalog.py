@@ -83,6 +83,8 @@ class BuiltIn:
     max_seq_len: int | None = None
     millions: int = 150
     """At least its parameters, in millions. Decides how many exports fit in memory at once."""
+    gmacs: float | None = None
+    """Billions of multiply-adds for an image of 224 pixels a side, for the estimate of its time."""
     sizes: dict[str, int] = field(default_factory=dict)
     """The keys that can resize it, with its own values."""
 
@@ -97,22 +99,29 @@ def _gpt2(width: int, layers: int, heads: int, millions: int = 150) -> BuiltIn:
     return BuiltIn("transformer", max_seq_len=1024, millions=millions, sizes=sizes)
 
 
+# Each has its `gmacs`, from torchvision's metadata.
 _TORCHVISION = """
-    alexnet convnext_base convnext_small convnext_tiny densenet121 densenet161 densenet169
-    densenet201 efficientnet_b0 efficientnet_b1 efficientnet_b2 efficientnet_b3 efficientnet_b4
-    efficientnet_b5 efficientnet_b6 efficientnet_b7 efficientnet_v2_l efficientnet_v2_m
-    efficientnet_v2_s googlenet mnasnet0_5 mnasnet0_75 mnasnet1_0 mnasnet1_3 mobilenet_v2
-    mobilenet_v3_large mobilenet_v3_small regnet_x_16gf regnet_x_1_6gf regnet_x_32gf
-    regnet_x_3_2gf regnet_x_400mf regnet_x_800mf regnet_x_8gf regnet_y_16gf regnet_y_1_6gf
-    regnet_y_32gf regnet_y_3_2gf regnet_y_400mf regnet_y_800mf regnet_y_8gf resnet101 resnet152
-    resnet18 resnet34 resnet50 resnext101_32x8d resnext101_64x4d resnext50_32x4d
-    shufflenet_v2_x0_5 shufflenet_v2_x1_0 shufflenet_v2_x1_5 shufflenet_v2_x2_0 squeezenet1_0
-    squeezenet1_1 swin_b swin_s swin_t swin_v2_b swin_v2_s swin_v2_t vgg11 vgg11_bn vgg13 vgg13_bn
-    vgg16 vgg16_bn vgg19 vgg19_bn vit_b_16 vit_b_32 wide_resnet101_2 wide_resnet50_2
+    alexnet:0.71 convnext_base:15 convnext_small:8.7 convnext_tiny:4.5 densenet121:2.8
+    densenet161:7.7 densenet169:3.4 densenet201:4.3 efficientnet_b0:0.39 efficientnet_b1:0.6
+    efficientnet_b2:0.66 efficientnet_b3:1 efficientnet_b4:1.5 efficientnet_b5:2.5
+    efficientnet_b6:3.4 efficientnet_b7:5.3 efficientnet_v2_l:12 efficientnet_v2_m:5.4
+    efficientnet_v2_s:2.8 googlenet:1.5 mnasnet0_5:0.1 mnasnet0_75:0.21 mnasnet1_0:0.31
+    mnasnet1_3:0.53 mobilenet_v2:0.3 mobilenet_v3_large:0.22 mobilenet_v3_small:0.057
+    regnet_x_16gf:16 regnet_x_1_6gf:1.6 regnet_x_32gf:32 regnet_x_3_2gf:3.2 regnet_x_400mf:0.41
+    regnet_x_800mf:0.8 regnet_x_8gf:8 regnet_y_16gf:16 regnet_y_1_6gf:1.6 regnet_y_32gf:32
+    regnet_y_3_2gf:3.2 regnet_y_400mf:0.4 regnet_y_800mf:0.83 regnet_y_8gf:8.5 resnet101:7.8
+    resnet152:12 resnet18:1.8 resnet34:3.7 resnet50:4.1 resnext101_32x8d:16 resnext101_64x4d:15
+    resnext50_32x4d:4.2 shufflenet_v2_x0_5:0.04 shufflenet_v2_x1_0:0.14 shufflenet_v2_x1_5:0.3
+    shufflenet_v2_x2_0:0.58 squeezenet1_0:0.82 squeezenet1_1:0.35 swin_b:15 swin_s:8.7 swin_t:4.5
+    swin_v2_b:16 swin_v2_s:8.8 swin_v2_t:4.5 vgg11:7.6 vgg11_bn:7.6 vgg13:11 vgg13_bn:11 vgg16:15
+    vgg16_bn:15 vgg19:20 vgg19_bn:20 vit_b_16:18 vit_b_32:4.4 wide_resnet101_2:23 wide_resnet50_2:11
 """
 
 BUILT_IN = {
-    **dict.fromkeys(_TORCHVISION.split(), BuiltIn("torchvision")),
+    **{
+        name: BuiltIn("torchvision", gmacs=float(gmacs))
+        for name, gmacs in (each.split(":") for each in _TORCHVISION.split())
+    },
     "convnext_large": BuiltIn("torchvision", millions=200),
     "inception_v3": BuiltIn("torchvision", image_size=299, smoke_image_size=299),
     "maxvit_t": BuiltIn("torchvision", smoke_image_size=224),

@@ -3,7 +3,7 @@
 The constants are those of an x86 server core. Those for a GPU have not been measured.
 """
 
-from benchmill.models.catalog import FAMILIES, sizes_of
+from benchmill.models.catalog import FAMILIES, built_in, sizes_of
 from benchmill.planning.bounds import measuring_seconds
 from benchmill.planning.plan import Plan
 from benchmill.planning.sizes import weights_mib
@@ -33,7 +33,7 @@ _COMPILE_SECONDS_PER_LAYER, _TYPICAL_LAYERS = 43.0, 12
 # For a core or a GPU: FLOPs a second, and the weights that it reads in a second.
 _FLOPS, _WEIGHTS_READ = {"cpu": 60e9, "cuda": 100e12}, {"cpu": 1.6e9, "cuda": 3e11}
 _MOST_USEFUL_CORES = 16
-# The times that a convnet uses each of its weights, on an image of 224 pixels a side.
+# The times that a usual convnet uses each of its weights, on an image of 224 pixels a side.
 _USES_PER_IMAGE = 160
 # The seconds of timed calls that a process aims for.
 _SPAN = {"cpu": 0.5, "cuda": 1.0}
@@ -127,7 +127,9 @@ def _call_seconds(plan: Plan, job: MeasureJob, model: ModelInstance, size: CallS
         computing = 2 * size.samples * uses / _FLOPS[job.device]
         return scale * max(computing, 1 / _WEIGHTS_READ[job.device])
 
-    of_image = _USES_PER_IMAGE * ((model.image_size or 224) / 224) ** 2
+    entry = built_in(model.spec.family, model.spec.source)
+    of_image = 1e9 * entry.gmacs / weights if entry and entry.gmacs else _USES_PER_IMAGE
+    of_image *= ((model.image_size or 224) / 224) ** 2
     return forward(size.prompt_tokens or model.seq_len or of_image) + size.new_tokens * forward(1)
 
 
