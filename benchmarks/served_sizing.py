@@ -43,11 +43,11 @@ _QUESTIONS = (
 )  # fmt: skip
 
 
-def transformers(budget: int = 960) -> None:
-    _size(yaml.safe_load(_EXAMPLE.read_bytes()), budget)
+def transformers() -> None:
+    _size(yaml.safe_load(_EXAMPLE.read_bytes()))
 
 
-def llama(budget: int = 1200) -> None:
+def llama() -> None:
     """conda-forge's build is five times as fast in fp32."""
     config = yaml.safe_load(_EXAMPLE.read_bytes())
     command = "llama-server --offline --no-ui --host 127.0.0.1 --port {port} --parallel {slots}"
@@ -60,10 +60,10 @@ def llama(budget: int = 1200) -> None:
             "serve": [*command.split(), str(file)],
             "served_model": "smol",
         }
-        _size(config, budget)
+        _size(config)
 
 
-def _size(config: dict[str, Any], budget: int) -> None:
+def _size(config: dict[str, Any]) -> None:
     chance, system = random.Random(0), " ".join(_SYSTEM.split())
     rows = [
         {"system": system, "prompt": question.format(thing), "max_tokens": chance.randint(2, 4)}
@@ -74,10 +74,7 @@ def _size(config: dict[str, Any], budget: int) -> None:
     with tempfile.TemporaryDirectory(prefix="benchmill-") as name:
         (Path(name) / "support.jsonl").write_text("\n".join(map(json.dumps, rows)))
         (Path(name) / "tune.yaml").write_text(yaml.safe_dump(config))
-        _run(
-            name,
-            f"tune tune.yaml --rate 20 --max-ttft {_MAX_TTFT} --budget {budget} --output tuned",
-        )
+        _run(name, f"tune tune.yaml --rate 20 --max-ttft {_MAX_TTFT} --output tuned")
         try_advice(Path(name))
 
 

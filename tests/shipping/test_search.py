@@ -317,9 +317,8 @@ def test_without_a_final_round_the_best_so_far_wins_and_says_so(tune):
 
 def test_random_weights_get_an_answer_and_no_package(tune, tmp_path, monkeypatch):
     searcher = SimpleNamespace(tune=lambda deadline: tune(Rounds(), weights="random", threads=1))
-    monkeypatch.setattr(
-        "benchmill.deploy.tune.start.start", lambda *arguments: SimpleNamespace(tuner=searcher)
-    )
+    started = SimpleNamespace(tuner=searcher, budget=600)
+    monkeypatch.setattr("benchmill.deploy.tune.start.start", lambda *arguments: started)
     monkeypatch.setattr("signal.signal", lambda *arguments: None)
     result = command("tune", "resnet18", "--output", tmp_path / "shipped")
     assert result.exit_code == 0 and "Winner: openvino int8" in result.stdout

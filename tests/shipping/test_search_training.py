@@ -84,8 +84,8 @@ def tune(tmp_path, monkeypatch):
         tuner = Tuner(space, rounds or Rounds(), bounds, lambda line: None)
         result = tuner.tune(active_time() + 1000)
         if output:
-            started = Started(tuner, "throughput", suite, tmp_path)
-            answer.deliver(result, started, Demand(price=2), output, 1000)
+            started = Started(tuner, "throughput", suite, tmp_path, 1000)
+            answer.deliver(result, started, Demand(price=2), output)
         return result
 
     return tune

@@ -21,8 +21,8 @@ class Goal(StrEnum):
     CAPACITY = "capacity"
 
 
-def _seconds(value: float) -> float:
-    if not 0 < value < math.inf:
+def _seconds(value: float | None) -> float | None:
+    if value is not None and not 0 < value < math.inf:
         raise typer.BadParameter(f"{value:g} is not a number of seconds above 0")
     return value
 
@@ -45,9 +45,13 @@ def tune(
     ] = None,
     data: Data = None,
     budget: Annotated[
-        float,
-        typer.Option(metavar="SECONDS", callback=_seconds, help="Time for the whole command."),
-    ] = 600,
+        float | None,
+        typer.Option(
+            metavar="SECONDS",
+            callback=_seconds,
+            help="Time for the whole command. By default 600, and no limit for a server.",
+        ),
+    ] = None,
     rate: bounds.Rate = None,
     price: bounds.Price = None,
     max_latency: bounds.MaxLatency = None,
@@ -76,7 +80,7 @@ def tune(
       benchmill tune training.yaml --max-memory 22000 --output tuned
       benchmill tune server.yaml --max-ttft 500 --max-tpot 30 --output tuned
     """
-    deadline = active_time() + budget
+    began = active_time()
     from benchmill.deploy.export.folder import require_empty
     from benchmill.deploy.tune import answer
     from benchmill.deploy.tune.start import start
@@ -89,9 +93,9 @@ def tune(
         if output:
             require_empty(output)
         overrides, wanted = parse_overrides(pairs or []), goal.value if goal else None
-        search = start(config, overrides, data, wanted, limits, demand, context.args, deadline)
-        result = search.tuner.tune(deadline)
+        search = start(config, overrides, data, wanted, limits, demand, context.args, began, budget)
+        result = search.tuner.tune(began + search.budget)
         answer.show(result, demand)
         if result.winner is None:
             raise typer.Exit(1)
-        answer.deliver(result, search, demand, output, budget)
+        answer.deliver(result, search, demand, output)

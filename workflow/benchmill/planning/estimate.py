@@ -67,6 +67,8 @@ def describe_estimate(suite: Suite) -> str:
     seconds += sum(IMPORT_SECONDS[name] for name in imports)
     each = " on each node" if suite.fleet else ""
     total = f"Estimated wall time: about {format_duration(_RUN_SECONDS + seconds)}{each}"
+    if any(job.target.settings.call_size().searches_load for job in targets):
+        total += " if the server is fast"
     if scale > 1:
         return f"{total}, with start-up and builds, from a sample of the targets"
     left, builds = len(targets), pluralize(len(due) - len(targets), "build")

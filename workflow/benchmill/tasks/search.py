@@ -63,6 +63,8 @@ class SearchRules(ABC):
     tunes_own: ClassVar[bool] = False
     """It tunes the user's own set-up, which is the config's first target. That is the baseline in
     place of plain fp32, a candidate that fails is stepped past, and the answer is a config."""
+    default_budget: ClassVar[float] = 600
+    """The seconds for the whole command, unless the user gives some."""
 
     keys: dict[str, SearchKey]
     fixed: Values = MappingProxyType({})

@@ -1,5 +1,6 @@
 """What a search ends with: sentences, a chart of all that was tried, and the manifest's record."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -27,9 +28,7 @@ _BAR_LENGTH, _MAX_LINES = 10, 40
 _NO_DEMAND = Demand()
 
 
-def deliver(
-    result: TuneResult, search: Started, demand: Demand, output: Path | None, budget: float
-) -> None:
+def deliver(result: TuneResult, search: Started, demand: Demand, output: Path | None) -> None:
     """Write the winner's folder, or say why there is none."""
     winner, space = result.winner, result.space
     assert winner and winner.option
@@ -42,6 +41,7 @@ def deliver(
         offer = None if own else export_offer(source, m)
         print(offer or "Nothing was written; --output names a folder for the answer.")
         return
+    budget = search.budget if math.isfinite(search.budget) else None
     record = {"goal": search.goal, "bounds": asdict(winner.bounds), "budget": budget}
     sizing = winner.option.sizing(winner.bounds, demand)
     if sizing and result.confirmed and demand != _NO_DEMAND:

@@ -41,6 +41,7 @@ class Started(NamedTuple):
     suite: Suite
     base: Path
     """The folder that the config's paths are relative to."""
+    budget: float
 
 
 def start(
@@ -51,7 +52,8 @@ def start(
     bounds: Bounds,
     demand: Demand,
     flags: Sequence[str],
-    deadline: float,
+    began: float,
+    budget: float | None,
 ) -> Started:
     if flags and not flags[0].startswith("-"):
         raise ConfigError(f"`tune` takes one model or config, and {flags[0]} is a second")
@@ -73,18 +75,18 @@ def start(
         raise ConfigError(f"--goal is {goal}, but this config has only {', '.join(rules.goals)}")
     if demand.rate and BOUNDS["latency"].metric not in like.settings.metrics:
         raise ConfigError(f"--rate counts requests, and {like.settings.task} answers none")
-    bounds = _checked(bounds, goal, targets)
+    bounds, budget = _checked(bounds, goal, targets), budget or rules.default_budget
 
     suite = with_commits(suite)
     facts = None
     if not (like.settings.remote or like.settings.starts_server):
-        facts = read_any_facts(require_loadable(suite, model, seconds=deadline - active_time()))
+        facts = read_any_facts(require_loadable(suite, model, began + budget - active_time()))
     if not rules.tunes_own and (spec := like.instance.spec).random_weights:
         say(f"{spec.name} has random weights, so the search will end with no package.")
     machine = this_machine(look_for_gpus=like.placement.device != "cpu")
     space = Space(suite, goal, machine, facts or {}, bounds)
     tuner = Tuner(space, RoundRunner(suite, machine, flags), bounds, say)
-    return Started(tuner, goal, suite, Path.cwd() if model else find_config(text).parent)
+    return Started(tuner, goal, suite, Path.cwd() if model else find_config(text).parent, budget)
 
 
 def _task_for(bounds: Bounds) -> str:

@@ -127,8 +127,8 @@ class Tuner:
     def _measure(self, label: str, chosen: Sequence[Target], planned_end: float) -> list[Target]:
         """Screen these targets, and return those for which the time ran out."""
         search, left = self._search, max(self._search_ends - active_time(), 0)
-        line = f"Round {label}: {pluralize(len(chosen), 'candidate')}"
-        self._say(f"{line}, {format_duration(left)} to search{self._progress()}")
+        limit = f", {format_duration(left)} to search" if math.isfinite(left) else ""
+        self._say(f"Round {label}: {pluralize(len(chosen), 'candidate')}{limit}{self._progress()}")
         members = self._with_reference(chosen)
         prepared = self._for_screening(members)
         # A compilation is part of the measurement, and must leave the final round its time.

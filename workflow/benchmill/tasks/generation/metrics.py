@@ -11,7 +11,7 @@ GENERATION_METRICS = {
     "token_throughput": Metric("tokens/s", "higher"),
     **{f"{time}_{name}": _TIME for time in ("ttft", "tpot") for name in _STATISTICS},
     "first_answer_mean": _TIME,
-    "goodput": Metric("requests/s", "higher"),
+    **dict.fromkeys(("throughput", "goodput"), Metric("requests/s", "higher")),
     "error_rate": Metric(),
     **dict.fromkeys(("prompt_tokens", "output_tokens"), Metric("tokens")),
     "peak_concurrency": Metric("requests", combine="max"),
@@ -23,6 +23,5 @@ GENERATION_METRICS = {
     **dict.fromkeys(("quantized_share", "bandwidth_share"), Metric()),
 } | standard(
     *(f"latency_{name}" for name in ("mean", "p50", "p90", "p95", "p99", "max")),
-    *("throughput", "output_error", "parameters", "peak_memory"),
-    *("load_time", "compile_time", "first_call_time"),
+    *("output_error", "parameters", "peak_memory", "load_time", "compile_time", "first_call_time"),
 )

@@ -1,5 +1,6 @@
 """What `tune` searches for a server: the `serve_args` of the config, for the highest rate."""
 
+import math
 import shlex
 from collections.abc import Sequence
 from typing import cast
@@ -28,6 +29,9 @@ class ServerRules(SearchRules):
     halves = ({"scored_half": "first"}, {"scored_half": "second"})
     error_metric = "served_error"
     tunes_own = True
+    # The server decides how long it takes to start and to load, and only the final round gives the
+    # replicas. The search ends by itself, since it tries only the flags that the config lists.
+    default_budget = math.inf
 
     def __init__(self, like: Target, device: DeviceKind, machine: Machine, facts: Values) -> None:
         names = _settings(like).serve_args or ()
