@@ -42,7 +42,11 @@ def deliver(result: TuneResult, search: Started, demand: Demand, output: Path | 
         print(offer or "Nothing was written; --output names a folder for the answer.")
         return
     budget = search.budget if math.isfinite(search.budget) else None
-    record = {"goal": search.goal, "bounds": asdict(winner.bounds), "budget": budget}
+    record: dict[str, Any] = {
+        "goal": search.goal,
+        "bounds": asdict(winner.bounds),
+        "budget": budget,
+    }
     sizing = winner.option.sizing(winner.bounds, demand)
     if sizing and result.confirmed and demand != _NO_DEMAND:
         record["sizing"] = demand._asdict() | sizing._asdict()
