@@ -66,6 +66,19 @@ def test_generation_is_priced_by_its_output_tokens(ask):
     assert "prompt tokens are not counted" in text
 
 
+def test_a_replica_holds_no_rate_that_overloaded_it_or_that_was_never_sent(ask):
+    def load(rate, served, **columns):
+        metrics = {"throughput": served, "token_throughput": 3 * served, "ttft_max": 400}
+        kind = {"task": "generation", "scenario": "server"}
+        return rows(f"r{rate}", metrics, {"request_rate": rate}, served, **kind, **columns)
+
+    overloaded = load(8, 5, flags="overloaded")
+    record, text = ask([*load(3, 3.4), *overloaded], "--rate", 10, "--max-ttft", 500)
+    assert (record["target"], record["replicas"]) == ("r3", "4")
+    assert "left out as overloaded: (8 requests/s)" in text
+    assert not ask(overloaded, "--rate", 10, code=1)[0]["target"]
+
+
 @pytest.mark.parametrize("flag", ["--rate=0", "--rate=inf", "--price=nan", "--min-cosine=99"])
 def test_a_senseless_number_is_refused(tmp_path, flag):
     assert command("recommend", saved(tmp_path, SERVER), flag).exit_code == 2

@@ -67,6 +67,11 @@ def test_a_long_list_of_layers_leaves_room_for_the_figures():
     assert "float_layers=[layer0, layer1 and 6 more] shape=[3, 8, 8]: " in line
 
 
+def test_a_servers_flags_are_named_like_other_settings():
+    varied = {"serve_args": {"slots": 4, "block": None}}
+    assert "t slots=4: " in target_line([figure("t", 250)], varied, None, with_node=False)
+
+
 def test_a_target_without_a_speed_ends_with_its_name():
     assert target_line([ended("health", "ok")], {}, None, with_node=False) == "ok: health"
 

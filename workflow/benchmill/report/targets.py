@@ -295,7 +295,8 @@ def _case_text(m: Measurement, count: int) -> str:
 
 
 def _settings_text(settings: Mapping[str, object]) -> str:
-    return " ".join(f"{key}={_short(x)}" for key, x in settings.items() if x is not None)
+    tables = (x if isinstance(x, dict) else {key: x} for key, x in settings.items())
+    return " ".join(f"{k}={_short(x)}" for each in tables for k, x in each.items() if x is not None)
 
 
 def _short(value: object) -> object:

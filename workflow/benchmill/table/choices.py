@@ -307,9 +307,15 @@ def _option(m: Measurement, references: dict[str, float | None]) -> Option:
 def advise(advice: Advice, bounds: Bounds) -> Advice:
     """Choose the first of its options that is within the bounds, or say why none is."""
     advice.bounds = bounds
-    fitting = [option for option in advice.options if not option.breaks(bounds)]
+    # Under a growing queue, a longer run would break any bound.
+    steady = [option for option in advice.options if "overloaded" not in option.measurement.flags]
+    if overloaded := [option for option in advice.options if option not in steady]:
+        advice.notes.append(
+            f"left out as overloaded: {list_text(_boxed(x.name) for x in overloaded)}"
+        )
+    fitting = [option for option in steady if not option.breaks(bounds)]
     if not fitting:
-        advice.notes += _why_not(advice.options, bounds)
+        advice.notes += _why_not(steady, bounds)
         return advice
     advice.best = best = fitting[0]
     advice.tied = [option for option in fitting[1:] if not best.over(option).distinct]
@@ -317,7 +323,7 @@ def advise(advice: Advice, bounds: Bounds) -> Advice:
     slow = missing_speedups(option.measurement for option in advice.options)
     alike = group_by(slow, lambda x: attrgetter("runtime", "precision", "batch_size")(x.narrow.row))
     advice.notes += (first.sentence for first, *_ in alike.values())
-    if (fastest := advice.options[0]) is not best:
+    if (fastest := steady[0]) is not best:
         broken, gain = fastest.broken_words(bounds), fastest.over(best).words("as fast")
         advice.notes.append(f"the bound on {broken} rules out an option {gain}")
     if any("perplexity_rise" in option.breaks(bounds) for option in advice.options):

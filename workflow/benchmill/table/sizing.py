@@ -30,8 +30,12 @@ def under_arrivals(m: Measurement) -> bool:
 
 def found_capacity(m: Measurement) -> bool:
     """Tell whether its load is the highest that held the bounds in its own settings."""
-    given = m.row.scenario == "replay" or isinstance(m.settings.get("request_rate"), int | float)
-    return under_arrivals(m) and not given
+    return under_arrivals(m) and not (m.row.scenario == "replay" or _offered_rate(m))
+
+
+def _offered_rate(m: Measurement) -> float | None:
+    rate = m.settings.get("request_rate")
+    return rate if isinstance(rate, int | float) else None
 
 
 def size(m: Measurement, demand: Demand) -> Sizing | None:
@@ -40,6 +44,8 @@ def size(m: Measurement, demand: Demand) -> Sizing | None:
         return None
     if (safe := row.value if row.ci_low is None else row.ci_low) <= 0:
         return None
+    # By chance, more requests can end in a window than were sent in it.
+    safe = min(safe, _offered_rate(m) or safe)
     replicas = math.ceil(demand.rate / safe) if demand.rate else None
     serves, tokens = "latency_p99" in m.task.metrics, m.positive("token_throughput")
     if tokens:
