@@ -54,3 +54,11 @@ def test_a_stopped_round_keeps_the_targets_that_ended(suite, monkeypatch, tmp_pa
 
     source = run(suite, monkeypatch, launch, suite.targets, deadline=0)
     assert [m.row.target for m in source.measurements] == ["done", "wrong"]
+
+
+def test_only_targets_that_can_pause_are_interleaved(suite):
+    rounds = RoundRunner(suite, this_machine(False), [])
+    first, other = suite.targets
+    assert rounds.interleaves(first, [other]) and not rounds.interleaves(first, [])
+    server = {"scenario": "server", "max_latency": 50.0}
+    assert not rounds.interleaves(first.applying(server), [other.applying(server)])

@@ -50,6 +50,9 @@ class Rounds:
     def _is(self, rule, target):
         return rule in self._rules and self._rules[rule](target.settings)
 
+    def interleaves(self, first, others):
+        return True
+
     def seconds(self, label, targets):
         return len(targets)
 
@@ -267,6 +270,9 @@ def test_when_nothing_fits_the_nearest_miss_is_named(tune):
 class Arrivals(Rounds):
     """A request alone takes ten calls' time. Within the bound, half the offline rate holds."""
 
+    def interleaves(self, first, others):
+        return False
+
     def run(self, label, targets, deadline, planned_end=None):
         rows = []
         for target in () if label == self._stop_at else targets:
@@ -292,6 +298,22 @@ def test_capacity_is_held_to_the_bound_and_only_a_final_round_counts_replicas(tu
     assert any("need 5 replicas" in line for line in answer.sentences(result, demand))
     hurried = tune(Arrivals(stop_at="final"), Bounds(latency=50), **SERVER)
     assert not any(" need " in line for line in answer.sentences(hurried, demand))
+
+
+def test_an_unpaired_best_is_not_measured_again_to_set_the_scale(tune):
+    rounds, measured = Arrivals(), []
+    run = rounds.run
+
+    def noting(label, targets, *limits):
+        measured.extend(target.name for target in targets if label != "final")
+        return run(label, targets, *limits)
+
+    rounds.run = noting
+    first, *others = tune(rounds, Bounds(latency=999), **SERVER).screened
+    assert len(measured) == len(set(measured)) > 5
+    for other in others:
+        true = speed(other.target.settings) / speed(first.target.settings)
+        assert other.speed / first.speed == pytest.approx(true)
 
 
 def test_when_no_rate_holds_the_nearest_miss_has_the_lowest_latency(tune):
@@ -342,6 +364,14 @@ def test_the_table_names_a_candidate_by_what_varies(tune, capsys):
     answer.show(tune(Rounds(), runtime="pytorch", threads=1))
     winner = next(x for x in capsys.readouterr().out.splitlines() if x.startswith("*"))
     assert winner.split()[:4] == ["*", "final", "fp32", "#" * 10]
+
+
+def test_long_names_take_the_room_of_the_bars(tune, capsys):
+    keys = {"runtime": "onnxruntime", "precision": "int8", "threads": 1}
+    answer.show(tune(Rounds(), float_layers=["encoder.layer.11"], **keys))
+    table = capsys.readouterr().out.partition("Winner")[0]
+    assert 'onnxruntime int8, float_layers=["encoder.layer.11"]' in table
+    assert "#" not in table and "..." not in table
 
 
 def test_several_workloads_are_refused(tune):

@@ -23,6 +23,9 @@ MODELS = {"m": {"serve": ["sh", "{port}", "{slots}"], "served_model": "tiny"}}
 class Rounds:
     pace = 0.0
 
+    def interleaves(self, first, others):
+        return False
+
     def seconds(self, label, targets):
         return len(targets)
 

@@ -48,6 +48,9 @@ class Rounds:
     def __init__(self, wait=0, fails=lambda settings: False):
         self.measured, self.calls, self._wait, self._fails = [], set(), wait, fails
 
+    def interleaves(self, first, others):
+        return True
+
     def seconds(self, label, targets):
         return len(targets)
 

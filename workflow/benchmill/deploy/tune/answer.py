@@ -25,6 +25,8 @@ from benchmill.table.words import setting_text
 
 CHART_FILE = "search.html"
 _BAR_LENGTH, _MAX_LINES = 10, 40
+# A longer name needs the bar's room.
+_LONGEST_BESIDE_BAR = 44
 _NO_DEMAND = Demand()
 
 
@@ -149,12 +151,13 @@ def show(result: TuneResult, demand: Demand = _NO_DEMAND) -> None:
     fastest = max((record["speedup"] or 0 for record in records), default=0) or 1
     times, error = f"times {result.baseline_words}", result.space.rules.error_metric
     names = _without_shared([record["candidate"] for record in records])
+    bar = _BAR_LENGTH * all(len(name) <= _LONGEST_BESIDE_BAR for name in names)
     lines = [
         Line(
             {
                 "stage": record["stage"],
                 "candidate": name,
-                "speed": "#" * round(_BAR_LENGTH * (record["speedup"] or 0) / fastest),
+                "speed": "#" * round(bar * (record["speedup"] or 0) / fastest),
                 times: f"{record['speedup']:.2f}" if record["speedup"] else "",
                 "error": number_text(record[error]) if record[error] else "",
                 "verdict": record["verdict"],

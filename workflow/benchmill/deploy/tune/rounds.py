@@ -45,6 +45,11 @@ class RoundRunner:
         """Return the names of the targets that have all their graphs and engines."""
         return {job.target.name for job in self._plan("", targets).selected if _is_built(job)}
 
+    def interleaves(self, first: Target, others: Sequence[Target]) -> bool:
+        """Tell whether a round would measure the first target in turns with any of the others."""
+        jobs = self._plan("", [first, *others]).selected
+        return any(job.group for job in jobs if job.target.name == first.name)
+
     def run(
         self, label: str, targets: Sequence[Target], deadline: float, planned_end: float = math.inf
     ) -> Source | None:

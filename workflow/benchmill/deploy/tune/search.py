@@ -58,7 +58,7 @@ class Search:
             first, option = (known or valid)[0]
             earlier = self.screened.get(first.target.name) or self.reference
             scale = 1.0
-            if earlier and earlier.option:  # Unpaired, only if the reference failed this time.
+            if earlier and earlier.option:  # Unpaired, if the reference failed or was left out.
                 scale = earlier.speed * (1 if known else option.over(earlier.option).value)
             for candidate, own in valid:
                 candidate.speed = scale * own.over(option).value

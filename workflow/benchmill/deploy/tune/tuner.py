@@ -236,8 +236,15 @@ class Tuner:
         return 0.0 if self._space.rules.tunes_own else _EXPORT_SECONDS * self._rounds.pace
 
     def _with_reference(self, targets: Sequence[Target]) -> list[Target]:
-        reference = self._search.reference
-        return [reference.target, *targets] if reference else list(targets)
+        """Add the best so far, if it would be paired with them.
+
+        Unpaired, it would only lose the luck that made it the best, which would flatter the rest.
+        """
+        if reference := self._search.reference:
+            first, *others = self._for_screening([reference.target, *targets])
+            if self._rounds.interleaves(first, others):
+                return [reference.target, *targets]
+        return list(targets)
 
     def _for_screening(self, targets: Sequence[Target]) -> list[Target]:
         effort = self._space.rules.screening_effort
