@@ -6,7 +6,9 @@ from typing import Annotated, Any
 import typer
 
 
-def _number(name: str, metavar: str, text: str, most: float = math.inf, zero: bool = True) -> Any:
+def number_option(
+    name: str, metavar: str, text: str, most: float = math.inf, zero: bool = True
+) -> Any:
     def check(value: float | None) -> float | None:
         if value is None or (0 < value <= most and (zero or value < most)) or (zero and value == 0):
             return value
@@ -18,42 +20,46 @@ def _number(name: str, metavar: str, text: str, most: float = math.inf, zero: bo
 
 MaxLatency = Annotated[
     float | None,
-    _number("--max-latency", "MS", "Highest p99 latency. With too few calls, the slowest counts."),
+    number_option(
+        "--max-latency", "MS", "Highest p99 latency. With too few calls, the slowest counts."
+    ),
 ]
 MaxTtft = Annotated[
     float | None,
-    _number("--max-ttft", "MS", "Highest p99 time to first token, or else the slowest."),
+    number_option("--max-ttft", "MS", "Highest p99 time to first token, or else the slowest."),
 ]
 MaxTpot = Annotated[
     float | None,
-    _number("--max-tpot", "MS", "Highest p99 time per output token, or else the slowest."),
+    number_option("--max-tpot", "MS", "Highest p99 time per output token, or else the slowest."),
 ]
-MaxMemory = Annotated[float | None, _number("--max-memory", "MIB", "Highest peak memory.")]
+MaxMemory = Annotated[float | None, number_option("--max-memory", "MIB", "Highest peak memory.")]
 MaxError = Annotated[
     float | None,
-    _number("--max-error", "ERROR", "Highest relative error of the output against fp32."),
+    number_option("--max-error", "ERROR", "Highest relative error of the output against fp32."),
 ]
 MaxTop1Loss = Annotated[
     float | None,
-    _number("--max-top1-loss", "POINTS", "Largest loss of top-1 accuracy against fp32."),
+    number_option("--max-top1-loss", "POINTS", "Largest loss of top-1 accuracy against fp32."),
 ]
 MaxGradientError = Annotated[
     float | None,
-    _number("--max-gradient-error", "ERROR", "Highest error of a gradient against fp32's."),
+    number_option("--max-gradient-error", "ERROR", "Highest error of a gradient against fp32's."),
 ]
 MinCosine = Annotated[
     float | None,
-    _number("--min-cosine", "COSINE", "Lowest mean cosine of an embedding with fp32's.", most=1),
+    number_option(
+        "--min-cosine", "COSINE", "Lowest mean cosine of an embedding with fp32's.", most=1
+    ),
 ]
 MinNeighborRecall = Annotated[
     float | None,
-    _number(
+    number_option(
         "--min-neighbor-recall", "PERCENT", "Lowest share of fp32's nearest neighbors.", most=100
     ),
 ]
 MaxKl = Annotated[
     float | None,
-    _number(
+    number_option(
         "--max-kl",
         "NATS",
         "Highest KL divergence of a language model from fp32. With no bound on accuracy, "
@@ -62,9 +68,13 @@ MaxKl = Annotated[
 ]
 Rate = Annotated[
     float | None,
-    _number("--rate", "N", "Requests a second at your peak, to count the replicas.", zero=False),
+    number_option(
+        "--rate", "N", "Requests a second at your peak, to count the replicas.", zero=False
+    ),
 ]
 Price = Annotated[
     float | None,
-    _number("--price", "PER_HOUR", "What one replica costs, for the cost per million.", zero=False),
+    number_option(
+        "--price", "PER_HOUR", "What one replica costs, for the cost per million.", zero=False
+    ),
 ]

@@ -1,6 +1,5 @@
 """The command that searches for the fastest deployment, and ships it."""
 
-import math
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -19,12 +18,6 @@ class Goal(StrEnum):
     LATENCY = "latency"
     THROUGHPUT = "throughput"
     CAPACITY = "capacity"
-
-
-def _seconds(value: float | None) -> float | None:
-    if value is not None and not 0 < value < math.inf:
-        raise typer.BadParameter(f"{value:g} is not a number of seconds above 0")
-    return value
 
 
 @commands.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
@@ -46,10 +39,11 @@ def tune(
     data: Data = None,
     budget: Annotated[
         float | None,
-        typer.Option(
-            metavar="SECONDS",
-            callback=_seconds,
-            help="Time for the whole command. By default 600, and no limit for a server.",
+        bounds.number_option(
+            "--budget",
+            "SECONDS",
+            "Time for the whole command. By default 600, and no limit for a server.",
+            zero=False,
         ),
     ] = None,
     rate: bounds.Rate = None,

@@ -40,7 +40,7 @@ class Search:
 
     @property
     def reference(self) -> Candidate | None:
-        """The candidate that is measured again in the next round, to put all on one scale."""
+        """The candidate that the next round's speeds are set against, to put all on one scale."""
         return self.best or _fastest(self.screened.values())
 
     @property
