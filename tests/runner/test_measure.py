@@ -82,7 +82,23 @@ def test_a_call_faults_in_no_memory_and_the_peak_leaves_out_what_loading_freed(t
     job, rows = measure(tmp_path, models=models, model="m", repeats=1, steps=20)
     faults = re.findall(r"faults (\d+)", (job.folder / "log").read_text())
     assert median(map(int, faults[-10:])) == 0  # Each call's 64 MiB would take 16,384.
-    assert 64 <= figures(rows)["peak_memory"] < 100
+    assert 64 <= figures(rows)["peak_memory"] < 80
+
+
+@pytest.mark.parametrize(("mapped", "mib"), [("weights.bin", 96), ("libkernels.so.1", 0)])
+def test_the_peak_counts_mapped_weights_and_no_library_code(tmp_path, mapped, mib):
+    (tmp_path / mapped).write_bytes(bytes(96 * 2**20))
+    (tmp_path / "net.py").write_text(
+        "import numpy, torch\n"
+        "held = []\n"
+        "def build(batch):\n"
+        f"    held.append(numpy.memmap({str(tmp_path / mapped)!r}, mode='r'))\n"
+        "    held[-1].max()\n"
+        "    return torch.nn.Linear(8, 8), (torch.randn(batch, 8),)\n"
+    )
+    models = {"m": {"factory": "net.py:build"}}
+    _, rows = measure(tmp_path, models=models, model="m", repeats=1, steps=20)
+    assert mib <= figures(rows)["peak_memory"] < mib + 32
 
 
 def test_fresh_interpreters_work_too(tmp_path):

@@ -44,7 +44,7 @@ class Cpu:
         self.place = torch.device("cpu")
         self.name = host.cpu_name()
         host.release_freed_memory()
-        self._before = _memory_status("VmRSS")
+        self._before = _memory_status("RssAnon")
 
     def own_stream(self) -> Device:
         return self
@@ -69,8 +69,9 @@ class Cpu:
             self._before = None  # The peak would be that of loading, so there is no metric.
 
     def peak_memory_mib(self) -> float | None:
-        peak = _memory_status("VmHWM")
-        return None if peak is None or self._before is None else max(peak - self._before, 0.0)
+        if (peak := _memory_status("VmHWM")) is None or self._before is None:
+            return None
+        return max(peak - host.resident_code_bytes() / 2**20 - self._before, 0.0)
 
 
 class Cuda:

@@ -122,6 +122,17 @@ def release_freed_memory() -> None:
     ctypes.CDLL(None).malloc_trim(0)
 
 
+def resident_code_bytes() -> int:
+    """What this process has mapped in of its program and libraries.
+
+    The kernel maps as much around a fault as the page cache holds in one piece, so this varies by
+    tens of MiB with how the files were last read or written.
+    """
+    program = (own := psutil.Process()).exe()
+    code = (x for x in own.memory_maps() if x.path == program or ".so" in Path(x.path).suffixes)
+    return sum(x.rss - x.anonymous for x in code)
+
+
 def oom_kills() -> int:
     """How many processes the kernel has killed for memory since it started."""
     return counter(Path("/proc/vmstat"), "oom_kill") or 0

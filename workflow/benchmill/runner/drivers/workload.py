@@ -24,19 +24,18 @@ class Loaded:
         """Add what is known of the process, once its timed calls have ended."""
         case.work = self.workload.work
         case.findings.metrics["load_time"] = self.seconds
-        if (peak := self.device.peak_memory_mib()) is not None:
-            case.findings.metrics["peak_memory"] = peak
         return case
 
     def measure_peak(self, turn: Round, case: CaseSamples, call: Callable[[], object]) -> None:
         """Kept memory fragments over many calls, to several times what one needs. So on a CPU the
         peak is that of one further call, which the first process makes once its heap is trimmed."""
         if not turn.gpu:
-            case.findings.metrics.pop("peak_memory", None)
-        if not (turn.gpu or turn.number):
+            if turn.number:
+                return
             self.device.reset_peak_memory()
             call()
-            self.complete(case)
+        if (peak := self.device.peak_memory_mib()) is not None:
+            case.findings.metrics.setdefault("peak_memory", peak)
 
 
 def load(turn: Round) -> Loaded:

@@ -76,9 +76,7 @@ def run_round(turn: Round) -> dict[str, CaseSamples]:
         resumed_after=progress.resumed_after,
     )
     loaded.complete(whole)
-    if progress.resumed_after[-1:] == [settings.epochs]:  # This process has trained nothing.
-        whole.findings.metrics.pop("peak_memory", None)
-    else:
+    if progress.resumed_after[-1:] != [settings.epochs]:  # Or this process has trained nothing.
         loaded.measure_peak(turn, whole, epochs.one_more_call)
     whole.work = _means(progress.work)
     curve = (CaseSamples(findings=Findings(metrics=point)) for point in progress.curve)
