@@ -41,8 +41,16 @@ def test_replicas_come_from_the_safe_end_of_what_held_under_arrivals(ask):
     assert (record["target"], record["replicas"]) == ("queue", "3")
     assert float(record["cost_per_million"]) == pytest.approx(5.0)
     assert "200 requests/s need 3 replicas" in text and "a million requests cost 5," in text
-    assert ask(SERVER, "--rate", 180)[0]["replicas"] == "2"
+    assert ask(SERVER, "--rate", 168)[0]["replicas"] == "2"
     assert not ask(SERVER, "--rate", 200, "--max-latency", 40, code=1)[0]["target"]
+
+
+@pytest.mark.parametrize(("low", "rate", "headroom"), [(99, 80, 20), (None, 80, 20), (70, 70, 30)])
+def test_a_rate_under_arrivals_keeps_headroom_however_narrow_its_interval(ask, low, rate, headroom):
+    made = rows("queue", {"throughput": 100}, {"max_latency": 50}, low, scenario="server")
+    record, text = ask(made, "--rate", 10 * rate + 1)
+    assert (float(record["replica_rate"]), record["replicas"]) == (pytest.approx(rate), "11")
+    assert f"with {headroom}% headroom" in text
 
 
 def test_a_latency_with_no_queue_sizes_nothing_for_a_bound_on_time(ask):
@@ -74,7 +82,7 @@ def test_a_replica_holds_no_rate_that_overloaded_it_or_that_was_never_sent(ask):
 
     overloaded = load(8, 5, flags="overloaded")
     record, text = ask([*load(3, 3.4), *overloaded], "--rate", 10, "--max-ttft", 500)
-    assert (record["target"], record["replicas"]) == ("r3", "4")
+    assert (record["target"], record["replicas"]) == ("r3", "5")
     assert "left out as overloaded: (8 requests/s)" in text
     assert not ask(overloaded, "--rate", 10, code=1)[0]["target"]
 

@@ -22,7 +22,7 @@ from benchmill.table.measurements import (
     pluralize,
 )
 from benchmill.table.ratios import Ratio
-from benchmill.table.sizing import Demand, under_arrivals
+from benchmill.table.sizing import Demand, measured_rate, under_arrivals
 from benchmill.table.words import FLAG_MEANINGS, users_text
 from benchmill.table.workloads import workload_of
 
@@ -80,9 +80,12 @@ def sizing_lines(best: Option, bounds: Bounds, demand: Demand) -> list[str]:
             "`benchmill tune --rate` measures that"
         ]
     held = f"{number_text(sizing.replica_rate)} requests/s"
-    held += "" if best.width is None else ", the low end of its interval"
-    load = "holds" if under_arrivals(m) else "at full load does"
-    lines = [f"one replica {load} {held}"] if serves(m) else []
+    if under_arrivals(m):
+        held = f"holds {held} with {1 - sizing.replica_rate / measured_rate(m):.0%} headroom"
+    else:
+        held = f"at full load does {held}"
+        held += "" if best.width is None else ", the low end of its interval"
+    lines = [f"one replica {held}"] if serves(m) else []
     if sizing.replicas and demand.rate:
         replicas = pluralize(sizing.replicas, "replica")
         lines[0] += f", so {demand.rate:,g} requests/s need {replicas}"
@@ -90,7 +93,7 @@ def sizing_lines(best: Option, bounds: Bounds, demand: Demand) -> list[str]:
         cost = f"at {sizing.cost_per_hour:,g} an hour, a million {sizing.cost_unit} cost "
         cost += number_text(sizing.cost_per_million)
         if sizing.replicas and (full := best.sizing(Bounds(), demand._replace(rate=None))):
-            cost += f", or {number_text(full.cost_per_million or 0)} with no idle capacity"
+            cost += f", or {number_text(full.cost_per_million or 0)} with each replica at that rate"
         generates = serves(m) and m.positive("token_throughput")
         lines.append(cost + ("; prompt tokens are not counted" if generates else ""))
     return lines

@@ -5,6 +5,10 @@ from typing import NamedTuple
 
 from benchmill.table.measurements import Measurement
 
+# A rate that held for one trial is at the edge of its bound, where p99 climbs steeply. The interval
+# is that of the mean process, and leaves out a slower replica, a slower hour and a longer burst.
+HEADROOM = 0.2
+
 
 class Demand(NamedTuple):
     rate: float | None = None
@@ -15,7 +19,8 @@ class Demand(NamedTuple):
 
 class Sizing(NamedTuple):
     replica_rate: float
-    """The requests a second that one replica is sure to hold: the low end of its interval."""
+    """The requests a second to give one replica: the low end of its interval, or under arrivals
+    the measured rate less `HEADROOM`, if that is lower."""
     replicas: int | None
     cost_per_hour: float | None
     cost_per_million: float | None
@@ -38,14 +43,18 @@ def _offered_rate(m: Measurement) -> float | None:
     return rate if isinstance(rate, int | float) else None
 
 
+def measured_rate(m: Measurement) -> float:
+    """By chance, more requests can end in a window than were sent in it."""
+    return min(m.positive("throughput") or 0, _offered_rate(m) or math.inf)
+
+
 def size(m: Measurement, demand: Demand) -> Sizing | None:
     """Return None if its throughput is unknown, or its interval reaches 0."""
     if not (row := m.metrics.get("throughput")) or not row.value:
         return None
-    if (safe := row.value if row.ci_low is None else row.ci_low) <= 0:
+    most = measured_rate(m) * (1 - HEADROOM * under_arrivals(m))
+    if (safe := most if row.ci_low is None else min(most, row.ci_low)) <= 0:
         return None
-    # By chance, more requests can end in a window than were sent in it.
-    safe = min(safe, _offered_rate(m) or safe)
     replicas = math.ceil(demand.rate / safe) if demand.rate else None
     serves, tokens = "latency_p99" in m.task.metrics, m.positive("token_throughput")
     if tokens:
