@@ -6,7 +6,6 @@ import pytest
 from benchmill.machine.fingerprint import this_machine
 from benchmill.planning import durations
 from benchmill.timing import rate_search
-from benchmill.timing.intervals import MIN_SAMPLES
 from benchmill.timing.loop import Calls
 from benchmill.timing.sampling import Sampler
 from tests.support import job_for
@@ -40,12 +39,14 @@ def test_a_process_is_estimated_as_the_sampler_spends_it(tmp_path, keys, call):
     assert durations._closed_loop_seconds(job, call) == pytest.approx(loop.now / 1e9, rel=0.4)
 
 
-@pytest.mark.parametrize(("call", "bound"), [(0.005, 0.05), (0.005, 0.015), (0.06, 0.3)])
+@pytest.mark.parametrize(
+    ("call", "bound"), [(0.007, 0.1), (0.005, 0.05), (0.005, 0.015), (0.06, 0.3)]
+)
 def test_a_rate_search_is_estimated_as_it_runs_on_a_simulated_queue(tmp_path, call, bound):
     job = planned(tmp_path, scenario="server", max_latency=bound * 1000)[1]
-    random, service, queries, trials = np.random.default_rng(0), [call * 1e9], MIN_SAMPLES[99], []
+    random, service, trials = np.random.default_rng(0), [call * 1e9], []
 
-    def holds(rate):
+    def holds(rate, queries):
         gaps = random.exponential(1 / rate, queries)
         trials.append(gaps.sum())
         drift = np.cumsum(call - gaps)
@@ -53,7 +54,7 @@ def test_a_rate_search_is_estimated_as_it_runs_on_a_simulated_queue(tmp_path, ca
 
     guess, spent = rate_search.first_guess(service, bound * 1e9), []
     for _ in range(20):
-        rate_search.highest_rate(holds, guess, 1 / call, lambda: sum(trials) > 10)
+        rate_search.lasting_rate(holds, guess, 1 / call, bound, lambda: sum(trials) > 10)
         spent.append(sum(trials))
         trials.clear()
     assert durations._rate_search_seconds(job, call, bound) == pytest.approx(np.mean(spent), 0.3)

@@ -294,7 +294,8 @@ def test_capacity_is_held_to_the_bound_and_only_a_final_round_counts_replicas(tu
     result, demand = tune(Arrivals(), Bounds(latency=50), **SERVER), Demand(rate=1500)
     assert family(result.winner) == ("onnxruntime", "int8")
     assert result.winner.target.settings.max_latency == 50
-    # It holds 390 a second, and the interval starts at 372.
+    assert [family(c)[1] for c in result.finalists].count("fp32") == 1
+    # It holds 390 a second, and is given 312.
     assert any("need 5 replicas" in line for line in answer.sentences(result, demand))
     hurried = tune(Arrivals(stop_at="final"), Bounds(latency=50), **SERVER)
     assert not any(" need " in line for line in answer.sentences(hurried, demand))

@@ -90,7 +90,30 @@ def test_the_search_finds_the_highest_rate_from_any_guess(guess):
     assert 77 / rate_search.RESOLUTION <= rate <= 77
 
 
+@pytest.mark.parametrize("out_of_time", [False, True])
+def test_the_rate_found_is_that_of_a_long_run_which_short_trials_overstate(out_of_time):
+    random, call, bound = np.random.default_rng(0), 0.004, 0.1
+
+    def holds(rate, queries):
+        service = random.gamma(2.5, call / 2.5, queries)
+        drift = np.cumsum([0, *(service[:-1] - random.exponential(1 / rate, queries - 1))])
+        return np.percentile(drift - np.minimum.accumulate(drift) + service, 99) <= bound
+
+    def short(rate):
+        return holds(rate, rate_search.trial_queries(rate, bound))
+
+    true = 219
+    assert holds(0.98 * true, 10**6) and not holds(1.02 * true, 10**6)
+    rest = 1 / call, lambda: out_of_time
+    assert np.mean([rate_search.highest_rate(short, 235, *rest) for _ in range(200)]) > 1.03 * true
+    found = [rate_search.lasting_rate(holds, 235, rest[0], bound, rest[1]) for _ in range(200)]
+    assert np.mean(found) == pytest.approx(true, rel=0.03)
+
+
 def test_the_search_never_reports_a_rate_that_did_not_hold_or_cannot_last():
     assert rate_search.highest_rate(lambda r: False, 50, 200, lambda: True) is None
     assert rate_search.highest_rate(lambda r: r < 10, 50, 200, lambda: True) < 10
+    assert rate_search.lasting_rate(lambda r, n: n < 1000, 150, 200, 0.1, lambda: True) < 100
+    held_once = iter([True])
+    assert not rate_search.lasting_rate(lambda r, n: next(held_once, False), 190, 200, 0.1, bool)
     assert 170 < rate_search.highest_rate(lambda r: True, 50, 200, lambda: False) < 200

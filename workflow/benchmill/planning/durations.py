@@ -10,7 +10,7 @@ from benchmill.planning.sizes import weights_mib
 from benchmill.spec.calls import CallSize
 from benchmill.spec.jobs import Job, MeasureJob
 from benchmill.spec.model import ModelInstance
-from benchmill.timing.rate_search import trial_queries
+from benchmill.timing.rate_search import confirming_queries, trial_queries
 from benchmill.timing.sampling import MIN_CALLS
 from benchmill.timing.stopping import MIN_REPEATS, USUAL_REPEATS
 
@@ -152,4 +152,5 @@ def _rate_search_seconds(job: MeasureJob, call: float, bound: float) -> float:
     load = 1 / (1 + 3.3 * call / (bound - call))  # About where an M/D/1 queue's p99 is the bound.
     trial = (effort.steps or trial_queries(load / call, bound)) * call / load
     allowed = effort.budget / (MIN_REPEATS if effort.repeats == "auto" else effort.repeats)
-    return min(_TYPICAL_TRIALS * trial, max(allowed + trial / 2, 1.7 * trial))
+    long = 0 if effort.steps else confirming_queries(load / call, bound) * call / load
+    return min(_TYPICAL_TRIALS * trial, max(allowed + trial / 2, 1.7 * trial)) + long

@@ -19,6 +19,10 @@ _COARSEST = 1.25
 # In a trial of so many times the bound, 5% more than the capacity builds a queue that misses it.
 _BOUNDS_IN_A_TRIAL = 20
 _MOST_QUERIES = 20_000
+# Late queries come in bursts. At the true rate, there is one in about so many times the bound, so
+# a shorter trial often holds a rate that is 5 to 10% too high. Where far more queries than these
+# would arrive, p99 climbs so steeply with the rate that a short trial is right.
+_BOUNDS_TO_CONFIRM, _MOST_TO_CONFIRM = 100, 5_000
 _SIMULATED_QUERIES = 20_000
 
 
@@ -30,6 +34,12 @@ def trial_queries(rate: float, bound_seconds: float) -> int:
     """Return enough queries for a p99, and to show a queue that keeps growing."""
     lasting = min(rate * bound_seconds * _BOUNDS_IN_A_TRIAL, _MOST_QUERIES)
     return max(MIN_SAMPLES[99], math.ceil(lasting))
+
+
+def confirming_queries(rate: float, bound_seconds: float) -> int:
+    """Return enough queries to meet the bursts that a trial misses, or 0 if a trial has them."""
+    lasting = math.ceil(min(rate * bound_seconds * _BOUNDS_TO_CONFIRM, _MOST_TO_CONFIRM))
+    return lasting if lasting > 1.5 * trial_queries(rate, bound_seconds) else 0
 
 
 def first_guess(service_ns: Sequence[int], bound_ns: float) -> float:
@@ -78,3 +88,26 @@ def highest_rate(
         else:
             rate = math.sqrt(held * missed)
         step = min(step * step, _LARGEST_STEP)
+
+
+def lasting_rate(
+    holds: Callable[[float, int], bool],
+    guess: float,
+    most: float,
+    bound_seconds: float,
+    out_of_time: Callable[[], bool],
+) -> float | None:
+    """Search with short trials, then step down until a long one holds. `holds` takes its count."""
+
+    def briefly(rate: float) -> bool:
+        return holds(rate, trial_queries(rate, bound_seconds))
+
+    rate, step = highest_rate(briefly, guess, most, out_of_time), RESOLUTION
+    if rate is None or not confirming_queries(rate, bound_seconds):
+        return rate
+    while rate >= MIN_LOAD * most:
+        count = confirming_queries(rate, bound_seconds)
+        if holds(rate, count) if count else briefly(rate):
+            return rate
+        rate, step = rate / step, min(step * RESOLUTION, _LARGEST_STEP)
+    return None

@@ -171,11 +171,14 @@ class Tuner:
         return candidates
 
     def _final_targets(self, finalists: Sequence[Target], effort: Values) -> list[Target]:
-        """Add the fastest baseline that was screened, and one that runs like the favourite."""
+        """Add the fastest baseline that was screened, and one to pair with the favourite."""
         screened, alike = self._search.screened, self._space.baseline(finalists[0])
         baselines = [alike] if alike.name not in screened else []
         if fastest := baseline_among(screened.values(), self._space.own):
             best = self._search.best or fastest
+            favourite, *others = self._for_screening([finalists[0], *baselines])
+            if others and not self._rounds.interleaves(favourite, others):
+                baselines = []  # A second search for a rate could leave the favourite no time.
             # Servers are never interleaved, and a slow one's trials would take the whole round.
             if (
                 not fastest.target.settings.starts_server

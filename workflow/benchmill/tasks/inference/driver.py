@@ -93,18 +93,23 @@ def _serve(
         most = max(_saturated(submit, waiting, seconds) for _ in range(2))
     latencies: dict[float, list[int]] = {}
 
-    def holds(rate: float) -> bool:
-        queries = effort.steps or rate_search.trial_queries(rate, bound_ms / 1000)
+    def holds(rate: float, queries: int = effort.steps or 0) -> bool:
         # Each trial has arrivals of its own, or one lucky schedule would decide them all.
         seed = settings.seed + 1000 * turn.number + len(trials)
         latencies[rate], held = Arrivals(submit, rate, queries, bound_ns).run(seed, folder, serve)
         trials.append(Trial(rate=rate, p99_ns=int(nearest_rank(latencies[rate], 99)), held=held))
         return held
 
+    def out_of_time() -> bool:
+        return time.perf_counter() > deadline
+
     # The guess is for one worker of the same capacity. The rest of a request's time is a delay.
     service_ns = np.multiply(alone_ns, min(rate_search.capacity(alone_ns) / most, 1))
     guess = rate_search.first_guess(service_ns.tolist(), bound_ns - alone + np.median(service_ns))
-    rate = rate_search.highest_rate(holds, guess, most, lambda: time.perf_counter() > deadline)
+    if effort.steps:
+        rate = rate_search.highest_rate(holds, guess, most, out_of_time)
+    else:
+        rate = rate_search.lasting_rate(holds, guess, most, bound_ms / 1000, out_of_time)
     if rate is None:
         raise _NoRate(
             f"no rate holds max_latency: {bound_ms:g} ms; even at {trials[-1].rate:.3g} queries a "
