@@ -301,6 +301,22 @@ def test_capacity_is_held_to_the_bound_and_only_a_final_round_counts_replicas(tu
     assert not any(" need " in line for line in answer.sentences(hurried, demand))
 
 
+@pytest.mark.parametrize("stop_at", [None, "final"])
+@pytest.mark.parametrize(("gain", "winner"), [(1.003, "static"), (1.2, "dynamic")])
+def test_accuracy_is_not_given_up_for_a_tie(tune, monkeypatch, stop_at, gain, winner):
+    def faster_if_dynamic(settings, usual=speed):
+        return usual(settings) * (gain / 0.8 if settings.quantization == "dynamic" else 1)
+
+    monkeypatch.setitem(globals(), "speed", faster_if_dynamic)
+    errors = {"static": 0.075, "dynamic": 0.127}
+    rounds = Rounds(lambda settings: errors[settings.quantization], stop_at=stop_at)
+    result = tune(rounds, runtime="onnxruntime", precision="int8", quantization=list(errors))
+    assert {c.target.settings.quantization for c in result.screened} == set(errors)
+    assert result.winner.target.settings.quantization == winner
+    eight_bit = (x.settings for x in rounds.runs.get("final", ()) if x.settings.precision == "int8")
+    assert stop_at or next(eight_bit).quantization == winner
+
+
 def test_an_unpaired_best_is_not_measured_again_to_set_the_scale(tune):
     rounds, measured = Arrivals(), []
     run = rounds.run

@@ -9,10 +9,12 @@ from benchmill.runtimes.registry import RUNTIMES
 from benchmill.spec.target import Target
 from benchmill.table.bounds import ACCURACY, Bounds
 from benchmill.table.measurements import Measurement, group_by
+from benchmill.table.ratios import MARGIN
 from benchmill.tasks.search import CAPACITY
 
 # A screening may be wrong by this factor, and a step must gain this much to be followed further.
 _NOISE, _MIN_GAIN = 1.1, 1.02
+_CLEARLY_MORE_ERROR = 1.25
 _MAX_REPAIRS = 3
 _FINALISTS = 3
 # Within this share of a bound on accuracy, a candidate should hold it on unseen samples too.
@@ -93,10 +95,21 @@ class Search:
     def finalists(self) -> list[Candidate]:
         """Return the fastest few, and what to fall back on if a longer look rules them out."""
         ranked = self._promising()
-        near = [c for c in ranked if c.speed * _NOISE >= ranked[0].speed][:_FINALISTS]
+        near = [c for c in ranked if c.speed * _NOISE >= ranked[0].speed]
+        near = near and list(dict.fromkeys([self.most_accurate(near), *near]))[:_FINALISTS]
         safe = [candidate for candidate in ranked if candidate.fits][:1]
         safe += [candidate for candidate in ranked if self._surely_accurate(candidate)][:1]
         return list(dict.fromkeys([*near[:1], *safe, *near[1:]]))
+
+    def most_accurate(self, ranked: Sequence[Candidate]) -> Candidate:
+        """Return the first, unless it is quantized and one as fast has clearly less error."""
+        first = ranked[0]
+        able = [first, *(c for c in ranked if c.fits and c.speed * (1 + MARGIN) > first.speed)]
+        errors = {c: c.option.error for c in able if c.option and c.option.error is not None}
+        if not (self._rules.error_limit(first.target) and first in errors):
+            return first
+        most = _CLEARLY_MORE_ERROR * min(errors.values())
+        return next(candidate for candidate, error in errors.items() if error <= most)
 
     def _surely_accurate(self, candidate: Candidate) -> bool:
         assert candidate.option

@@ -201,9 +201,7 @@ class Tuner:
         else:
             judged = unconfirmed if any(c.fits for c in unconfirmed) else finalists
         by_option = {c.option: c for c in self._eligible(judged) if c.option}
-        advice = advise(Advice("", "", "", "", list(by_option)), self._bounds)
-        if self._space.own:
-            self._prefer_fewer_changes(advice, by_option)
+        advice = advise(Advice("", "", "", "", self._ties_broken(by_option)), self._bounds)
         winner = by_option[advice.best] if advice.best else None
         if unchecked := [c.option for c in fastest_first(screened) if c.option and c.needs_data]:
             self._notes.append(f"{data_note(unchecked)}. Give real ones with --data")
@@ -214,13 +212,19 @@ class Tuner:
             )
         return TuneResult(screened, finalists, winner, advice, self._notes, self._space)
 
-    def _prefer_fewer_changes(self, advice: Advice, by_option: Mapping[Option, Candidate]) -> None:
-        """Advise no change to the user's set-up that gains only what noise could."""
+    def _ties_broken(self, by_option: Mapping[Option, Candidate]) -> list[Option]:
+        """For what noise could gain, neither change the user's set-up nor give up accuracy."""
+        advice = advise(Advice("", "", "", "", ranked := list(by_option)), self._bounds)
         if (best := advice.best) is None:
-            return
-        near = [best, *(option for option in advice.tied if best.over(option).value < 1 + MARGIN)]
-        advice.best = min(near, key=lambda x: len(self._space.changes(by_option[x].target)))
-        advice.tied = [option for option in (best, *advice.tied) if option is not advice.best]
+            return ranked
+        place = ranked.index(best)
+        if self._space.own:
+            near = (by_option[x] for x in (best, *advice.tied) if best.over(x).value < 1 + MARGIN)
+            chosen = min(near, key=lambda candidate: len(self._space.changes(candidate.target)))
+        else:
+            chosen = self._search.most_accurate([by_option[x] for x in ranked[place:]])
+        assert chosen.option
+        return list(dict.fromkeys([*ranked[:place], chosen.option, *ranked[place:]]))
 
     def _eligible(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         """Leave out a baseline that the user's keys rule out, and what needs real inputs."""
