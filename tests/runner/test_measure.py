@@ -160,6 +160,24 @@ def test_the_server_scenario_counts_the_wait_and_reports_a_rate_that_held(tmp_pa
     assert found["latency_p95"] > 6  # Queries queue behind each other.
 
 
+def test_a_tail_that_misses_the_bound_alone_ends_the_search_before_its_slowest_trials(tmp_path):
+    (tmp_path / "net.py").write_text(
+        "import itertools, time, torch\n"
+        "calls = itertools.count(1)\n"
+        "class Net(torch.nn.Linear):\n"
+        "    def forward(self, x):\n"
+        "        time.sleep(0.002 if next(calls) % 10 else 0.06)\n"
+        "        return super().forward(x)\n"
+        "def build(batch):\n"
+        "    return Net(8, 8), (torch.randn(batch, 8),)\n"
+    )
+    keys = {"scenario": "server", "max_latency": 50, "repeats": 1, "steps": 100}
+    models = {"m": {"factory": "net.py:build"}}
+    _, (row, tail) = measure(tmp_path, models=models, model="m", **keys)
+    assert row.status == "failed" and "even one query at a time" in row.reason
+    assert tail.value >= 60
+
+
 def test_a_bound_below_one_call_has_no_rate(tmp_path):
     job, (row, tail) = measure(tmp_path, model="nets:spins", scenario="server", max_latency=1)
     assert tail.metric == "latency_p99" and tail.value >= 5  # It says how near it came.

@@ -274,7 +274,7 @@ class Arrivals(Rounds):
         return False
 
     def run(self, label, targets, deadline, planned_end=None):
-        rows = []
+        rows, self.runs[label] = [], targets
         for target in () if label == self._stop_at else targets:
             columns, rate = plan_columns(target) | {"device": "cpu"}, speed(target.settings)
             del columns["target"]
@@ -294,11 +294,17 @@ def test_capacity_is_held_to_the_bound_and_only_a_final_round_counts_replicas(tu
     result, demand = tune(Arrivals(), Bounds(latency=50), **SERVER), Demand(rate=1500)
     assert family(result.winner) == ("onnxruntime", "int8")
     assert result.winner.target.settings.max_latency == 50
-    assert [family(c)[1] for c in result.finalists].count("fp32") == 1
+    assert {family(c) for c in result.finalists} == {family(result.winner)}
+    assert result.speedup[1].value == pytest.approx(2 * 1.3 / 1.12)  # As both were screened.
     # It holds 390 a second, and is given 312.
     assert any("need 5 replicas" in line for line in answer.sentences(result, demand))
     hurried = tune(Arrivals(stop_at="final"), Bounds(latency=50), **SERVER)
     assert not any(" need " in line for line in answer.sentences(hurried, demand))
+
+
+def test_with_little_time_a_search_for_capacity_tries_what_is_quantized_first(tune):
+    tune(rounds := Arrivals(), Bounds(latency=999), budget=4, **SERVER)
+    assert {target.settings.precision for target in rounds.runs["2"][:2]} == {"int8"}
 
 
 @pytest.mark.parametrize("stop_at", [None, "final"])

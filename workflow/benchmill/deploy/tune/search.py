@@ -33,6 +33,8 @@ class Search:
         # Under arrivals a size is only the most in a batch, and need not delay a request.
         slow = bounds.latency is not None and space.goal != CAPACITY
         self.starts = space.starts(small=bounds.memory is not None or slow)
+        if space.goal == CAPACITY:  # The slower a candidate is, the longer its trials last.
+            self.starts.sort(key=lambda target: self._rules.error_limit(target) is None)
         self.screened: dict[str, Candidate] = {}
         self._sensitive_layers: dict[object, Sequence[str]] = {}
 

@@ -25,7 +25,7 @@ from benchmill.table.bounds import Bounds
 from benchmill.table.choices import Advice, Option, advise, data_note
 from benchmill.table.measurements import pluralize
 from benchmill.table.ratios import MARGIN, Ratio, paired_ratio
-from benchmill.tasks.search import Values
+from benchmill.tasks.search import CAPACITY, Values
 
 _MAX_IN_ROUND = 8
 _EXPORT_SECONDS, _PROFILE_SECONDS = 15.0, 15.0
@@ -58,7 +58,7 @@ class TuneResult:
         """The name of the baseline in the winner's stage, and the winner's gain on it."""
         winner, own = self.winner, self.space.own
         baseline = baseline_among(self.finalists if self.confirmed else self.screened, own)
-        if winner and own and not baseline:  # The final round had only the finalists.
+        if winner and not baseline:  # The final round had only the finalists.
             winner = next((c for c in self.screened if c.target.name == winner.target.name), None)
             baseline = baseline_among(self.screened, own)
         if not (winner and winner.option and baseline and baseline.option) or baseline is winner:
@@ -173,18 +173,12 @@ class Tuner:
     def _final_targets(self, finalists: Sequence[Target], effort: Values) -> list[Target]:
         """Add the fastest baseline that was screened, and one to pair with the favourite."""
         screened, alike = self._search.screened, self._space.baseline(finalists[0])
-        baselines = [alike] if alike.name not in screened else []
-        if fastest := baseline_among(screened.values(), self._space.own):
-            best = self._search.best or fastest
-            favourite, *others = self._for_screening([finalists[0], *baselines])
-            if others and not self._rounds.interleaves(favourite, others):
-                baselines = []  # A second search for a rate could leave the favourite no time.
-            # Servers are never interleaved, and a slow one's trials would take the whole round.
-            if (
-                not fastest.target.settings.starts_server
-                or best.speed < _CLEAR_GAIN * fastest.speed
-            ):
-                baselines.insert(0, fastest.target)
+        fastest = baseline_among(screened.values(), self._space.own)
+        baselines = [fastest.target] if fastest else []
+        if self._space.goal != CAPACITY:
+            baselines += [alike] * (alike.name not in screened)
+        elif fastest and (self._search.best or fastest).speed >= _CLEAR_GAIN * fastest.speed:
+            baselines = []  # Rates are never paired, and a slow one's trials would take the round.
         prepared = (self._prepared(t, effort, final=True) for t in (*baselines, *finalists))
         return list({target.name: target for target in prepared}.values())
 

@@ -3,6 +3,7 @@
 import json
 import math
 import queue
+import random
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,6 +19,8 @@ from benchmill.timing.loop import Loop
 
 Submit = Callable[[int], Future[Any]]
 """Given a sample's number, it queues that request, or raises `queue.Full`."""
+Serve = Callable[[Future[Any]], object]
+"""It has the calling thread until the future that it is given is done."""
 
 # LoadGen draws the samples' numbers below this, and each server takes them modulo its own count.
 _NUMBERS = 2**16
@@ -53,12 +56,34 @@ class OneWorker:
                         future.set_exception(error)
 
 
+def one_at_a_time(submit: Submit, queries: int, bound_ns: float, serve: Serve) -> Latencies:
+    """A trial with no queue and no idle time. What misses the bound here does so at any rate."""
+
+    def ask() -> Latencies:
+        latencies, allowed = list[int](), _allowed_late(queries)
+        for number in random.Random(0).choices(range(_NUMBERS), k=queries):
+            start = time.perf_counter_ns()
+            submit(number).result()
+            latencies.append(time.perf_counter_ns() - start)
+            if (allowed := allowed - (latencies[-1] > bound_ns)) < 0:
+                break
+        return Latencies(latencies, held=allowed >= 0)
+
+    with ThreadPoolExecutor(1) as thread:
+        serve(asking := thread.submit(ask))
+        return asking.result()
+
+
+def _allowed_late(queries: int) -> int:
+    return queries - math.ceil(0.99 * queries)
+
+
 class Arrivals:
     """A trial ends as soon as so many queries were late that its p99 must miss the bound."""
 
     def __init__(self, submit: Submit, rate: float, queries: int, bound_ns: float) -> None:
         self._submit, self._rate, self._queries, self._bound_ns = submit, rate, queries, bound_ns
-        self._allowed = queries - math.ceil(0.99 * queries)
+        self._allowed = _allowed_late(queries)
         self._own: list[int] = []
         """Latencies from the time of sending, which is no earlier than the scheduled one."""
         self._late: list[int] = []
@@ -67,8 +92,7 @@ class Arrivals:
         self._unsent: list[int] = []
         self._missed = False
 
-    def run(self, seed: int, folder: Path, serve: Callable[[Future[Any]], object]) -> Latencies:
-        """`serve` has this thread until the future that it is given is done."""
+    def run(self, seed: int, folder: Path, serve: Serve) -> Latencies:
         with ThreadPoolExecutor(1) as thread:
             serve(test := thread.submit(self._test, seed, folder))
             test.result()

@@ -3,8 +3,8 @@
 import os
 import time
 from collections import deque
-from collections.abc import Callable
 from concurrent.futures import Future
+from functools import cache
 from typing import Any, cast
 
 import numpy as np
@@ -14,11 +14,11 @@ from benchmill.runner.deadline import pulsing
 from benchmill.runner.drivers.closed_loop import Round
 from benchmill.runner.drivers.workload import Loaded, inspect, load, time_workload
 from benchmill.runtimes.pipeline import MAX_QUEUE
-from benchmill.tasks.inference.arrivals import Arrivals, OneWorker, Submit
+from benchmill.tasks.inference.arrivals import Arrivals, OneWorker, Serve, Submit, one_at_a_time
 from benchmill.tasks.inference.raw import RawInference
 from benchmill.tasks.inference.spec import InferenceSettings
 from benchmill.timing import rate_search
-from benchmill.timing.intervals import nearest_rank
+from benchmill.timing.intervals import MIN_SAMPLES, nearest_rank
 from benchmill.timing.loop import Loop
 from benchmill.timing.stopping import MIN_REPEATS
 
@@ -27,6 +27,8 @@ __all__ = ["inspect", "run_round"]
 # A pipeline's capacity is timed for so long, with so many batches waiting for each stream.
 _SATURATED_SECONDS, _BATCHES_WAITING = 0.5, 4
 _SINGLE_CALLS = 20
+# Below this share of the capacity, a trial mostly waits for its next arrival.
+_MOSTLY_IDLE = 0.3
 
 
 class _NoRate(Exception):
@@ -79,7 +81,7 @@ def _serve(
     (folder := job.scratch / f"loadgen-{os.getpid()}").mkdir()
     worker, most = OneWorker(loop), rate_search.capacity(alone_ns)
     submit: Submit = worker.submit
-    serve: Callable[[Future[Any]], object] = worker.serve
+    serve: Serve = worker.serve
     if isinstance(raw := loaded.workload, RawInference):
         serve = Future.result
 
@@ -93,7 +95,16 @@ def _serve(
         most = max(_saturated(submit, waiting, seconds) for _ in range(2))
     latencies: dict[float, list[int]] = {}
 
+    @cache
+    def require_held_alone(queries: int) -> None:
+        if not (found := one_at_a_time(submit, queries, bound_ns, serve)).held:
+            p99 = nearest_rank(found.ns, 99)
+            why = f"no rate holds max_latency: {bound_ms:g} ms; even one query at a time,"
+            raise _NoRate(f"{why} p99 was {p99 / 1e6:.3g} ms", p99)
+
     def holds(rate: float, queries: int = effort.steps or 0) -> bool:
+        if rate < _MOSTLY_IDLE * most and not any(trial.held for trial in trials):
+            require_held_alone(effort.steps or MIN_SAMPLES[99])
         # Each trial has arrivals of its own, or one lucky schedule would decide them all.
         seed = settings.seed + 1000 * turn.number + len(trials)
         latencies[rate], held = Arrivals(submit, rate, queries, bound_ns).run(seed, folder, serve)
