@@ -90,6 +90,7 @@ def tune(tmp_path, monkeypatch):
     monkeypatch.setattr("benchmill.machine.host.cpu_computes_in", lambda precision: False)
 
     def tune(rounds, bounds=None, budget=1000, blame=(), gpu=None, weights="pretrained", **keys):
+        how = {"strict": keys.pop("strict", True)}
         config = {
             "device": "cuda" if gpu else "cpu",
             "models": {"m": {"torchvision": "resnet18", "weights": weights}},
@@ -103,7 +104,7 @@ def tune(tmp_path, monkeypatch):
         )
         monkeypatch.setattr(tuner.Tuner, "_find_layers", lambda self, _: next(layers, []))
         searcher = tuner.Tuner(space, rounds, bounds or Bounds(), lambda line: None)
-        return searcher.tune(active_time() + budget)
+        return searcher.tune(active_time() + budget, **how)
 
     return tune
 
@@ -302,6 +303,28 @@ def test_capacity_is_held_to_the_bound_and_only_a_final_round_counts_replicas(tu
     assert not any(" need " in line for line in answer.sentences(hurried, demand))
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_slow_model_gets_one_finalist_and_by_default_the_time_to_count_replicas(
+    tune, monkeypatch, strict
+):
+    monkeypatch.setitem(globals(), "speed", lambda settings, usual=speed: usual(settings) / 40)
+    rounds, ends = Arrivals(), {}
+    run = rounds.run
+    rounds.run = lambda label, x, end, *more: ends.setdefault(label, end) and run(label, x, end)
+    result = tune(rounds, Bounds(latency=999), budget=600, strict=strict, **SERVER)
+    assert [target.effort.repeats for target in rounds.runs["final"]] == [3]
+    assert (ends["final"] < active_time() + 600) == strict
+    # At about 10 a second, no more than 10 requests wait, so no batch of 32 would fill.
+    assert max(each.target.settings.batch_size for each in result.screened) == 16
+
+
+def test_a_family_that_holds_no_rate_is_left_once_another_holds_one(tune):
+    result = tune(Arrivals(), Bounds(latency=50), **SERVER)
+    assert [c.verdict for c in result.screened if family(c) == ("pytorch", "fp32")] == [
+        "holds no rate"
+    ]
+
+
 def test_with_little_time_a_search_for_capacity_tries_what_is_quantized_first(tune):
     tune(rounds := Arrivals(), Bounds(latency=999), budget=4, **SERVER)
     assert {target.settings.precision for target in rounds.runs["2"][:2]} == {"int8"}
@@ -361,7 +384,7 @@ def test_without_a_final_round_the_best_so_far_wins_and_says_so(tune):
 
 
 def test_random_weights_get_an_answer_and_no_package(tune, tmp_path, monkeypatch):
-    searcher = SimpleNamespace(tune=lambda deadline: tune(Rounds(), weights="random", threads=1))
+    searcher = SimpleNamespace(tune=lambda *_, **__: tune(Rounds(), weights="random", threads=1))
     started = SimpleNamespace(tuner=searcher, budget=600)
     monkeypatch.setattr("benchmill.deploy.tune.start.start", lambda *arguments: started)
     monkeypatch.setattr("signal.signal", lambda *arguments: None)

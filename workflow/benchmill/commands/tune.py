@@ -42,7 +42,8 @@ def tune(
         bounds.number_option(
             "--budget",
             "SECONDS",
-            "Time for the whole command. By default 600, and no limit for a server.",
+            "Time for the whole command. By default 600, more if --rate needs it; no limit for a "
+            "server.",
             zero=False,
         ),
     ] = None,
@@ -88,7 +89,7 @@ def tune(
             require_empty(output)
         overrides, wanted = parse_overrides(pairs or []), goal.value if goal else None
         search = start(config, overrides, data, wanted, limits, demand, context.args, began, budget)
-        result = search.tuner.tune(began + search.budget)
+        result = search.tuner.tune(began + search.budget, strict=budget is not None)
         answer.show(result, demand)
         if result.winner is None:
             raise typer.Exit(1)

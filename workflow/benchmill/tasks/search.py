@@ -115,6 +115,14 @@ class SearchRules(ABC):
         """Return the most that a key can gain a candidate with these metrics."""
         return self.keys[key].max_gain
 
+    def is_pointless(self, step: Target, start: Target, metrics: Mapping[str, float]) -> bool:
+        """Tell whether the metrics of `start` show that a step from it can gain nothing."""
+        return False
+
+    def repeat_seconds(self, target: Target, metrics: Mapping[str, float]) -> float | None:
+        """Return how long a final repeat takes, if a screening tells that better than a plan."""
+        return None
+
     def build_cost(self, target: Target) -> int:
         """Rank what must be built first: 0 nothing, 1 a graph, 2 an engine, 3 an unlikely one."""
         return 0

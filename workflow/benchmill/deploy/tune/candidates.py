@@ -31,6 +31,10 @@ class Candidate:
         return name_of(self.measurement)
 
     @property
+    def metrics(self) -> dict[str, float]:
+        return {name: self.measurement.positive(name) for name in self.measurement.metrics}
+
+    @property
     def needs_data(self) -> bool:
         return self.option is not None and needs_data(self.measurement)
 

@@ -136,12 +136,12 @@ class Search:
         return (best := self.best) is None or candidate.speed * room >= best.speed
 
     def _max_gain(self, candidate: Candidate, key: str) -> float:
-        m = candidate.measurement
-        return self._rules.max_gain(key, {name: m.positive(name) for name in m.metrics})
+        return self._rules.max_gain(key, candidate.metrics)
 
     def _steps(self, family: Sequence[Candidate]) -> list[Target]:
         start = _best_of(family)
         near = self._space.neighbours(start.target)
+        near = (x for x in near if not self._rules.is_pointless(x[1], start.target, start.metrics))
         steps = [(k, t) for k, t in near if self._new([t]) and self._max_gain(start, k) > _MIN_GAIN]
         # What did not fit may win once it is leaner, though no single step leads there.
         large = (c for c in family if c.short_of_memory and (not c.option or c.speed > start.speed))
@@ -151,6 +151,8 @@ class Search:
 
     def _repairs(self, family: Sequence[Candidate]) -> Iterator[Target | None]:
         """Yield what could bring a family within the bounds."""
+        if self.best and not self._rules.tunes_own and all(c.missed_times for c in family):
+            return  # Another family holds a rate where this one holds none.
         fastest = _fastest(family)
         keys = [key for key, _ in self._space.neighbours(family[0].target)]
         if fastest and not self._could_win(fastest, keys):

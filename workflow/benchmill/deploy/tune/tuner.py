@@ -84,15 +84,18 @@ class Tuner:
         if not self._search.starts:
             raise ConfigError("no runtime and precision of the config can run on this device")
 
-    def tune(self, deadline: float) -> TuneResult:
-        """`deadline` is on the clock `active_time`. Time is left before it to write the package."""
+    def tune(self, deadline: float, strict: bool = True) -> TuneResult:
+        """`deadline` is on the clock `active_time`. Time is left before it to write the package.
+
+        Only a final round counts replicas, so for capacity it passes a deadline that is not strict.
+        """
         most = _MAX_RESERVE * (deadline - active_time())
         for number in count(1):
             self._search_ends = deadline - min(self._reserve(), most)
             self._measuring_ends = deadline - min(self._packing(), most / 3)
             if not self._screen(str(number)):
                 break
-        return self._choose(self._final())
+        return self._choose(self._final(strict or self._space.goal != CAPACITY))
 
     def _screen(self, label: str) -> bool:
         """Run one round of the search, and return whether to go on."""
@@ -150,19 +153,23 @@ class Tuner:
         gain *= baseline is not best
         return f"; the best so far is {self._space.label(best.target) or best.name}{gain}"
 
-    def _final(self) -> list[Candidate]:
+    def _final(self, strict: bool) -> list[Candidate]:
         """Measure the finalists interleaved with the baseline, as thoroughly as the time allows."""
         finalists = [candidate.target for candidate in self._search.finalists()]
-        if not finalists or (left := self._measuring_ends - active_time()) <= 0:
+        left, end = (
+            self._measuring_ends - active_time(),
+            self._measuring_ends if strict else math.inf,
+        )
+        if not finalists or active_time() >= end:
             return []
         plans = [
             self._final_targets(finalists[:size], effort)
             for size in range(len(finalists), 0, -1)
             for effort in self._space.rules.final_efforts()
         ]
-        targets = next((x for x in plans if self._rounds.seconds("final", x) < left), plans[-1])
+        targets = next((x for x in plans if self._final_seconds(x) < left), plans[-1])
         self._say(f"Final round: {pluralize(len(targets), 'target')}, measured afresh")
-        if (source := self._rounds.run("final", targets, self._measuring_ends)) is None:
+        if (source := self._rounds.run("final", targets, end)) is None:
             return []
         candidates = read_candidates(targets, source, self._bounds)
         first = next((candidate.option for candidate in candidates if candidate.option), None)
@@ -231,7 +238,17 @@ class Tuner:
         targets = likely or [self._space.baseline(self._search.starts[0])]
         efforts = self._space.rules.final_efforts()
         members = self._final_targets(targets, efforts[len(efforts) // 2])
-        return self._rounds.seconds("final", members) * (1.2 if likely else 3) + self._packing()
+        return self._final_seconds(members) * (1.2 if likely else 3) + self._packing()
+
+    def _final_seconds(self, targets: Sequence[Target]) -> float:
+        seconds = 0.0
+        for target in targets:
+            screened = self._search.screened.get(target.name)
+            each = screened and self._space.rules.repeat_seconds(target, screened.metrics)
+            if not each or target.effort.repeats == "auto":
+                return self._rounds.seconds("final", targets)
+            seconds += each * target.effort.repeats
+        return seconds
 
     def _packing(self) -> float:
         return 0.0 if self._space.rules.tunes_own else _EXPORT_SECONDS * self._rounds.pace

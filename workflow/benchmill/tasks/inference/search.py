@@ -17,6 +17,7 @@ from benchmill.spec.target import Target
 from benchmill.spec.values import DeviceKind
 from benchmill.tasks.inference.spec import LIMITS
 from benchmill.tasks.search import CAPACITY, SearchKey, SearchRules, Values
+from benchmill.timing.rate_search import confirming_queries, trial_queries
 
 _FIRST_BATCH = {"cpu": 4, "cuda": 32}
 _LARGEST_BATCH = {"cpu": 128, "cuda": 2048}
@@ -27,6 +28,8 @@ _FEW_CORES = 4
 _DELAY_SHARES = (0, 0.05, 0.2)
 _BATCHED = ("throughput", CAPACITY)
 _SCREENING_QUERIES = 150
+# What one process typically takes to find its rate. Trials that miss end early.
+_OPENING_SECONDS, _TRIALS, _CONFIRMATIONS = 6.0, 3.5, 1.5
 
 
 class InferenceSearch(SearchRules):
@@ -125,6 +128,22 @@ class InferenceSearch(SearchRules):
         brief = {"repeats": 1, "steps": _SCREENING_QUERIES}
         serves = target.settings.columns()["scenario"] == "server"
         return {**super().screening_effort(target), **(brief if serves else {})}
+
+    def is_pointless(self, step: Target, start: Target, metrics: Mapping[str, float]) -> bool:
+        """No more requests are waiting than arrive within the bound, so no larger batch fills."""
+        keys = dict(start.settings)
+        if keys["scenario"] != "server" or dict(step.settings)["batch_size"] <= keys["batch_size"]:
+            return False
+        waiting = metrics["throughput"] * keys["max_latency"] / 1000
+        return keys["batch_size"] * keys["streams"] >= waiting
+
+    def repeat_seconds(self, target: Target, metrics: Mapping[str, float]) -> float | None:
+        keys, rate = dict(target.settings), metrics.get("throughput")
+        if keys["scenario"] != "server" or not rate:
+            return None
+        load = rate, keys["max_latency"] / 1000
+        queries = _TRIALS * trial_queries(*load) + _CONFIRMATIONS * confirming_queries(*load)
+        return _OPENING_SECONDS + metrics.get("load_time", 0) + queries / rate
 
     def build_cost(self, target: Target) -> int:
         keys = dict(target.settings)
