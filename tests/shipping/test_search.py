@@ -16,6 +16,7 @@ from benchmill.table.bounds import Bounds
 from benchmill.table.measurements import group
 from benchmill.table.sizing import Demand
 from benchmill.table.sources import Source
+from benchmill.tasks.inference import search as inference_search
 from benchmill.tasks.inference.spec import LIMITS
 from tests.analysis.made import command, ended, figure
 from tests.doubles.tensorrt_target import GPU
@@ -315,7 +316,16 @@ def test_a_slow_model_gets_one_finalist_and_by_default_the_time_to_count_replica
     assert [target.effort.repeats for target in rounds.runs["final"]] == [3]
     assert (ends["final"] < active_time() + 600) == strict
     # At about 10 a second, no more than 10 requests wait, so no batch of 32 would fill.
-    assert max(each.target.settings.batch_size for each in result.screened) == 16
+    sizes = [each.target.settings.batch_size for each in result.screened]
+    assert max(sizes) == 16
+
+
+def test_from_a_batch_that_never_fills_the_next_is_one_that_does(tune, monkeypatch):
+    monkeypatch.setitem(globals(), "speed", lambda settings, usual=speed: usual(settings) / 70)
+    monkeypatch.setitem(inference_search._FIRST_BATCH, "cpu", 32)
+    tune(rounds := Arrivals(), Bounds(latency=999), runtime="onnxruntime", **SERVER)
+    # It holds 5.6 a second, so as many wait.
+    assert {target.settings.batch_size for target in rounds.runs["2"]} == {4, 32}
 
 
 def test_a_family_that_holds_no_rate_is_left_once_another_holds_one(tune):
@@ -327,7 +337,7 @@ def test_a_family_that_holds_no_rate_is_left_once_another_holds_one(tune):
 
 def test_with_little_time_a_search_for_capacity_tries_what_is_quantized_first(tune):
     tune(rounds := Arrivals(), Bounds(latency=999), budget=4, **SERVER)
-    assert {target.settings.precision for target in rounds.runs["2"][:2]} == {"int8"}
+    assert {x.settings.precision for label in "23" for x in rounds.runs[label]} == {"int8"}
 
 
 @pytest.mark.parametrize("stop_at", [None, "final"])

@@ -1,5 +1,6 @@
 """What a task tells `benchmill tune`: its keys, its goals and its bounds. Needs no torch."""
 
+import math
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -115,9 +116,9 @@ class SearchRules(ABC):
         """Return the most that a key can gain a candidate with these metrics."""
         return self.keys[key].max_gain
 
-    def is_pointless(self, step: Target, start: Target, metrics: Mapping[str, float]) -> bool:
-        """Tell whether the metrics of `start` show that a step from it can gain nothing."""
-        return False
+    def largest_size(self, target: Target, metrics: Mapping[str, float]) -> float:
+        """Return the value of `size_key` above which, by a candidate's metrics, all are alike."""
+        return math.inf
 
     def repeat_seconds(self, target: Target, metrics: Mapping[str, float]) -> float | None:
         """Return how long a final repeat takes, if a screening tells that better than a plan."""

@@ -33,8 +33,6 @@ class Search:
         # Under arrivals a size is only the most in a batch, and need not delay a request.
         slow = bounds.latency is not None and space.goal != CAPACITY
         self.starts = space.starts(small=bounds.memory is not None or slow)
-        if space.goal == CAPACITY:  # The slower a candidate is, the longer its trials last.
-            self.starts.sort(key=lambda target: self._rules.error_limit(target) is None)
         self.screened: dict[str, Candidate] = {}
         self._sensitive_layers: dict[object, Sequence[str]] = {}
 
@@ -78,6 +76,12 @@ class Search:
         engines = (c for c in self._promising() if cost(c.target) >= _ENGINE)
         # The unlikely engines wait, unless no other engine is of use.
         last = untried.pop(_UNLIKELY_ENGINE, []) if any(engines) else []
+        if self._space.goal == CAPACITY and self.screened and not self._rules.tunes_own:
+            # The slower a candidate is, the longer its trials last, so fp32 waits for the rest.
+            waiting = [target for targets in untried.values() for target in targets]
+            narrow = [target for target in waiting if not _is_fp32(target)]
+            if narrow or (self.best and not _is_fp32(self.best.target)):
+                last, untried = [*filter(_is_fp32, waiting), *last], group_by(narrow, cost)
         baseline = None if self.screened else self._space.baseline(self.starts[0])
         for build in sorted(untried):
             yield self._new([self._space.own, *untried[build], baseline])
@@ -140,14 +144,23 @@ class Search:
 
     def _steps(self, family: Sequence[Candidate]) -> list[Target]:
         start = _best_of(family)
-        near = self._space.neighbours(start.target)
-        near = (x for x in near if not self._rules.is_pointless(x[1], start.target, start.metrics))
+        near = self._neighbours(start)
         steps = [(k, t) for k, t in near if self._new([t]) and self._max_gain(start, k) > _MIN_GAIN]
         # What did not fit may win once it is leaner, though no single step leads there.
         large = (c for c in family if c.short_of_memory and (not c.option or c.speed > start.speed))
         leaner = self._new(t for c in large for t in self._space.leaner(c.target))
         keys = [*(key for key, _ in steps), *[self._rules.size_key] * bool(leaner)]
         return [*(t for _, t in steps), *leaner] if self._could_win(start, keys) else []
+
+    def _neighbours(self, start: Candidate) -> Iterator[tuple[str, Target]]:
+        """From a size that is never filled, the only step in size is to one that is."""
+        size, largest = self._rules.size_key, self._rules.largest_size(start.target, start.metrics)
+        unfilled = size and (value_of(start.target, size) or 0) >= largest
+        smaller = self._space.smaller(start.target) if unfilled else None
+        while smaller and value_of(smaller, size) > max(largest, 1):
+            smaller = self._space.smaller(smaller)
+        yield from [(size, smaller)] if smaller else []
+        yield from (x for x in self._space.neighbours(start.target) if not unfilled or x[0] != size)
 
     def _repairs(self, family: Sequence[Candidate]) -> Iterator[Target | None]:
         """Yield what could bring a family within the bounds."""
@@ -202,6 +215,10 @@ class Search:
 
 def _fastest(candidates: Iterable[Candidate]) -> Candidate | None:
     return next(iter(fastest_first(candidates)), None)
+
+
+def _is_fp32(target: Target) -> bool:
+    return bool(value_of(target, "precision") == "fp32")
 
 
 def _excess(candidate: Candidate) -> list[float]:

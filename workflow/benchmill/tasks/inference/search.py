@@ -129,13 +129,11 @@ class InferenceSearch(SearchRules):
         serves = target.settings.columns()["scenario"] == "server"
         return {**super().screening_effort(target), **(brief if serves else {})}
 
-    def is_pointless(self, step: Target, start: Target, metrics: Mapping[str, float]) -> bool:
+    def largest_size(self, target: Target, metrics: Mapping[str, float]) -> float:
         """No more requests are waiting than arrive within the bound, so no larger batch fills."""
-        keys = dict(start.settings)
-        if keys["scenario"] != "server" or dict(step.settings)["batch_size"] <= keys["batch_size"]:
-            return False
-        waiting = metrics["throughput"] * keys["max_latency"] / 1000
-        return keys["batch_size"] * keys["streams"] >= waiting
+        if (keys := dict(target.settings))["scenario"] != "server":
+            return super().largest_size(target, metrics)
+        return metrics["throughput"] * keys["max_latency"] / 1000 / keys["streams"]
 
     def repeat_seconds(self, target: Target, metrics: Mapping[str, float]) -> float | None:
         keys, rate = dict(target.settings), metrics.get("throughput")
