@@ -325,7 +325,7 @@ def test_from_a_batch_that_never_fills_the_next_is_one_that_does(tune, monkeypat
     monkeypatch.setitem(inference_search._FIRST_BATCH, "cpu", 32)
     tune(rounds := Arrivals(), Bounds(latency=999), runtime="onnxruntime", **SERVER)
     # It holds 5.6 a second, so as many wait.
-    assert {target.settings.batch_size for target in rounds.runs["2"]} == {4, 32}
+    assert {target.settings.batch_size for target in rounds.runs["2"]} == {1, 4, 32}
 
 
 def test_a_family_that_holds_no_rate_is_left_once_another_holds_one(tune):

@@ -92,7 +92,7 @@ def test_all_runtimes_and_batch_sizes_get_the_same_texts_with_little_padding(
     calls, tokens = one_pass(task, shapes), sum(len(x.split()) + 2 for x in task.samples)
     assert sum(rows for rows, _ in calls) == task.work["throughput"] == len(task.samples)
     assert sum(rows * length for rows, length in calls) < 1.2 * tokens  # Unsorted, it is 1.6.
-    assert {rows * length % 16 for rows, length in calls} == {0}
+    assert ({rows * length % 16 for rows, length in calls} == {0}) == (runtime != "onnxruntime")
     task.check()
     found = task.inspect()
     assert found.metrics["output_error"] < 1e-5

@@ -29,7 +29,8 @@ _CHOICE = 96
 # The fixed cost of a call, in tokens. It decides how much padding a larger batch is worth.
 _CALL_TOKENS = {"cpu": 24, "cuda": 2048}
 # oneDNN builds and keeps kernels for each new total of tokens: 7 ms and 3 MiB for MiniLM. So a
-# total is a multiple of this, and takes only so many values between two powers of two.
+# total is a multiple of this, and takes only so many values between two powers of two. A
+# runtime whose settings have `any_length` builds none.
 _TOKEN_STEP = 16
 
 
@@ -236,7 +237,7 @@ class Pipeline:
         """Return the length of a batch whose longest text has so many tokens."""
         if buckets := self._plan["buckets"]:
             return buckets[n] if (n := bisect_left(buckets, length)) < len(buckets) else length
-        if self._size == 1:
+        if self._size == 1 or self._manifest["settings"].get("any_length"):
             return length
         step = max(_TOKEN_STEP, 2 ** (rows * length).bit_length() // (2 * _TOKEN_STEP))
         multiple = step // math.gcd(rows, step)

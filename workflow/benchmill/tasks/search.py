@@ -70,6 +70,8 @@ class SearchRules(ABC):
     keys: dict[str, SearchKey]
     fixed: Values = MappingProxyType({})
     """Keys that every candidate has, and the answer too, such as the global batch."""
+    capacity_jumps: Sequence[Values] = ()
+    """For `CAPACITY`, changes that may win though the steps towards them do not."""
     notes: Sequence[str] = ()
     """What the user should know of the search, such as why a key is left alone."""
 

@@ -153,13 +153,15 @@ class Search:
         return [*(t for _, t in steps), *leaner] if self._could_win(start, keys) else []
 
     def _neighbours(self, start: Candidate) -> Iterator[tuple[str, Target]]:
-        """From a size that is never filled, the only step in size is to one that is."""
+        """From a size that is never filled, no step in size leads to another such."""
         size, largest = self._rules.size_key, self._rules.largest_size(start.target, start.metrics)
         unfilled = size and (value_of(start.target, size) or 0) >= largest
         smaller = self._space.smaller(start.target) if unfilled else None
         while smaller and value_of(smaller, size) > max(largest, 1):
             smaller = self._space.smaller(smaller)
-        yield from [(size, smaller)] if smaller else []
+        jumps = self._rules.capacity_jumps if self._space.goal == CAPACITY else ()
+        far = [*(self._space.changed(start.target, **jump) for jump in jumps), smaller]
+        yield from ((size, target) for target in far if target)
         yield from (x for x in self._space.neighbours(start.target) if not unfilled or x[0] != size)
 
     def _repairs(self, family: Sequence[Candidate]) -> Iterator[Target | None]:

@@ -20,6 +20,7 @@ def pack(request: Request, folder: Path) -> Packed:
         "parameters": {"intra_op_thread_count": request.threads},
     }
     if request.job.device == "cpu":
+        settings["any_length"] = True
         return Packed(artifact, _on_cpu, inputs, outputs, ["onnxruntime"], settings, triton=triton)
     provider = cuda_options(request.settings, 0, 0)
     del provider["user_compute_stream"]

@@ -58,6 +58,8 @@ class InferenceSearch(SearchRules):
         has_convolutions = facts["convolution_flops"] > facts["flops"] / 2 or any(
             len(shape) > 3 for shape in facts["input_shapes"]
         )
+        # Where one request keeps a core busy, a batch only makes each wait for the others.
+        self.capacity_jumps = [{"batch_size": 1}] * on_cpu
         self.keys = {
             "cuda_graph": SearchKey(4.0),  # `auto` captures whatever can be captured.
             "batch_size": SearchKey(1.3, batches, int, reach=2, goal=_BATCHED),
