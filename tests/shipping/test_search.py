@@ -297,7 +297,7 @@ def test_capacity_is_held_to_the_bound_and_only_a_final_round_counts_replicas(tu
     assert family(result.winner) == ("onnxruntime", "int8")
     assert result.winner.target.settings.max_latency == 50
     assert {family(c) for c in result.finalists} == {family(result.winner)}
-    assert result.speedup[1].value == pytest.approx(2 * 1.3 / 1.12)  # As both were screened.
+    assert result.speedup[1].value == pytest.approx(2 * 1.3 / 1.12)
     # It holds 390 a second, and is given 312.
     assert any("need 5 replicas" in line for line in answer.sentences(result, demand))
     hurried = tune(Arrivals(stop_at="final"), Bounds(latency=50), **SERVER)

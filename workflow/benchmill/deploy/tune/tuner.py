@@ -59,8 +59,9 @@ class TuneResult:
         winner, own = self.winner, self.space.own
         baseline = baseline_among(self.finalists if self.confirmed else self.screened, own)
         if winner and not baseline:  # The final round had only the finalists.
-            winner = next((c for c in self.screened if c.target.name == winner.target.name), None)
-            baseline = baseline_among(self.screened, own)
+            baseline, name = baseline_among(self.screened, own), winner.target.name
+            if self.space.goal != CAPACITY:  # The best of many short trials would be a lucky one.
+                winner = next((c for c in self.screened if c.target.name == name), None)
         if not (winner and winner.option and baseline and baseline.option) or baseline is winner:
             return None
         name = f"your set-up ({baseline.name})" if own else baseline.name
