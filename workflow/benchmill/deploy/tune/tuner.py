@@ -157,10 +157,8 @@ class Tuner:
     def _final(self, strict: bool) -> list[Candidate]:
         """Measure the finalists interleaved with the baseline, as thoroughly as the time allows."""
         finalists = [candidate.target for candidate in self._search.finalists()]
-        left, end = (
-            self._measuring_ends - active_time(),
-            self._measuring_ends if strict else math.inf,
-        )
+        left = self._measuring_ends - active_time()
+        end = self._measuring_ends if strict else math.inf
         if not finalists or active_time() >= end:
             return []
         plans = [
