@@ -106,8 +106,8 @@ def lasting_rate(
     if rate is None or not confirming_queries(rate, bound_seconds):
         return rate
     while rate >= MIN_LOAD * most:
-        count = confirming_queries(rate, bound_seconds)
-        if holds(rate, count) if count else briefly(rate):
+        count = confirming_queries(rate, bound_seconds) or trial_queries(rate, bound_seconds)
+        if holds(rate, count):
             return rate
         rate, step = rate / step, min(step * RESOLUTION, _LARGEST_STEP)
     return None
