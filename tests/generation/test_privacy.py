@@ -8,9 +8,10 @@ from urllib.parse import quote
 
 import pytest
 
+from benchmill.data.chats import Chat
 from benchmill.results.status import TargetError
-from benchmill.tasks.generation import served
-from benchmill.tasks.generation.redaction import safe_words
+from benchmill.tasks.generation import prompts, served
+from benchmill.tasks.generation.redaction import safe_words, texts_in
 from tests.doubles.llm_server import serving
 from tests.generation.support import measure_served, served_job
 
@@ -59,8 +60,12 @@ def fastapi(text):
 
 @pytest.mark.parametrize("body", [fastapi, lambda text: {"error": f"Value error near {text}"}])
 @pytest.mark.parametrize("longest", [True, False])
-def test_a_refused_prompt_is_in_no_reason(tmp_path, body, longest):
-    """The longest prompt is refused in the probe, and any other under load."""
+def test_a_refused_prompt_is_in_no_reason(tmp_path, monkeypatch, body, longest):
+    """The longest prompt is refused in the probe, and any other under load.
+
+    The random words that benchmill adds to a prompt are no secret, so the server's own stay.
+    """
+    monkeypatch.setattr(prompts, "WORDS", ["value", "error"])
     texts = [PROMPT, "Name a river. " * (1 if longest else 20)]
     (tmp_path / "p.jsonl").write_text("".join(json.dumps({"text": x}) + "\n" for x in texts))
     with serving(ttft=0, tpot=0, refusal=lambda text: "Zoë" in text and body(text)) as server:
@@ -71,3 +76,14 @@ def test_a_refused_prompt_is_in_no_reason(tmp_path, body, longest):
             said = str(error)
     assert re.search("422 .*Value error", said)
     assert not re.search("Patient|Zo|Quill|1984|glaucoma|緑|diagnosis", said)
+
+
+def test_a_later_turn_keeps_the_chat_and_the_reply_private(monkeypatch):
+    monkeypatch.setattr(prompts, "WORDS", ["value"])
+    said = zip(["user", "assistant", "user"], ["Glaucoma?", "Recorded.", "Why?"], strict=True)
+    chat = Chat(1, [{"role": role, "content": text} for role, text in said], 4, {"stop": "Zoë"})
+    own = prompts.OwnPrompts([chat], lambda *_: 4, 0, None)
+    own.next()
+    own.answered(own.next(), "Drops.")  # The second lap, which has made-up words.
+    assert "value" in (later := own.next()).text
+    assert set(texts_in(later.private)) == {"Glaucoma?", "Recorded.", "Drops.", "Why?", "Zoë"}

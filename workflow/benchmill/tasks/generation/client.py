@@ -63,7 +63,6 @@ class Client:
         self.fields: dict[str, Any] = {}
         self.length_field = LENGTH_FIELDS[0]
         self.forcing: Forcing = ""
-        self.prompts_are_private = False
         self._recent_prompts: deque[Prompt] = deque()
         """A server that batches requests may repeat one's prompt in another's error."""
         self._secrets = secrets_in(model.endpoint.extra_body)
@@ -105,7 +104,7 @@ class Client:
         reply = Reply(scheduled or perf_counter_ns(), tokens, prompt.shared)
         self.in_flight += 1
         self.peak_in_flight = max(self.peak_in_flight, self.in_flight)
-        if self.prompts_are_private:
+        if prompt.chat:
             self._recent_prompts.append(prompt)
             while len(self._recent_prompts) > 2 * self.peak_in_flight:
                 self._recent_prompts.popleft()
@@ -174,8 +173,7 @@ class Client:
     def safe(self, words: str, prompt: Prompt | None = None) -> str:
         """Return a server's words without the key, `extra_body` and the user's prompts."""
         if words not in self._safe_words:
-            sent = filter(None, (prompt, *self._recent_prompts)) if self.prompts_are_private else ()
-            prompts = (text for x in sent for text in texts_in([x.messages, x.fields]))
+            prompts = texts_in([x.private for x in (prompt, *self._recent_prompts) if x])
             self._safe_words[words] = safe_words(words, self._key, (*self._secrets, *prompts))
         return self._safe_words[words]
 

@@ -153,9 +153,8 @@ async def _require_chat(
     client: Client, prompt: Prompt, mark: str, count_tokens: CountTokens | None
 ) -> None:
     """The `mark` in front keeps the chat itself out of the server's cache."""
-    client.prompts_are_private = True
     first, *rest = prompt.messages
-    marked = replace(prompt, messages=[{**first, "content": f"{mark}\n{first['content']}"}, *rest])
+    marked = replace(prompt, messages=[{**first, "content": f"{mark} {first['content']}"}, *rest])
     _require_room(reply := _accepted(await client.generate_patiently(marked)))
     # No tokenizer in use makes fewer tokens than a text has words.
     least = count_tokens(prompt.text) if count_tokens else len(prompt.text.split())

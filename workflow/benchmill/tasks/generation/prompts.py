@@ -63,6 +63,14 @@ class Prompt:
     def text(self) -> str:
         return "\n".join(message["content"] for message in self.messages)
 
+    @property
+    def private(self) -> list[Mapping[str, Any]]:
+        """Return the user's own part and the replies to it, without any made-up words."""
+        if not self.chat:
+            return []
+        replies = (message for message in self.messages if message["role"] == "assistant")
+        return [*self.chat.messages[: len(self.messages)], *replies, self.fields]
+
 
 class MadeUpPrompts:
     """Random words, from the first on. No seed decides them, or a rerun would hit a cache."""

@@ -64,7 +64,6 @@ class Server:
             seed = self.settings.seed + number if url else random.getrandbits(32)
             length_of = partial(_output_length, self.settings, self.count_tokens)
             self.own_prompts = OwnPrompts(chats, length_of, seed, bookmark)
-            client.prompts_are_private = True
         self.begin_load()
 
     def begin_load(self) -> None:
