@@ -1,8 +1,10 @@
 import gc
 import os
+import random
 import sys
 
 import _pytest.runner
+import numpy as np
 import pytest
 
 from benchmill.machine.gpus import find_gpus
@@ -42,6 +44,18 @@ def frozen_imports():
     """As in a worker. Otherwise each collection between a sweep's cases takes half a second."""
     gc.collect()
     gc.freeze()
+
+
+def seed():
+    """Or a test's weights and inputs would depend on which tests its process ran before."""
+    random.seed(0)
+    np.random.seed(0)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
+
+
+seed_of_the_module = pytest.fixture(seed, autouse=True, scope="module", name="seed_of_the_module")
+seed_of_the_test = pytest.fixture(seed, autouse=True, name="seed_of_the_test")
 
 
 @pytest.fixture(autouse=True)
