@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from benchmill.machine.gpus import find_gpus
+from tests.support import stop_shared_imports
 
 # Tests run side by side, and idle threads that spin would take each other's cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -32,6 +33,12 @@ def pytest_collection_modifyitems(items):
 def lock_of_the_session(tmp_path_factory):
     """Fixtures that outlive a test measure too, and must not wait for the machine's real lock."""
     os.environ["BENCHMILL_LOCK_DIR"] = str(tmp_path_factory.mktemp("lock"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def fork_servers():
+    yield
+    stop_shared_imports()
 
 
 @pytest.fixture(autouse=True)

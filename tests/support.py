@@ -99,6 +99,11 @@ def shared_imports():
         yield
 
 
+def stop_shared_imports():
+    while _servers:
+        _servers.popitem()[1][1].close()
+
+
 def workload(folder, **options):
     """One target's workload on the CPU, in this process."""
     from benchmill.machine.device import Cpu

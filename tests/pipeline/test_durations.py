@@ -40,11 +40,12 @@ def test_a_process_is_estimated_as_the_sampler_spends_it(tmp_path, keys, call):
 
 
 @pytest.mark.parametrize(
-    ("call", "bound"), [(0.007, 0.1), (0.005, 0.05), (0.005, 0.015), (0.06, 0.3)]
+    ("call", "bound"), [(0.002, 0.1), (0.007, 0.1), (0.005, 0.05), (0.005, 0.015), (0.06, 0.3)]
 )
 def test_a_rate_search_is_estimated_as_it_runs_on_a_simulated_queue(tmp_path, call, bound):
+    """Lone calls mislead the first guess, so that it takes about five trials, as real ones do."""
     job = planned(tmp_path, scenario="server", max_latency=bound * 1000)[1]
-    random, service, trials = np.random.default_rng(0), [call * 1e9], []
+    random, trials, spent = np.random.default_rng(0), [], []
 
     def holds(rate, queries):
         gaps = random.exponential(1 / rate, queries)
@@ -52,9 +53,9 @@ def test_a_rate_search_is_estimated_as_it_runs_on_a_simulated_queue(tmp_path, ca
         drift = np.cumsum(call - gaps)
         return np.percentile(drift - np.minimum.accumulate(drift) + call, 99) <= bound
 
-    guess, spent = rate_search.first_guess(service, bound * 1e9), []
-    for _ in range(20):
-        rate_search.lasting_rate(holds, guess, 1 / call, bound, lambda: sum(trials) > 10)
+    for alone in call / np.linspace(0.8, 2, 20):
+        guess = rate_search.first_guess([alone * 1e9], bound * 1e9)
+        rate_search.lasting_rate(holds, guess, 1 / alone, bound, lambda: sum(trials) > 10)
         spent.append(sum(trials))
         trials.clear()
     assert durations._rate_search_seconds(job, call, bound) == pytest.approx(np.mean(spent), 0.3)

@@ -10,7 +10,7 @@ from benchmill.planning.sizes import weights_mib
 from benchmill.spec.calls import CallSize
 from benchmill.spec.jobs import Job, MeasureJob
 from benchmill.spec.model import ModelInstance
-from benchmill.timing.rate_search import confirming_queries, trial_queries
+from benchmill.timing.rate_search import search_seconds
 from benchmill.timing.sampling import MIN_CALLS
 from benchmill.timing.stopping import MIN_REPEATS, USUAL_REPEATS
 
@@ -37,7 +37,7 @@ _MOST_USEFUL_CORES = 16
 _USES_PER_IMAGE = 160
 # The seconds of timed calls that a process aims for.
 _SPAN = {"cpu": 0.5, "cuda": 1.0}
-_TYPICAL_REPEATS, _TYPICAL_TRIALS = 9, 4
+_TYPICAL_REPEATS = 9
 
 
 def imports_of(model: ModelInstance | None) -> set[str]:
@@ -148,9 +148,6 @@ def _closed_loop_seconds(job: MeasureJob, call: float) -> float:
 
 def _rate_search_seconds(job: MeasureJob, call: float, bound: float) -> float:
     """Estimate one process's trials. They go on past their time until a rate has held."""
-    effort, call = job.target.effort, min(call, bound / 2)
+    call = min(call, bound / 2)
     load = 1 / (1 + 3.3 * call / (bound - call))  # About where an M/D/1 queue's p99 is the bound.
-    trial = (effort.steps or trial_queries(load / call, bound)) * call / load
-    allowed = effort.budget / (MIN_REPEATS if effort.repeats == "auto" else effort.repeats)
-    long = 0 if effort.steps else confirming_queries(load / call, bound) * call / load
-    return min(_TYPICAL_TRIALS * trial, max(allowed + trial / 2, 1.7 * trial)) + long
+    return search_seconds(load / call, bound, job.target.effort.steps)

@@ -24,6 +24,8 @@ _MOST_QUERIES = 20_000
 # would arrive, p99 climbs so steeply with the rate that a short trial is right.
 _BOUNDS_TO_CONFIRM, _MOST_TO_CONFIRM = 100, 5_000
 _SIMULATED_QUERIES = 20_000
+# What a search typically takes, in whole trials at its final rate. Those that miss end early.
+_TYPICAL_TRIALS, _TYPICAL_CONFIRMATIONS = 3.5, 1.5
 
 
 def capacity(service_ns: Sequence[int]) -> float:
@@ -40,6 +42,13 @@ def confirming_queries(rate: float, bound_seconds: float) -> int:
     """Return enough queries to meet the bursts that a trial misses, or 0 if a trial has them."""
     lasting = math.ceil(min(rate * bound_seconds * _BOUNDS_TO_CONFIRM, _MOST_TO_CONFIRM))
     return lasting if lasting > 1.5 * trial_queries(rate, bound_seconds) else 0
+
+
+def search_seconds(rate: float, bound_seconds: float, steps: int | None) -> float:
+    """Estimate the trials of a search that ends at this rate. `steps` fixes their length."""
+    short = steps or trial_queries(rate, bound_seconds)
+    long = 0 if steps else confirming_queries(rate, bound_seconds)
+    return (_TYPICAL_TRIALS * short + _TYPICAL_CONFIRMATIONS * long) / rate
 
 
 def first_guess(service_ns: Sequence[int], bound_ns: float) -> float:

@@ -17,7 +17,7 @@ from benchmill.spec.target import Target
 from benchmill.spec.values import DeviceKind
 from benchmill.tasks.inference.spec import LIMITS
 from benchmill.tasks.search import CAPACITY, SearchKey, SearchRules, Values
-from benchmill.timing.rate_search import confirming_queries, trial_queries
+from benchmill.timing.rate_search import search_seconds
 
 _FIRST_BATCH = {"cpu": 4, "cuda": 32}
 _LARGEST_BATCH = {"cpu": 128, "cuda": 2048}
@@ -28,8 +28,8 @@ _FEW_CORES = 4
 _DELAY_SHARES = (0, 0.05, 0.2)
 _BATCHED = ("throughput", CAPACITY)
 _SCREENING_QUERIES = 150
-# What one process typically takes to find its rate. Trials that miss end early.
-_OPENING_SECONDS, _TRIALS, _CONFIRMATIONS = 6.0, 3.5, 1.5
+# What one process typically takes before its first trial, apart from loading the model.
+_OPENING_SECONDS = 6.0
 
 
 class InferenceSearch(SearchRules):
@@ -141,9 +141,8 @@ class InferenceSearch(SearchRules):
         keys, rate = dict(target.settings), metrics.get("throughput")
         if keys["scenario"] != "server" or not rate:
             return None
-        load = rate, keys["max_latency"] / 1000
-        queries = _TRIALS * trial_queries(*load) + _CONFIRMATIONS * confirming_queries(*load)
-        return _OPENING_SECONDS + metrics.get("load_time", 0) + queries / rate
+        trials = search_seconds(rate, keys["max_latency"] / 1000, target.effort.steps)
+        return _OPENING_SECONDS + metrics.get("load_time", 0) + trials
 
     def build_cost(self, target: Target) -> int:
         keys = dict(target.settings)
