@@ -1,7 +1,9 @@
 import gc
 import os
 import random
+import signal
 import sys
+from unittest import mock
 
 import _pytest.runner
 import numpy as np
@@ -51,6 +53,19 @@ def frozen_imports():
     """As in a worker. Otherwise each collection between a sweep's cases takes half a second."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def state_of_the_process(lock_of_the_session):
+    """Which files share a process differs from run to run, so none may change it for the next."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGHUP, signal.SIGTERM)}
+    threads = (torch := sys.modules.get("torch")) and torch.get_num_threads()
+    with mock.patch.dict(os.environ):
+        yield
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+    if threads:
+        torch.set_num_threads(threads)
 
 
 def seed():

@@ -3,7 +3,7 @@ import pytest
 from benchmill.deploy.export import check
 
 
-@pytest.fixture(scope="package", autouse=True)
+@pytest.fixture(scope="module", autouse=True)
 def brief_timing():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(check, "_WARM_UP", (0, 1))
