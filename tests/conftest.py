@@ -18,6 +18,8 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ["SLURM_CONF"] = os.devnull
 # pytest would name each test in the environment, and no two could then share a fork server.
 _pytest.runner._update_current_test_var = lambda *_: None
+# Not benchmill's own seed, or a test's weights could be the very ones that benchmill makes up.
+_SEED = 1729
 
 
 def pytest_collection_modifyitems(items):
@@ -70,10 +72,10 @@ def state_of_the_process(lock_of_the_session):
 
 def seed():
     """Or a test's weights and inputs would depend on which tests its process ran before."""
-    random.seed(0)
-    np.random.seed(0)
+    random.seed(_SEED)
+    np.random.seed(_SEED)
     if torch := sys.modules.get("torch"):
-        torch.manual_seed(0)
+        torch.manual_seed(_SEED)
 
 
 seed_of_the_module = pytest.fixture(seed, autouse=True, scope="module", name="seed_of_the_module")
