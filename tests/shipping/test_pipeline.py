@@ -3,6 +3,7 @@
 import gc
 import io
 import queue
+import sys
 import threading
 import time
 import tracemalloc
@@ -82,6 +83,9 @@ def test_32_threads_each_get_their_own_replies_and_nothing_is_kept(texts):
     for _ in range(2):
         with ThreadPoolExecutor(32) as clients:
             assert all(clients.map(client, range(32)))
+        assert client(0)  # A stream holds its last batch, which is now of one request.
+        del clients  # How many threads it started is chance.
+        sys._clear_type_cache()  # Python keeps up to 4,096 names that ONNX Runtime looked up.
         gc.collect()
         held.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
