@@ -42,9 +42,12 @@ def test_a_process_is_estimated_as_the_sampler_spends_it(tmp_path, keys, call):
 @pytest.mark.parametrize(
     ("call", "bound"), [(0.002, 0.1), (0.007, 0.1), (0.005, 0.05), (0.005, 0.015), (0.06, 0.3)]
 )
-def test_a_rate_search_is_estimated_as_it_runs_on_a_simulated_queue(tmp_path, call, bound):
-    """Lone calls mislead the first guess, so that it takes about five trials, as real ones do."""
-    job = planned(tmp_path, scenario="server", max_latency=bound * 1000)[1]
+@pytest.mark.parametrize("boundary", ["device", "raw"])
+def test_a_rate_search_is_estimated_as_it_runs_on_a_simulated_queue(
+    tmp_path, call, bound, boundary
+):
+    """A pipeline's first guess is off, so that it takes about five trials, as real ones do."""
+    job = planned(tmp_path, scenario="server", max_latency=bound * 1000, boundary=boundary)[1]
     random, trials, spent = np.random.default_rng(0), [], []
 
     def holds(rate, queries):
@@ -53,7 +56,7 @@ def test_a_rate_search_is_estimated_as_it_runs_on_a_simulated_queue(tmp_path, ca
         drift = np.cumsum(call - gaps)
         return np.percentile(drift - np.minimum.accumulate(drift) + call, 99) <= bound
 
-    for alone in call / np.linspace(0.8, 2, 20):
+    for alone in call / np.linspace(*((0.8, 2) if boundary == "raw" else (1, 1)), 20):
         guess = rate_search.first_guess([alone * 1e9], bound * 1e9)
         rate_search.lasting_rate(holds, guess, 1 / alone, bound, lambda: sum(trials) > 10)
         spent.append(sum(trials))

@@ -150,4 +150,5 @@ def _rate_search_seconds(job: MeasureJob, call: float, bound: float) -> float:
     """Estimate one process's trials. They go on past their time until a rate has held."""
     call = min(call, bound / 2)
     load = 1 / (1 + 3.3 * call / (bound - call))  # About where an M/D/1 queue's p99 is the bound.
-    return search_seconds(load / call, bound, job.target.effort.steps)
+    pipeline = dict(job.target.settings)["boundary"] == "raw"
+    return search_seconds(load / call, bound, job.target.effort, pipeline)

@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from benchmill.spec.settings import Effort
 from benchmill.timing.intervals import MIN_SAMPLES, nearest_rank
+from benchmill.timing.stopping import MIN_REPEATS
 
 # Shares of the server's capacity. Near 1 the queue grows without end, which a short trial cannot
 # show. Below the least, one trial of a slow model would take hours.
@@ -25,7 +27,9 @@ _MOST_QUERIES = 20_000
 _BOUNDS_TO_CONFIRM, _MOST_TO_CONFIRM = 100, 5_000
 _SIMULATED_QUERIES = 20_000
 # What a search typically takes, in whole trials at its final rate. Those that miss end early.
-_TYPICAL_TRIALS, _TYPICAL_CONFIRMATIONS = 3.5, 1.5
+_FEWEST_TRIALS, _MOST_TRIALS, _MOST_CONFIRMATIONS = 1.7, 3.5, 1.5
+# Where so many queries arrive within the bound, the rate is near MAX_LOAD, and soon found.
+_NEAR_CAPACITY = 30
 
 
 def capacity(service_ns: Sequence[int]) -> float:
@@ -44,11 +48,22 @@ def confirming_queries(rate: float, bound_seconds: float) -> int:
     return lasting if lasting > 1.5 * trial_queries(rate, bound_seconds) else 0
 
 
-def search_seconds(rate: float, bound_seconds: float, steps: int | None) -> float:
-    """Estimate the trials of a search that ends at this rate. `steps` fixes their length."""
-    short = steps or trial_queries(rate, bound_seconds)
-    long = 0 if steps else confirming_queries(rate, bound_seconds)
-    return (_TYPICAL_TRIALS * short + _TYPICAL_CONFIRMATIONS * long) / rate
+def search_seconds(rate: float, bound_seconds: float, effort: Effort, pipeline: bool) -> float:
+    """Estimate the trials of one process's search that ends at this rate.
+
+    The first guess is poor for a `pipeline`, whose search then takes many trials at any budget.
+    """
+    short = (effort.steps or trial_queries(rate, bound_seconds)) / rate
+    long = 0 if effort.steps else confirming_queries(rate, bound_seconds) / rate
+    if pipeline:
+        return _MOST_TRIALS * short + _MOST_CONFIRMATIONS * long
+    trials = min(max(allowed_seconds(effort) / short + 0.5, _FEWEST_TRIALS), _MOST_TRIALS)
+    return (_FEWEST_TRIALS if rate * bound_seconds > _NEAR_CAPACITY else trials) * short + long
+
+
+def allowed_seconds(effort: Effort) -> float:
+    """Return the time after which one process's search settles for a coarser rate."""
+    return effort.budget / (MIN_REPEATS if effort.repeats == "auto" else effort.repeats)
 
 
 def first_guess(service_ns: Sequence[int], bound_ns: float) -> float:

@@ -20,7 +20,6 @@ from benchmill.tasks.inference.spec import InferenceSettings
 from benchmill.timing import rate_search
 from benchmill.timing.intervals import MIN_SAMPLES, nearest_rank
 from benchmill.timing.loop import Loop
-from benchmill.timing.stopping import MIN_REPEATS
 
 __all__ = ["inspect", "run_round"]
 
@@ -76,8 +75,7 @@ def _serve(
     if (alone := nearest_rank(alone_ns, 50)) > bound_ns:
         why = f"no rate holds max_latency: {bound_ms:g} ms, since one call takes"
         raise _NoRate(f"{why} {alone / 1e6:.3g} ms", nearest_rank(alone_ns, 99))
-    share = effort.budget / (MIN_REPEATS if effort.repeats == "auto" else effort.repeats)
-    deadline = time.perf_counter() + share
+    deadline = time.perf_counter() + rate_search.allowed_seconds(effort)
     (folder := job.scratch / f"loadgen-{os.getpid()}").mkdir()
     worker, most = OneWorker(loop), rate_search.capacity(alone_ns)
     submit: Submit = worker.submit

@@ -141,7 +141,8 @@ class InferenceSearch(SearchRules):
         keys, rate = dict(target.settings), metrics.get("throughput")
         if keys["scenario"] != "server" or not rate:
             return None
-        trials = search_seconds(rate, keys["max_latency"] / 1000, target.effort.steps)
+        bound, pipeline = keys["max_latency"] / 1000, keys["boundary"] == "raw"
+        trials = search_seconds(rate, bound, target.effort, pipeline)
         return _OPENING_SECONDS + metrics.get("load_time", 0) + trials
 
     def build_cost(self, target: Target) -> int:
