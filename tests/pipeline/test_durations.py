@@ -61,7 +61,9 @@ def test_a_rate_search_is_estimated_as_it_runs_on_a_simulated_queue(
         rate_search.lasting_rate(holds, guess, 1 / alone, bound, lambda: sum(trials) > 10)
         spent.append(sum(trials))
         trials.clear()
-    assert durations._rate_search_seconds(job, call, bound) == pytest.approx(np.mean(spent), 0.3)
+    pipeline = job.target.settings.call_size().pipeline
+    estimate = durations._rate_search_seconds(job, call, bound, pipeline)
+    assert estimate == pytest.approx(np.mean(spent), 0.3)
 
 
 def test_the_server_scenario_and_long_generations_outlast_their_budgets(tmp_path):

@@ -104,7 +104,8 @@ def _model_seconds(plan: Plan, job: MeasureJob, model: ModelInstance) -> float:
         checking = 2 * loading + _CAUSAL_REFERENCE_SECONDS
     calling = _closed_loop_seconds(job, call)
     if size.max_latency:
-        calling += _rate_search_seconds(job, call / size.gain, size.max_latency / 1000)
+        bound = size.max_latency / 1000
+        calling += _rate_search_seconds(job, call / size.gain, bound, size.pipeline)
     repeats: float = _TYPICAL_REPEATS
     if effort.repeats != "auto":
         repeats = effort.repeats
@@ -146,9 +147,8 @@ def _closed_loop_seconds(job: MeasureJob, call: float) -> float:
     return min(seconds, effort.time_limit or seconds)
 
 
-def _rate_search_seconds(job: MeasureJob, call: float, bound: float) -> float:
+def _rate_search_seconds(job: MeasureJob, call: float, bound: float, pipeline: bool) -> float:
     """Estimate one process's trials. They go on past their time until a rate has held."""
     call = min(call, bound / 2)
     load = 1 / (1 + 3.3 * call / (bound - call))  # About where an M/D/1 queue's p99 is the bound.
-    pipeline = dict(job.target.settings)["boundary"] == "raw"
     return search_seconds(load / call, bound, job.target.effort, pipeline)

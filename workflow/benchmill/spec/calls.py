@@ -10,6 +10,8 @@ class CallSize(NamedTuple):
     """The tokens that it generates one after another, after each sample's prompt."""
     max_latency: float | None = None
     """The bound in ms, if each process searches for the highest arrival rate that holds it."""
+    pipeline: bool = False
+    """Whether the requests go through the package's pipeline, which batches them."""
     compiled: bool = False
     gain: float = 1.0
     """How many times as fast as one fp32 call it should be, where that sets a trial's length."""

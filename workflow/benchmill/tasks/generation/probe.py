@@ -152,7 +152,10 @@ async def probe(
 async def _require_chat(
     client: Client, prompt: Prompt, mark: str, count_tokens: CountTokens | None
 ) -> None:
-    """The `mark` in front keeps the chat itself out of the server's cache."""
+    """The `mark` in front keeps the chat itself out of the server's cache.
+
+    A space follows it: if a server dropped a line break, the joined word would not be redacted.
+    """
     first, *rest = prompt.messages
     marked = replace(prompt, messages=[{**first, "content": f"{mark} {first['content']}"}, *rest])
     _require_room(reply := _accepted(await client.generate_patiently(marked)))

@@ -210,13 +210,15 @@ class InferenceSettings(ModelTask):
             texts = read_texts(self.data_file, self.data_columns)
             characters = sum(len(x.text) + len(x.text_pair or "") for x in texts) / len(texts)
             tokens = min(math.ceil(characters / _CHARACTERS_IN_A_TOKEN), _USUAL_LENGTH_LIMIT)
-        if self.boundary == "raw":  # A step is one request, or a pass over the samples.
+        if pipeline := self.boundary == "raw":  # A step is one request, or a pass over the samples.
             usual = TIMED_TEXTS[self.scenario] if tokens else FEWEST_TIMED
             samples = 1 if bound else max(usual, samples * self.streams)
         gain = (3 if self.precision in EIGHT_BIT else 1) * (
             2 if tokens and self.batch_size > 1 else 1
         )
-        return CallSize(samples, tokens, max_latency=bound, compiled=self.compile, gain=gain)
+        return CallSize(
+            samples, tokens, max_latency=bound, pipeline=pipeline, compiled=self.compile, gain=gain
+        )
 
     @property
     def obeys_budget(self) -> bool:
