@@ -73,7 +73,7 @@ class TimeLimits:
         bound = effort.duration if target.smoke else measuring_seconds(target, self.gpus)
         if bound is None:
             return _allowed_seconds(job)
-        repeats = USUAL_REPEATS if effort.repeats == "auto" else effort.repeats
+        repeats = effort.repeats_or(USUAL_REPEATS)
         each = _LAUNCH_SECONDS if target.settings.launch.launched else _FORK_SECONDS
         return min(_START_UP_SECONDS + repeats * each + _OVERRUN * bound, _allowed_seconds(job))
 

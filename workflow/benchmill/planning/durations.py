@@ -83,7 +83,7 @@ def _compiling(job: MeasureJob, model: ModelInstance) -> float:
 def _sweep_seconds(job: MeasureJob) -> float:
     """A sweep's cases take a few spans in each process, or all of the budget."""
     effort = job.target.effort
-    repeats = _TYPICAL_REPEATS if effort.repeats == "auto" else effort.repeats
+    repeats = effort.repeats_or(_TYPICAL_REPEATS)
     calling = effort.duration + (0 if effort.steps else repeats * 4 * _SPAN[job.device])
     bound = measuring_seconds(job.target)
     return min(calling, bound or calling) + (repeats + 1) * _LOAD_SECONDS[job.device]
@@ -95,7 +95,7 @@ def _model_seconds(plan: Plan, job: MeasureJob, model: ModelInstance) -> float:
     if job.target.settings.remote or job.target.settings.starts_server:
         # Nothing is known of a server's speed. Each repeat may start it, or search for its load.
         each = _SERVER_SECONDS * (job.target.settings.starts_server + 2 * size.searches_load)
-        return effort.budget + each * (MIN_REPEATS if effort.repeats == "auto" else effort.repeats)
+        return effort.budget + each * effort.repeats_or(MIN_REPEATS)
     call = _call_seconds(plan, job, model, size)
     loading = _LOAD_SECONDS[job.device] + _LOAD_SECONDS_PER_MIB[job.device] * weights_mib(model)
     checking = loading + 2 * call
@@ -137,7 +137,7 @@ def _call_seconds(plan: Plan, job: MeasureJob, model: ModelInstance, size: CallS
 def _closed_loop_seconds(job: MeasureJob, call: float) -> float:
     """Estimate one process's warm-up and timed calls, as `timing.sampling` spends them."""
     effort = job.target.effort
-    half = effort.budget / (USUAL_REPEATS if effort.repeats == "auto" else effort.repeats) / 2
+    half = effort.budget / effort.repeats_or(USUAL_REPEATS) / 2
     span = min(_SPAN[job.device], half)
     # The warm-up makes one call, and then two or three windows of them.
     warming = call + max(min(2.4 * max(span / 3, call), half), call)

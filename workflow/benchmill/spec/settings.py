@@ -42,6 +42,10 @@ class Effort(Frozen):
     max_error: Positive | None = None
     """Largest `output_error` that is still valid. By default, the precision's own limit."""
 
+    def repeats_or(self, auto: int) -> int:
+        """Return the repeats that were asked for, or this many where they are `auto`."""
+        return auto if self.repeats == "auto" else self.repeats
+
     @property
     def counts_every_call(self) -> bool:
         return self.steps is not None and self.warmup_steps is not None

@@ -63,7 +63,7 @@ def search_seconds(rate: float, bound_seconds: float, effort: Effort, pipeline: 
 
 def allowed_seconds(effort: Effort) -> float:
     """Return the time after which one process's search settles for a coarser rate."""
-    return effort.budget / (MIN_REPEATS if effort.repeats == "auto" else effort.repeats)
+    return effort.budget / effort.repeats_or(MIN_REPEATS)
 
 
 def first_guess(service_ns: Sequence[int], bound_ns: float) -> float:

@@ -59,9 +59,8 @@ class Sampler:
     def __init__(self, loop: Runs, effort: Effort, span: float, min_calls: int = 0) -> None:
         self._loop, self._effort = loop, effort
         self._min_calls = max(min_calls, MIN_CALLS)
-        auto = effort.repeats == "auto"
-        self._share = effort.budget / (USUAL_REPEATS if auto else int(effort.repeats))
-        self._fewest_repeats = MIN_REPEATS_TO_CONVERGE if auto else int(effort.repeats)
+        self._share = effort.budget / effort.repeats_or(USUAL_REPEATS)
+        self._fewest_repeats = effort.repeats_or(MIN_REPEATS_TO_CONVERGE)
         self._hold = effort.duration / self._fewest_repeats
         self._span = min(span, self._share / 2)
         self._began = 0.0

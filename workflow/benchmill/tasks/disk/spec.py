@@ -97,7 +97,7 @@ class DiskSettings(Reported):
     def effort_for(self, effort: Effort) -> tuple[Effort, dict[str, str]]:
         """Raise the budget to what the fewest repeats take, so that it bounds the run."""
         effort, ignored = super().effort_for(effort)
-        repeats = MIN_REPEATS if effort.repeats == "auto" else effort.repeats
+        repeats = effort.repeats_or(MIN_REPEATS)
         least = repeats * len(self.tests) * (self.ramp_time + self.run_time)
         return effort.model_copy(update={"budget": max(effort.budget, least)}), ignored
 

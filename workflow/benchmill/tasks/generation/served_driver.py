@@ -125,7 +125,7 @@ class _Loads:
 
     async def run(self) -> _LoadResult:
         effort, settings = self._target.effort, self._settings
-        share = effort.budget / (USUAL_REPEATS if effort.repeats == "auto" else effort.repeats)
+        share = effort.budget / effort.repeats_or(USUAL_REPEATS)
         extent = Extent(share / 2, await self._lone_ns(), effort.steps, effort.warmup_steps)
         brief = replace(extent, seconds=_TRIAL_SHARE * extent.seconds)
         if settings.concurrency == "search":

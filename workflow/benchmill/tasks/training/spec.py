@@ -296,7 +296,7 @@ class TrainingSettings(ModelTask, Ranked):
     def effort_for(self, effort: Effort) -> tuple[Effort, dict[str, str]]:
         if not self.epochs:
             return effort, {}
-        repeats = 1 if effort.repeats == "auto" else effort.repeats
+        repeats = effort.repeats_or(1)
         ignored = dict.fromkeys(
             ("steps", "duration", "time_limit"), "a run by epoch; see epoch_steps"
         )
