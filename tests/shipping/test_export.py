@@ -156,6 +156,26 @@ def test_its_streams_answer_in_order_and_give_its_throughput(cache, tmp_path, mo
     )
 
 
+FIRST_CALLS = """
+import builtins, runpy, sys, time
+import numpy as np
+package = runpy.run_path(sys.argv[1])
+predict_all, real = package["load_streams"](), builtins.__import__
+builtins.__import__ = lambda *what, **how: time.sleep(0.01) or real(*what, **how)
+inputs = package["_manifest"]()["inputs"]
+batch = {x["name"]: np.ones(x["measured_shape"], x["dtype"]) for x in inputs}
+print(len(list(predict_all([batch] * 4))))
+"""
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime", "openvino"])
+def test_the_first_calls_of_its_streams_may_overlap(cache, tmp_path, runtime):
+    """A binding imports NumPy in a process's first call. Slow imports keep that call open."""
+    streamed_package(cache, tmp_path / "package", runtime)
+    arguments = [sys.executable, "-c", FIRST_CALLS, tmp_path / "package/predict.py"]
+    assert subprocess.check_output(arguments, text=True, timeout=120) == "4\n"
+
+
 def answers_by_thread(artifact, manifest, specialised):
     import threading
 

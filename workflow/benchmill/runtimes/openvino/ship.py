@@ -28,8 +28,11 @@ def _open(artifact: Path, manifest: dict[str, Any], specialised: bool) -> Callab
     os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
     # Older releases of this package ignore the opt-out. Without it, OpenVINO uses a stub.
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+    import numpy as np
     import openvino as ov
 
+    # Two threads that are the first to read a tensor's data deadlock on the GIL and a C++ static.
+    _ = ov.Tensor(np.zeros(1, np.float32)).data
     # Cores that are freed out of order leave a thread an unmapped signal stack, so one is kept.
     core = vars(ov).setdefault("_kept_core", ov.Core())
     model = core.read_model(artifact)
