@@ -1,6 +1,7 @@
 import gc
 import os
 import random
+import shutil
 import signal
 import sys
 from unittest import mock
@@ -34,13 +35,24 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True, scope="session")
+def files_of_the_session(request, tmp_path_factory):
+    """The tests write 8 GB, which only a failure makes worth keeping.
+
+    pytest's own policy for that would give a test the path of an earlier one, which is cached.
+    """
+    yield
+    if not request.session.testsfailed:
+        shutil.rmtree(tmp_path_factory.getbasetemp(), ignore_errors=True)
+
+
+@pytest.fixture(autouse=True, scope="session")
 def lock_of_the_session(tmp_path_factory):
     """Fixtures that outlive a test measure too, and must not wait for the machine's real lock."""
     os.environ["BENCHMILL_LOCK_DIR"] = str(tmp_path_factory.mktemp("lock"))
 
 
 @pytest.fixture(autouse=True, scope="session")
-def fork_servers():
+def fork_servers(files_of_the_session):
     yield
     stop_shared_imports()
 
