@@ -1,6 +1,7 @@
 """Packages of real targets, written in this process and then used as a user would."""
 
 import hashlib
+import importlib
 import os
 import runpy
 import subprocess
@@ -20,6 +21,7 @@ from benchmill.models import store
 from benchmill.results.files import write_text
 from benchmill.results.status import TargetError
 from benchmill.runtimes.onnxruntime import ship as onnx_runtime
+from benchmill.runtimes.openvino.library import import_openvino
 from tests.analysis.made import command, ended, figure, saved
 from tests.doubles import tensorrt as double
 from tests.doubles.tensorrt_target import Target, ship
@@ -154,6 +156,20 @@ def test_its_streams_answer_in_order_and_give_its_throughput(cache, tmp_path, mo
     np.testing.assert_equal(
         list(package["load_streams"]()(batches)), [predict(**x) for x in batches]
     )
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime", "openvino"])
+def test_its_streams_share_one_copy_of_the_model(cache, tmp_path, monkeypatch, runtime):
+    streamed_package(cache, tmp_path / "package", runtime)
+    if runtime == "openvino":
+        owner, name = import_openvino().Core, "compile_model"
+    else:
+        owner, name = importlib.import_module(runtime), "InferenceSession"
+    made, real = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *how: made.append(real(*how)) or made[-1])
+    runpy.run_path(str(tmp_path / "package/predict.py"))["load_streams"]()
+    (model,) = made
+    assert runtime != "openvino" or int(model.get_property("NUM_STREAMS")) == 2
 
 
 FIRST_CALLS = """

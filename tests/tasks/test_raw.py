@@ -99,6 +99,17 @@ def test_all_runtimes_and_batch_sizes_get_the_same_texts_with_little_padding(
     assert (found.evidence["streams"], found.evidence["threads"]) == (2, 1)
 
 
+def test_the_heaviest_call_fills_each_stream_with_the_longest_text(folder, shapes):
+    keys = {"scenario": "server", "max_latency": 1000, "runtime": "onnxruntime"}
+    task = loaded(folder, 2, **keys_for(folder, batch_size=4, streams=2, **keys))
+    task.check()
+    task.begin()
+    shapes.clear()
+    task.heaviest_call()
+    assert shapes == [(4, 42)] * 2
+    assert task.check()["preprocess_time"] == 0
+
+
 def test_a_reply_that_goes_to_another_request_is_invalid(folder, monkeypatch):
     task = loaded(folder, **keys_for(folder, scenario="offline", batch_size=4, seq_len=48))
     task.check()

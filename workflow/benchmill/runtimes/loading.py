@@ -46,7 +46,8 @@ def enter_stream(manifest: dict[str, Any], streams: int) -> dict[str, Any]:
         torch.cuda.set_device(manifest["device"].get("index", 0))
         torch.cuda.set_stream(torch.cuda.Stream())
     settings = manifest["settings"]
-    return manifest | {"settings": settings | {"threads": max(settings["threads"] // streams, 1)}}
+    share = {"threads": max(settings["threads"] // streams, 1)}
+    return manifest | {"settings": settings | share, "open_streams": streams}
 
 
 def at_length(manifest: dict[str, Any], length: int) -> dict[str, Any]:

@@ -48,8 +48,8 @@ class Packed:
     loader: Callable[[Path, dict[str, Any], bool], Callable[[dict[str, Any]], Sequence[Any]]]
     """It takes the artifact, the manifest, and whether to specialise for the measured shapes. Its
     result takes NumPy arrays by name, and returns the outputs in order. It is called on each
-    stream's thread, and for each bucket with that bucket's `measured_shape`s. A pipeline's calls
-    all get one dict as the manifest's `shared`."""
+    stream's thread, and for each bucket with that bucket's `measured_shape`s. These calls all
+    get one dict as the manifest's `shared`, and the number of streams as its `open_streams`."""
     inputs: list[Tensor]
     outputs: list[Tensor]
     packages: list[str]

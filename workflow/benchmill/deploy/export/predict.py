@@ -46,16 +46,17 @@ def load_pipeline(max_queue: int = MAX_QUEUE) -> Pipeline:
 
 def load() -> Callable[..., Arrays]:
     """Load the model. Call the result from one thread at a time."""
-    return _load(_manifest())
+    return _load(_manifest() | {"shared": {}})
 
 
 def load_streams() -> Callable[[Iterable[Arrays]], Iterator[Arrays]]:
-    """Load the model once for each of the measured `streams`, each on a thread of its own.
+    """Load the model with the measured number of `streams`, each on a thread of its own.
 
     The result takes batches, each a dict of arrays by name, and yields their outputs in order.
     """
-    threads = [ThreadPoolExecutor(1) for _ in range(_manifest()["settings"]["streams"])]
-    streams = [(thread, thread.submit(_load_stream).result()) for thread in threads]
+    manifest = _manifest() | {"shared": {}}
+    threads = [ThreadPoolExecutor(1) for _ in range(manifest["settings"]["streams"])]
+    streams = [(thread, thread.submit(_load_stream, manifest).result()) for thread in threads]
 
     def predict_all(batches: Iterable[Arrays]) -> Iterator[Arrays]:
         queued: deque[Future[Arrays]] = deque()
@@ -69,8 +70,7 @@ def load_streams() -> Callable[[Iterable[Arrays]], Iterator[Arrays]]:
     return predict_all
 
 
-def _load_stream() -> Callable[..., Arrays]:
-    manifest = _manifest()
+def _load_stream(manifest: dict[str, Any]) -> Callable[..., Arrays]:
     settings = manifest["settings"]
     predict = _load(enter_stream(manifest, settings["streams"]))
     # The first calls compile and capture, which other threads' calls would break.
@@ -80,7 +80,6 @@ def _load_stream() -> Callable[..., Arrays]:
 
 
 def _load(manifest: dict[str, Any]) -> Callable[..., Arrays]:
-    manifest = manifest | {"shared": {}}
     run = open_model(manifest, _loader(), [manifest] if manifest["settings"]["specialised"] else [])
 
     def predict(*by_position: Any, **by_name: Any) -> Arrays:

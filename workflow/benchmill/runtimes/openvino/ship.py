@@ -35,12 +35,24 @@ def _open(artifact: Path, manifest: dict[str, Any], specialised: bool) -> Callab
     _ = ov.Tensor(np.zeros(1, np.float32)).data
     # Cores that are freed out of order leave a thread an unmapped signal stack, so one is kept.
     core = vars(ov).setdefault("_kept_core", ov.Core())
-    model = core.read_model(artifact)
-    if specialised:
-        shapes = [ov.PartialShape(item["measured_shape"]) for item in manifest["inputs"]]
-        model.reshape(dict(enumerate(shapes)))
-    settings = manifest["settings"]
-    options = settings["compile_options"] | {"INFERENCE_NUM_THREADS": settings["threads"]}
-    compiled = core.compile_model(model, "CPU", options)
-    call = compiled.create_infer_request()
-    return lambda feed: call.infer(list(feed.values())).to_tuple()
+    settings, streams = manifest["settings"], manifest.get("open_streams", 1)
+    shapes = tuple(tuple(item["measured_shape"]) for item in manifest["inputs"] if specialised)
+    shared = manifest.get("shared", {})
+    if shapes not in shared:  # All streams share a compiled model, and so the weights.
+        model = core.read_model(artifact)
+        if specialised:
+            model.reshape({n: ov.PartialShape(list(shape)) for n, shape in enumerate(shapes)})
+        options = {"INFERENCE_NUM_THREADS": settings["threads"] * streams}
+        if streams > 1:
+            options |= {"PERFORMANCE_HINT": "THROUGHPUT", "NUM_STREAMS": str(streams)}
+        shared[shapes] = core.compile_model(model, "CPU", settings["compile_options"] | options)
+    call = shared[shapes].create_infer_request()
+
+    def run(feed: dict[str, Any]) -> Any:
+        if streams == 1:
+            return call.infer(list(feed.values())).to_tuple()
+        call.start_async(list(feed.values()))  # Only such a call runs on one of the streams.
+        call.wait()
+        return call.results.to_tuple()
+
+    return run

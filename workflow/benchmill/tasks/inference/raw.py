@@ -2,6 +2,7 @@
 
 import pickle
 import time
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
@@ -78,6 +79,14 @@ class RawInference(Inference):
         future.add_done_callback(partial(self._keep, number))
         self._answered += 1
         return future
+
+    def heaviest_call(self) -> None:
+        """Give each stream a full batch of the longest sample, as a long queue can."""
+        plan, spent = self._served.plan, self._served.encoder.spent_ns
+        timed = spent.copy()
+        longest = self.samples[np.argmax(list(self._lengths()))]
+        deque(self._pipeline.replies([longest] * plan.batch_size * plan.streams), 0)
+        spent[:] = timed
 
     def after(self, stream: int = 0) -> None:
         spent = self._served.encoder.spent_ns
