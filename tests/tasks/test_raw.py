@@ -110,6 +110,26 @@ def test_the_heaviest_call_fills_each_stream_with_the_longest_text(folder, shape
     assert task.check()["preprocess_time"] == 0
 
 
+def test_a_servers_peak_memory_includes_what_it_kept_during_the_trials(tmp_path):
+    (tmp_path / "net.py").write_text(
+        "import sys, torch\n"
+        "kept = []\n"
+        "class Net(torch.nn.Linear):\n"
+        "    def forward(self, x):\n"
+        "        if not kept and any(map(in_trial, sys._current_frames().values())):\n"
+        "            kept.append(torch.ones(2**25))\n"
+        "        return super().forward(x)\n"
+        "def in_trial(frame):\n"
+        "    return frame and (frame.f_code.co_name == 'holds' or in_trial(frame.f_back))\n"
+        "def build(batch):\n"
+        "    return Net(8, 8), (torch.randn(batch, 8),)\n"
+    )
+    keys = {"scenario": "server", "max_latency": 60_000, "batch_size": 2, "boundary": "raw"}
+    models, effort = {"m": {"factory": "net.py:build"}}, {"repeats": 1, "steps": 20, "budget": 0.2}
+    _, rows = measure(tmp_path, models=models, model="m", defaults=effort, **keys)
+    assert figures(rows)["peak_memory"] >= 128
+
+
 def test_a_reply_that_goes_to_another_request_is_invalid(folder, monkeypatch):
     task = loaded(folder, **keys_for(folder, scenario="offline", batch_size=4, seq_len=48))
     task.check()

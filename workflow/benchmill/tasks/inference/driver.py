@@ -50,6 +50,10 @@ def run_round(turn: Round) -> dict[str, CaseSamples]:
     turn.seconds += time.perf_counter() - start
     case.ended = time.time()
     case.findings.metrics |= loaded.workload.check()
+    if isinstance(raw := loaded.workload, RawInference) and not turn.gpu:
+        # A runtime keeps kernels for each shape, and only the trials have met most of them.
+        case.findings.metrics.pop("peak_memory", None)
+        loaded.measure_peak(turn, case, raw.heaviest_call)
     return {"": case}
 
 
