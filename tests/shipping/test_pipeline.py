@@ -3,6 +3,7 @@
 import gc
 import io
 import queue
+import subprocess
 import sys
 import threading
 import time
@@ -17,6 +18,7 @@ from benchmill.data.encoder import Encoder
 from benchmill.runtimes.pipeline import Pipeline
 from tests.models.test_recipes import IMAGES, TEXTS, WORDS
 from tests.shipping.test_encode import IMAGE_GRAPH, built, save_graph, shipped, text_model
+from tests.support import ROOT
 
 BATCHED = {"scenario": "offline", "batch_size": 4, "streams": 2, "threads": 2}
 
@@ -141,14 +143,15 @@ def test_images_come_as_files_bytes_or_arrays_and_a_corrupt_one_fails_alone(tmp_
 class Doubler:
     """A pipeline of arrays, whose model notes its batches and refuses a negative number."""
 
-    def __init__(self, max_queue=100, **plan):
+    def __init__(self, max_queue=100, threads=1, **plan):
         self.batches, self.free = [], threading.Event()
         self.free.set()
         tensor = {"dtype": "float32", "shape": ["batch", "n"], "measured_shape": [4, 2]}
         manifest = {
             "inputs": [tensor | {"name": "x"}],
             "outputs": [tensor | {"name": "y"}],
-            "settings": {"threads": 1, "specialised": False, "cuda_graph": False, "compile": False},
+            "settings": {"threads": threads}
+            | dict.fromkeys(("specialised", "cuda_graph", "compile"), False),
             "device": {"kind": "cpu"},
             "pipeline": {"batch_size": 4, "streams": 1, "max_delay": 0, "full_batches": False}
             | {"buckets": [], "per_token": {"inputs": [], "outputs": []}, **plan},
@@ -204,6 +207,35 @@ def test_a_fork_is_refused_where_it_would_wait_for_ever(monkeypatch):
         patch.setattr("os.getpid", lambda: 0)
         with pytest.raises(RuntimeError, match="load it after the fork"):
             pipeline.submit([0, 0])
+
+
+EXITING = """
+import atexit, threading
+from tests.shipping.test_pipeline import Doubler
+from tests.support import wait_until
+
+@atexit.register
+def after_the_pipelines_own():
+    print(any(x.is_alive() for x in model.pipeline._streams), all(x.done() for x in futures))
+
+def outlive_the_main_thread():
+    threading.main_thread().join()
+    print(model.pipeline([[number, 0] for number in range(4)])["y"][:, 0].tolist())
+    model.free.clear()
+    futures.extend(model.pipeline.submit([number, 0]) for number in range(20))
+    wait_until(lambda: len(model.batches) == 2)
+    futures[-1].add_done_callback(lambda _: model.free.set())
+
+model, futures = Doubler(threads=2), []
+threading.Thread(target=outlive_the_main_thread).start()
+"""
+
+
+def test_it_serves_until_python_exits_and_then_leaves_no_stream_in_its_runtime():
+    """A thread that returns from native code into an ended Python aborts the process."""
+    command = [sys.executable, "-c", EXITING]
+    printed = subprocess.check_output(command, cwd=ROOT, text=True, timeout=120)
+    assert printed.splitlines() == ["[0.0, 2.0, 4.0, 6.0]", "False True"]
 
 
 def test_a_request_that_breaks_the_model_fails_alone():

@@ -3,6 +3,7 @@
 A package's predict.py holds a copy of this source, and `boundary: raw` times it.
 """
 
+import atexit
 import math
 import os
 import queue
@@ -12,7 +13,8 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import chain, islice
+from functools import partial
+from itertools import islice
 from operator import attrgetter
 from typing import Any, NamedTuple, Self
 
@@ -77,6 +79,7 @@ class Pipeline:
         self._arrived, self._ready = deque[_Arrival](), list[_Ready]()
         self._unanswered, self._closed = 0, False
         self._streams: list[threading.Thread] = []
+        atexit.register(self._abandon)
         try:
             for _ in range(plan["streams"]):  # In turn, since other calls would break a capture.
                 opened = Future[None]()
@@ -134,11 +137,26 @@ class Pipeline:
             self._changed.notify_all()
         for stream in self._streams:
             stream.join()
+        atexit.unregister(self._abandon)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _abandon(self) -> None:
+        """Drop the queue as Python exits. A stream still inside its runtime would abort it."""
+        if os.getpid() != self._process:
+            return
+        with self._changed:
+            arrived, ready = list(self._arrived), self._ready.copy()
+            self._arrived.clear()
+            self._ready.clear()
+        for arrival in arrived:
+            arrival.reply.cancel()
+        for request in ready:
+            request.reply.set_exception(RuntimeError("Python is exiting"))
         self.close()
 
     def _enqueue(self, samples: Sequence[Any], delay: float) -> list[Future[Arrays]]:
@@ -171,8 +189,8 @@ class Pipeline:
                     continue
                 step = max(math.ceil(len(arrivals) / threads), self._least)
                 first, *rest = (arrivals[n : n + step] for n in range(0, len(arrivals), step))
-                others = helpers.map(self._prepare, rest) if rest else ()
-                ready = [*self._prepare(first), *chain.from_iterable(others)]
+                others = [self._prepare_beside(helpers, part) for part in rest]
+                ready = [*self._prepare(first), *(x for result in others for x in result())]
                 with self._changed:
                     self._ready += ready
                     self._ready.sort(key=attrgetter("order"))
@@ -248,6 +266,14 @@ class Pipeline:
         self._release(len(arrivals) - len(wanted))
         found = self._each(wanted, self._encoder.prepare)
         return [_Ready((x.due, -len(y.ids)), len(y.ids), y, x.reply) for x, y in found]
+
+    def _prepare_beside(
+        self, helpers: ThreadPoolExecutor, arrivals: Sequence[_Arrival]
+    ) -> Callable[[], list[_Ready]]:
+        try:
+            return helpers.submit(self._prepare, arrivals).result
+        except RuntimeError:  # No pool takes work once the main thread has ended.
+            return partial(self._prepare, arrivals)
 
     def _answer(self, batch: Sequence[_Ready], predict: Callable[[Arrays], Arrays]) -> None:
         def run(samples: list[Prepared]) -> list[Arrays]:

@@ -54,7 +54,7 @@ def load_streams() -> Callable[[Iterable[Arrays]], Iterator[Arrays]]:
 
     The result takes batches, each a dict of arrays by name, and yields their outputs in order.
     """
-    manifest = _manifest() | {"shared": {}}
+    manifest: dict[str, Any] = _manifest() | {"shared": {}}
     threads = [ThreadPoolExecutor(1) for _ in range(manifest["settings"]["streams"])]
     streams = [(thread, thread.submit(_load_stream, manifest).result()) for thread in threads]
 
