@@ -72,7 +72,7 @@ def test_models_that_are_freed_out_of_order_leave_a_stack_for_signals(folder, sh
     from benchmill.runtimes.openvino.ship import _open
 
     graph = job_for(folder, **CONVNET)[1].graph
-    manifest = {"settings": {"compile_options": {}, "threads": 1}}
+    manifest = {"inputs": [], "settings": {"compile_options": {}, "threads": 1}}
     models = [workload(folder, **CONVNET) for _ in range(1 if shipped else 2)]
     if shipped:
         models = [_open(graph, manifest, False) for _ in range(2)]
